@@ -1,0 +1,34 @@
+cmake_minimum_required(VERSION 3.25)
+project(Bide VERSION 0.1.0 LANGUAGES C CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(BIDE_PACKAGE_DIR ${PROJECT_SOURCE_DIR}/python/bide)
+list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
+
+add_compile_options(-Wall -Wextra -Wno-unused-parameter -Wno-missing-field-initializers -Wno-deprecated-declarations
+                    -ffunction-sections -fdata-sections "SHELL:-Xclang -fno-pch-timestamp")
+add_link_options(-fuse-ld=lld LINKER:--gc-sections LINKER:--icf=all)
+include_directories(${PROJECT_SOURCE_DIR})
+include_directories(SYSTEM ${PROJECT_BINARY_DIR})
+
+include(BideCuda)
+include(BideMlir)
+include(BideTorch)
+
+# The compiler knows MLIR and not PyTorch.
+add_subdirectory(ir)
+add_subdirectory(passes)
+add_subdirectory(codegen)
+
+# These know PyTorch and not MLIR.
+add_subdirectory(runtime)
+add_subdirectory(tracer)
+add_subdirectory(python)
+
+add_subdirectory(tools)
+add_subdirectory(tests)

@@ -1,0 +1,31 @@
+# Finds PyTorch in the Python environment and defines the library that runtime and tracer add to.
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -c "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
+  OUTPUT_VARIABLE BIDE_TORCH_DIR OUTPUT_STRIP_TRAILING_WHITESPACE RESULT_VARIABLE missing ERROR_QUIET)
+if(missing)
+  message(FATAL_ERROR "PyTorch is missing: ${Python_EXECUTABLE} -m pip install torch==2.11.0")
+endif()
+find_package(absl CONFIG QUIET)
+if(NOT absl_FOUND)
+  message(FATAL_ERROR "abseil is missing: apt-get install libabsl-dev")
+endif()
+
+add_library(bide_torch SHARED)
+target_include_directories(bide_torch SYSTEM PUBLIC ${BIDE_TORCH_DIR}/include)
+target_precompile_headers(bide_torch PRIVATE ${PROJECT_SOURCE_DIR}/cmake/torch_precompiled.h)
+# PyTorch is built with GCC, whose names for templates with constraints newer clangs no longer share.
+target_compile_options(bide_torch PUBLIC -fclang-abi-compat=17)
+target_link_libraries(bide_torch PUBLIC ${BIDE_TORCH_DIR}/lib/libc10.so ${BIDE_TORCH_DIR}/lib/libtorch_cpu.so
+                      PRIVATE bide_compiler absl::flat_hash_map ${CMAKE_DL_LIBS})
+target_link_options(bide_torch PRIVATE LINKER:--no-undefined LINKER:--as-needed LINKER:-Bsymbolic-functions)
+# Python loads PyTorch's libraries first, so only Bide's own folder is searched.
+set_target_properties(bide_torch PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${BIDE_PACKAGE_DIR}/lib
+                      BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "$ORIGIN")
+
+if(BIDE_LIBDEVICE AND EXISTS ${BIDE_TORCH_DIR}/lib/libc10_cuda.so)
+  set(BIDE_WITH_CUDA ON)
+  target_compile_definitions(bide_torch PRIVATE BIDE_WITH_CUDA)
+  target_include_directories(bide_torch SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+  target_link_libraries(bide_torch PRIVATE ${BIDE_TORCH_DIR}/lib/libc10_cuda.so)
+endif()

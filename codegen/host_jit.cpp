@@ -1,0 +1,70 @@
+#include "codegen/host_jit.h"
+
+#include <dlfcn.h>
+
+#include "codegen/llvm_backend.h"
+#include "codegen/simulator.h"
+#include "llvm/ExecutionEngine/Orc/AbsoluteSymbols.h"
+#include "llvm/ExecutionEngine/Orc/ExecutionUtils.h"
+#include "llvm/ExecutionEngine/Orc/LLJIT.h"
+#include "llvm/TargetParser/Host.h"
+
+namespace bide {
+namespace {
+
+namespace orc = llvm::orc;
+
+constexpr const char* kVectorMath = "libmvec.so.1";
+
+orc::LLJIT& jit() {
+  // Never destroyed: kernels may outlive static destructors.
+  static orc::LLJIT* const kJit = [] {
+    initializeTargets();
+    std::unique_ptr<orc::LLJIT> created = unwrap(orc::LLJITBuilder().setPlatformSetUp(orc::setUpInactivePlatform).create());
+    orc::JITDylib& shared = created->getMainJITDylib();
+    for (const char* library : {"libm.so.6", "libgcc_s.so.1", kVectorMath}) {
+      auto generator = orc::DynamicLibrarySearchGenerator::Load(library, '\0');
+      if (generator) shared.addGenerator(std::move(*generator));
+      else llvm::consumeError(generator.takeError());
+    }
+    orc::SymbolMap simulated;
+    for (auto [name, address] : simulator::entryPoints()) {
+      simulated[created->mangleAndIntern(name)] = {orc::ExecutorAddr::fromPtr(address), llvm::JITSymbolFlags::Exported};
+    }
+    llvm::cantFail(shared.define(orc::absoluteSymbols(simulated)));
+    return created.release();
+  }();
+  return *kJit;
+}
+
+}  // namespace
+
+int64_t hostVectorBytes() {
+  static const int64_t kBytes = [] {
+    llvm::StringMap<bool> features = llvm::sys::getHostCPUFeatures();
+    if (features.lookup("avx512bw") && features.lookup("avx512dq")) return 64;
+    return features.lookup("avx2") ? 32 : 16;
+  }();
+  return kBytes;
+}
+
+bool hostHasSymbol(const std::string& name) {
+  static void* const kLibrary = dlopen(kVectorMath, RTLD_NOW);
+  return kLibrary != nullptr && dlsym(kLibrary, name.c_str()) != nullptr;
+}
+
+void loadObject(const std::string& object, compiler::Kernel& kernel) {
+  // A library of its own lets the same kernel be loaded again while an evicted copy is still in use.
+  static std::atomic<uint64_t> next = 0;
+  orc::JITDylib& library = jit().getExecutionSession().createBareJITDylib(std::to_string(next++));
+  kernel.code = std::shared_ptr<void>(&library, [](orc::JITDylib* loaded) {
+    llvm::consumeError(jit().getExecutionSession().removeJITDylib(*loaded));
+  });
+  library.addToLinkOrder(jit().getMainJITDylib());
+  if (llvm::Error error = jit().addObjectFile(library, llvm::MemoryBuffer::getMemBufferCopy(object))) {
+    throw std::runtime_error(llvm::toString(std::move(error)));
+  }
+  kernel.function = unwrap(jit().lookup(library, kernel.name)).toPtr<compiler::Kernel::HostFunction>();
+}
+
+}  // namespace bide

@@ -1,0 +1,12 @@
+bide_tablegen(types.td dialect.h.inc -gen-dialect-decls)
+bide_tablegen(types.td dialect.cpp.inc -gen-dialect-defs)
+bide_tablegen(types.td enums.h.inc -gen-enum-decls)
+bide_tablegen(types.td enums.cpp.inc -gen-enum-defs)
+bide_tablegen(types.td attrs.h.inc -gen-attrdef-decls)
+bide_tablegen(types.td attrs.cpp.inc -gen-attrdef-defs)
+bide_tablegen(types.td types.h.inc -gen-typedef-decls)
+bide_tablegen(types.td types.cpp.inc -gen-typedef-defs)
+bide_tablegen(ops.td ops.h.inc -gen-op-decls)
+bide_tablegen(ops.td ops.cpp.inc -gen-op-defs)
+
+target_sources(bide_compiler_objects PRIVATE dialect.cpp expr.cpp expr_syntax.cpp ops.cpp ranges.cpp)

@@ -1,0 +1,101 @@
+#include "passes/decompose/rule.h"
+#include "passes/passes.h"
+
+using namespace mlir;
+
+namespace bide {
+#define GEN_PASS_DEF_DECOMPOSE
+#include "passes/passes.h.inc"
+
+namespace {
+
+/// Dtypes that kernels compute with. The wider unsigned integers only pass through calls.
+bool isComputable(Type dtype) { return !dtype.isUnsignedInteger() || dtype.isUnsignedInteger(8); }
+
+/// An ATen op as functionalization left it, between the extracts of its inputs and the inserts of its results.
+struct Site {
+  AtenOp op;
+  SmallVector<ExtractOp> reads;
+  SmallVector<InsertOp> writes;
+};
+
+FailureOr<Site> findSite(AtenOp op) {
+  Site site{.op = op};
+  for (Value input : op.getInputs()) {
+    if (input.getType().isIntOrFloat()) continue;
+    site.reads.push_back(input.getDefiningOp<ExtractOp>());
+    if (!site.reads.back()) return op.emitOpError("needs tensor inputs that come from extracts");
+  }
+  for (Value output : op.getOutputs()) {
+    site.writes.push_back(output.hasOneUse() ? dyn_cast<InsertOp>(*output.user_begin()) : InsertOp());
+    if (!site.writes.back()) return op.emitOpError("needs results that each go to one insert");
+  }
+  return site;
+}
+
+decompose::Results applyRule(ImplicitLocOpBuilder& builder, Site& site, const decompose::Options& options) {
+  auto rule = decompose::allRules().find(decompose::ruleName(site.op.getCallee()));
+  if (site.op.getOpaque() || rule == decompose::allRules().end() || site.writes.empty()) return {};
+  auto outputs = llvm::map_to_vector(site.writes, [](InsertOp write) { return write.getLayout(); });
+  bool skipsEmpty = rule->first() == "cat" || rule->first() == "cudnn_batch_norm_backward";
+  for (ExtractOp read : site.reads) {
+    if (!isComputable(read.getLayout().getDtype()) || (numelOf(read) == 0 && !skipsEmpty)) return {};
+  }
+  if (!llvm::all_of(outputs, [](ViewType view) { return isComputable(view.getDtype()); })) return {};
+  if (product(outputs[0].getSizes()) == 0) return {};
+
+  decompose::Results results = rule->second(decompose::Call(builder, site.op, outputs, options));
+  if (results.size() != outputs.size()) return {};
+  for (auto [result, output] : llvm::zip(results, outputs)) {
+    ExprRange sizes = output.getSizes();
+    if (product(sizes) == 0) result = result.constant(0);
+    result = result.to(output.getDtype());
+    result = result.numel() == product(sizes) ? result.reshape(sizes) : result.expand(sizes);
+  }
+  return results;
+}
+
+/// The eager kernel works on memory, so the call takes the place of the extracts and inserts as well.
+void replaceByCall(ImplicitLocOpBuilder& builder, Site& site) {
+  SmallVector<Value> inputs;
+  SmallVector<Type> layouts;
+  for (ExtractOp read : site.reads) {
+    inputs.push_back(read.getSource());
+    layouts.push_back(read.getLayout());
+  }
+  for (InsertOp write : ArrayRef(site.writes).drop_back(site.op.getMutated().size())) layouts.push_back(write.getLayout());
+  SmallVector<int32_t> mutated;
+  for (int32_t index : site.op.getMutated()) {
+    ValueRange before = site.op.getInputs().take_front(index);
+    mutated.push_back(static_cast<int32_t>(llvm::count_if(before, [](Value v) { return !v.getType().isIntOrFloat(); })));
+  }
+  auto types = llvm::map_to_vector(site.writes, [](InsertOp write) -> Type { return write.getType(); });
+  auto call = CallOp::create(builder, types, site.op.getCallee(), inputs, builder.getTypeArrayAttr(layouts), mutated,
+                             site.op.getNode());
+  for (auto [write, result] : llvm::zip(site.writes, call.getOutputs())) {
+    write.replaceAllUsesWith(result);
+    write.erase();
+  }
+}
+
+struct Decompose : impl::DecomposeBase<Decompose> {
+  using DecomposeBase::DecomposeBase;
+
+  void runOnOperation() override {
+    if (getOperation().isExternal()) return;
+    decompose::Options options{.cuda = cuda, .residentThreads = residentThreads};
+    for (AtenOp op : llvm::to_vector(getOperation().getOps<AtenOp>())) {
+      FailureOr<Site> site = findSite(op);
+      if (failed(site)) return signalPassFailure();
+      ImplicitLocOpBuilder builder(op.getLoc(), op);
+      decompose::Results results = applyRule(builder, *site, options);
+      if (results.empty()) replaceByCall(builder, *site);
+      for (auto [output, result] : llvm::zip(op.getOutputs(), results)) output.replaceAllUsesWith(result.value());
+      op.erase();
+    }
+    eraseDeadOps(getOperation().front());
+  }
+};
+
+}  // namespace
+}  // namespace bide

@@ -1,0 +1,160 @@
+// Gathers and scatters. Every index is checked against the size it selects from.
+#include "passes/decompose/rule.h"
+
+using namespace mlir;
+
+namespace bide::decompose {
+namespace {
+
+/// Which elements of a tensor an op touches: `index` into it, over a space of `sizes` and the tensors `indices`.
+struct Selection {
+  Exprs sizes;
+  Exprs index;
+  SmallVector<Tensor> indices;
+
+  Tensor gather(const Tensor& x) const { return x.reindex(sizes, index, indices); }
+
+  Tensor scatter(const Tensor& base, const Tensor& values, bool accumulate, ViewType layout = {}) const {
+    ImplicitLocOpBuilder& builder = base.builder();
+    Exprs shape = base.sizes();
+    bool keepsLayout = layout && layout.getSizes() == ExprRange(shape) && layout.covers(base.numel());
+    Exprs strides = keepsLayout ? Exprs(layout.getStrides()) : contiguousStrides(shape);
+    Value flat = PackOp::create(builder, tensorType(base.numel(), signless(base.dtype())), base.value(), strides);
+    auto operands = llvm::map_to_vector(indices, [&](const Tensor& tensor) { return tensor.expand(sizes).value(); });
+    flat = ScatterOp::create(builder, values.to(base.dtype()).expand(sizes).value(), flat, ExprRange(dot(index, strides)),
+                             operands, accumulate);
+    Expr address = ViewType::get(builder.getContext(), base.dtype(), shape, strides, 0).getAddress();
+    return base.with(flat).reindex(shape, address);
+  }
+};
+
+/// x[..., index[i], ...], for a vector of indices.
+Selection slices(const Call& call, const Tensor& x, bool wrapNegative = false) {
+  int64_t dim = x.wrap(call.integer("dim"));
+  Tensor index = call.checked(call["index"], x.size(dim), wrapNegative);
+  Selection selection{.sizes = x.sizes(), .index = identityIndex(x.rank()), .indices = {index.along(dim, x.rank())}};
+  selection.sizes[dim] = index.numel();
+  selection.index[dim] = Expr::dim(x.rank());
+  return selection;
+}
+
+/// x[i, index[i, j, k], k], for indices of the same rank.
+Selection elements(const Call& call, const Tensor& x) {
+  int64_t dim = x.wrap(call.integer("dim"));
+  Tensor index = call.checked(call["index"], x.size(dim)).atLeast1d();
+  Selection selection{.sizes = index.sizes(), .index = identityIndex(x.rank()), .indices = {index}};
+  selection.index[dim] = Expr::dim(x.rank());
+  return selection;
+}
+
+/// NumPy's advanced indexing. The indexed dimensions stay in place if they are adjacent, and go first otherwise.
+std::optional<Selection> advanced(const Call& call, const Tensor& x) {
+  SmallVector<Tensor> given = call.list("indices");
+  given.resize(x.rank());
+  Dims indexed;
+  SmallVector<Tensor> indices;
+  for (auto [dim, index] : llvm::enumerate(given)) {
+    if (!index) continue;
+    if (index.isUnsigned()) return std::nullopt;
+    indexed.push_back(static_cast<int64_t>(dim));
+    indices.push_back(call.checked(index, x.size(indexed.back()), /*wrapNegative=*/true));
+  }
+  if (indices.empty()) return std::nullopt;
+  Exprs common = sizesOf(broadcast(indices)[0]);
+  int64_t place = std::cmp_equal(indexed.back() - indexed.front() + 1, indexed.size()) ? indexed.front() : 0;
+  Selection selection;
+  selection.index.resize(x.rank());
+  for (int64_t dim = 0; dim < x.rank(); ++dim) {
+    if (dim == place) llvm::append_range(selection.sizes, common);
+    if (given[dim]) continue;
+    selection.index[dim] = Expr::dim(static_cast<int>(selection.sizes.size()));
+    selection.sizes.push_back(x.size(dim));
+  }
+  for (auto [dim, index] : llvm::zip(indexed, indices)) {
+    Exprs padded = index.sizes();
+    padded.append(selection.sizes.size() - place - common.size(), 1);
+    selection.index[dim] = Expr::dim(static_cast<int>(selection.sizes.size() + selection.indices.size()));
+    selection.indices.push_back(index.reshape(padded));
+  }
+  return selection;
+}
+
+/// Sums in 16 bits would round at every step, and GPUs have no atomic additions of fewer than 32 bits of integer.
+Tensor accumulator(const Tensor& x) {
+  return !x.isFloat() && bytesPerElement(x.dtype()) < 4 ? x.to(x.builder().getI32Type()) : x.widen();
+}
+
+Results update(const Call& call, const Selection& selection, const Tensor& values, bool accumulate) {
+  Tensor base = call["self"].atLeast1d();
+  return {selection.scatter(accumulate ? accumulator(base) : base, values.to(base.dtype()), accumulate, call.outputs()[0])};
+}
+
+Results scatter(const Call& call, bool accumulate) {
+  if (call.has("reduce") && call.text("reduce") != "add") return {};
+  Selection selection = elements(call, call["self"].atLeast1d());
+  Tensor values = call.has("value") ? call["value"]
+                                    : call["src"].atLeast1d().reindex(selection.sizes, identityIndex(selection.sizes.size()));
+  return update(call, selection, values, accumulate || call.has("reduce"));
+}
+
+Results indexPut(const Call& call) {
+  Tensor x = call["self"];
+  Tensor values = call["values"];
+  if (std::optional<Selection> selection = advanced(call, x)) {
+    Exprs sizes = values.sizes();
+    if (sizes.size() > selection->sizes.size()) values = values.reshape(ExprRange(sizes).take_back(selection->sizes.size()));
+    return update(call, *selection, values, call.flag("accumulate"));
+  }
+  return {};
+}
+
+Results embeddingBackward(const Call& call) {
+  if (call.flag("scale_grad_by_freq")) return {};
+  Tensor rows = call.get("indices", call.builder().getI64Type());
+  Exprs sizes{rows.numel(), call.sizes()[1]};
+  rows = rows.along(0, 2);
+  Tensor grad = call["grad_output"].widen().reshape(sizes);
+  if (int64_t padding = call.integer("padding_idx"); padding >= 0) grad = where(equal(rows, rows.count(padding)), 0, grad);
+  Selection selection{.sizes = sizes, .index = {Expr::dim(2), Expr::dim(1)}, .indices = {call.checked(rows, call.sizes()[0])}};
+  return {selection.scatter(grad.constant(0).expand(call.sizes()), grad, /*accumulate=*/true)};
+}
+
+}  // namespace
+
+void addIndexingRules(Rules& rules) {
+  rules["index_select"] = [](const Call& call) -> Results {
+    Tensor x = call["self"].atLeast1d();
+    return {slices(call, x).gather(x)};
+  };
+  rules["gather"] = [](const Call& call) -> Results {
+    Tensor x = call["self"].atLeast1d();
+    return {elements(call, x).gather(x)};
+  };
+  rules["index"] = [](const Call& call) -> Results {
+    std::optional<Selection> selection = advanced(call, call["self"]);
+    return selection ? Results{selection->gather(call["self"])} : Results{};
+  };
+  rules["take"] = [](const Call& call) -> Results {
+    Tensor x = call["self"];
+    Tensor index = call.checked(call["index"], x.numel(), /*wrapNegative=*/true);
+    return {x.reshape(x.numel()).reindex(index.sizes(), Expr::dim(index.rank()), index)};
+  };
+  rules["scatter"] = [](const Call& call) { return scatter(call, false); };
+  rules["scatter_add"] = [](const Call& call) { return scatter(call, true); };
+  rules["index_put"] = rules["_index_put_impl"] = indexPut;
+  rules["index_add"] = [](const Call& call) {
+    Selection selection = slices(call, call["self"].atLeast1d());
+    Tensor source = call["source"].reshape(selection.sizes).widen();
+    return update(call, selection, source * call.get("alpha", call.dtype()).widen(), true);
+  };
+  rules["index_copy"] = [](const Call& call) {
+    Selection selection = slices(call, call["self"].atLeast1d());
+    return update(call, selection, call["source"].reshape(selection.sizes), false);
+  };
+  rules["index_fill"] = [](const Call& call) {
+    return update(call, slices(call, call["self"].atLeast1d(), /*wrapNegative=*/true), call["value"], false);
+  };
+  rules["embedding_dense_backward"] = embeddingBackward;
+}
+
+}  // namespace bide::decompose

@@ -1,0 +1,107 @@
+// Powers, roots, rounding and transcendental functions.
+#include <numbers>
+
+#include "passes/decompose/rule.h"
+
+using namespace mlir;
+
+namespace bide::decompose {
+namespace {
+
+Rule unary(Tensor (*body)(const Tensor&)) {
+  return pointwise({"self"}, Promotion::ToFloat, [body](const Call&, Operands x) { return body(x[0]); });
+}
+
+Rule binary(Tensor (*body)(const Tensor&, const Tensor&)) {
+  return pointwise({"self", "other"}, Promotion::ToFloat, [body](const Call&, Operands x) { return body(x[0], x[1]); });
+}
+
+template <typename Op>
+Rule rounding() {
+  return pointwise({"self"}, Promotion::Plain, [](const Call& call, Operands x) {
+    if (call.flag("decimals")) return Tensor();
+    return x[0].isFloat() ? apply<Op>(x[0]) : x[0];
+  });
+}
+
+/// Eager has a kernel of its own for each of these exponents. Those that multiply round each product.
+Tensor power(const Call& call, Operands x) {
+  const Tensor& base = x[0];
+  auto rounded = [&](const Tensor& value) { return value.to(call.promote({"self", "exponent"})).widen(); };
+  std::optional<double> exponent = call.constant("exponent");
+  if (exponent == 0) return base.constant(1);
+  if (exponent == 1) return base;
+  if (exponent == 2) return base * base;
+  if (exponent == 3) return rounded(base * base) * base;
+  if (!base.isFloat()) return {};
+  if (exponent == 0.5) return sqrt(base);
+  if (exponent == -0.5) return rsqrt(base);
+  if (exponent == -1) return 1 / base;
+  if (exponent == -2) return 1 / rounded(base * base);
+  return pow(base, x[1]);
+}
+
+Tensor logAddExp(const Tensor& a, const Tensor& b) {
+  return where(equal(a, b) & equal(abs(a), kInfinity), a, maximum(a, b) + log1p(exp(-abs(a - b))));
+}
+
+Tensor xlogy(const Tensor& x, const Tensor& y) { return where(equal(x, 0) & ~isNan(y), 0, x * log(y)); }
+
+Tensor sinc(const Tensor& x) {
+  Tensor angle = x * std::numbers::pi;
+  return where(equal(x, 0), 1, apply<math::SinOp>(angle) / angle);
+}
+
+Tensor logit(const Call& call, Operands operands) {
+  Tensor x = operands[0];
+  if (call.has("eps")) {
+    Tensor low = call.get("eps", x.dtype());
+    x = where(low < 0, x, where(x < low, low, where(x > 1 - low, 1 - low, x)));
+  }
+  return log(x / (1 - x));
+}
+
+}  // namespace
+
+void addMathRules(Rules& rules) {
+  rules["acos"] = unary(apply<math::AcosOp>);
+  rules["acosh"] = unary(apply<math::AcoshOp>);
+  rules["asin"] = unary(apply<math::AsinOp>);
+  rules["asinh"] = unary(apply<math::AsinhOp>);
+  rules["atan"] = unary(apply<math::AtanOp>);
+  rules["atanh"] = unary(apply<math::AtanhOp>);
+  rules["cos"] = unary(apply<math::CosOp>);
+  rules["cosh"] = unary(apply<math::CoshOp>);
+  rules["erf"] = unary(apply<math::ErfOp>);
+  rules["erfc"] = unary(apply<math::ErfcOp>);
+  rules["exp"] = unary(exp);
+  rules["exp2"] = unary(apply<math::Exp2Op>);
+  rules["expm1"] = unary(apply<math::ExpM1Op>);
+  rules["log"] = unary(log);
+  rules["log10"] = unary(apply<math::Log10Op>);
+  rules["log1p"] = unary(log1p);
+  rules["log2"] = unary(apply<math::Log2Op>);
+  rules["reciprocal"] = unary([](const Tensor& x) { return 1 / x; });
+  rules["rsqrt"] = unary(rsqrt);
+  rules["sin"] = unary(apply<math::SinOp>);
+  rules["sinc"] = unary(sinc);
+  rules["sinh"] = unary(apply<math::SinhOp>);
+  rules["sqrt"] = unary(sqrt);
+  rules["tan"] = unary(apply<math::TanOp>);
+  rules["tanh"] = unary(tanh);
+  rules["logit"] = pointwise({"self"}, Promotion::ToFloat, logit);
+
+  rules["ceil"] = rounding<math::CeilOp>();
+  rules["floor"] = rounding<math::FloorOp>();
+  rules["round"] = rounding<math::RoundEvenOp>();
+  rules["trunc"] = rounding<math::TruncOp>();
+  rules["frac"] = unary([](const Tensor& x) { return x - apply<math::TruncOp>(x); });
+
+  rules["pow"] = pointwise({"self", "exponent"}, Promotion::Plain, power);
+  rules["atan2"] = binary(apply<math::Atan2Op, Tensor>);
+  rules["copysign"] = binary(apply<math::CopySignOp, Tensor>);
+  rules["logaddexp"] = binary(logAddExp);
+  rules["xlogy"] = binary(xlogy);
+}
+
+}  // namespace bide::decompose

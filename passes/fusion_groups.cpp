@@ -1,0 +1,203 @@
+#include "passes/fusion_groups.h"
+
+#include "passes/memory_flow.h"
+
+using namespace mlir;
+
+namespace bide {
+namespace {
+
+constexpr size_t kMostOperations = 800;
+constexpr size_t kMostBuffers = 64;
+constexpr int kMostReductions = 8;
+/// A GPU block keeps a whole row's column sums in registers.
+constexpr int64_t kMostColumnSums = 16384;
+constexpr size_t kSiblingsTried = 8;
+
+FusionGroup::Read describe(KernelOp kernel, LoadOp load) {
+  ExprRange space = kernel.getSpace();
+  FusionGroup::Read read{.source = kernel.getOperand(cast<BlockArgument>(load.getBuffer()).getArgNumber())};
+  Expr position = (space[0] == 1 ? 0 : Expr::dim(0) * space[1]) + (space[1] == 1 ? 0 : Expr::dim(1));
+  std::optional<Expr> repeat = product(space).exactDiv(numelOf(read.source));
+  if (repeat && *repeat != 0 && load.getAddress()[0] == Ranges(space).div(position, *repeat)) read.repeat = repeat;
+  return read;
+}
+
+void order(FusionGroup& earlier, FusionGroup& later) {
+  if (&earlier == &later) return;
+  earlier.after.insert(&later);
+  later.before.insert(&earlier);
+}
+
+}  // namespace
+
+FusionPlanner::FusionPlanner(func::FuncOp function, bool gpu, bool explain)
+    : function_(function), gpu_(gpu), explain_(explain), homes_(findHomes(function)) {}
+
+FusionGroup& FusionPlanner::addGroup(Operation* op) {
+  FusionGroup& group = groups_.emplace_back();
+  groupOf_[op] = &group;
+  group.members.push_back({.op = op});
+  group.place = static_cast<int64_t>(groups_.size());
+  for (Value operand : op->getOperands()) {
+    if (FusionGroup* producer = groupOf_.lookup(operand.getDefiningOp())) order(*producer, group);
+    group.operands.insert(operand);
+  }
+  // Staying behind the other readers of what it overwrites lets an update run in place.
+  for (Value result : op->getResults()) {
+    OpOperand* tied = tiedOperand(result);
+    group.closed |= tied != nullptr;
+    for (Operation* reader : readers_.lookup(tied != nullptr ? tied->get() : Value(homes_.lookup(result)))) {
+      order(*groupOf_[reader], group);
+    }
+  }
+  for (Value operand : group.operands) readers_[operand].push_back(op);
+
+  auto kernel = dyn_cast<KernelOp>(op);
+  group.closed |= !kernel;
+  if (!kernel) return group;
+  group.space = Exprs(kernel.getSpace());
+  group.chunk = static_cast<int64_t>(kernel.getChunk());
+  for (Operation& inner : *kernel.getBody()) {
+    ++group.operations;
+    group.rowReductions += isa<RowReduceOp>(inner) ? 1 : 0;
+    group.columnReductions += isa<ColumnReduceOp>(inner) ? 1 : 0;
+    if (auto load = dyn_cast<LoadOp>(inner)) group.reads.push_back(describe(kernel, load));
+    if (auto store = dyn_cast<StoreOp>(inner); store && store.getPerRow()) {
+      unsigned argument = cast<BlockArgument>(store.getBuffer()).getArgNumber();
+      perRowOutputs_.insert(kernel.getResult(argument - kernel.getNumOperands()));
+    }
+  }
+  return group;
+}
+
+/// Producers, and siblings that read the same large inputs, by the bytes that merging would save.
+SmallVector<FusionGroup*> FusionPlanner::candidates(const FusionGroup& group) const {
+  llvm::MapVector<FusionGroup*, int64_t> saved;
+  for (Value operand : group.operands) {
+    if (operand.getType().isIntOrFloat()) continue;
+    if (FusionGroup* producer = groupOf_.lookup(operand.getDefiningOp())) saved[producer] += 2 * bytesOf(operand);
+    if (numelOf(operand).estimate() * 4 < product(group.space).estimate()) continue;
+    for (Operation* reader : ArrayRef(readers_.at(operand)).take_back(kSiblingsTried)) {
+      saved[groupOf_.lookup(reader)] += bytesOf(operand);
+    }
+  }
+  saved.remove_if([&](const auto& entry) { return entry.first == &group || entry.first->closed; });
+  auto ranked = saved.takeVector();
+  llvm::stable_sort(ranked, [](const auto& a, const auto& b) { return a.second > b.second; });
+  return llvm::to_vector(llvm::make_first_range(ranked));
+}
+
+FusionPlanner::Fit FusionPlanner::fitSpaces(const FusionGroup& first, const FusionGroup& second) const {
+  if (product(first.space) != product(second.space)) {
+    auto fitsRows = [](const FusionGroup& flat, const FusionGroup& rows) {
+      return flat.isFlat() && rows.rowReductions > 0 && product(flat.space) == rows.space[0];
+    };
+    if (fitsRows(first, second)) return {.firstPerRow = true};
+    if (fitsRows(second, first)) return {.secondPerRow = true};
+    return {.refusal = "they differ in size"};
+  }
+  if (first.isFlat() || second.isFlat()) return {};
+  if (first.space != second.space) return {.refusal = "they reduce over different rows"};
+  if (first.chunk != 0 && second.chunk != 0 && first.chunk != second.chunk) return {.refusal = "they differ in chunk size"};
+  int columnReductions = first.columnReductions + second.columnReductions;
+  if (gpu_ && first.rowReductions + second.rowReductions > 0 && columnReductions > 0) {
+    const Expr& columns = first.space[1];
+    if (!columns.isConstant() || columns.constantPart() * columnReductions > kMostColumnSums) {
+      return {.refusal = "the column sums of a row would not fit in registers"};
+    }
+  }
+  return {};
+}
+
+FusionPlanner::Fit FusionPlanner::fit(const FusionGroup& first, const FusionGroup& second) const {
+  Fit fit = fitSpaces(first, second);
+  if (!fit.refusal.empty()) return fit;
+  size_t buffers = first.operands.size() + second.operands.size() + first.members.size() + second.members.size();
+  int reductions = first.rowReductions + second.rowReductions + first.columnReductions + second.columnReductions;
+  if (first.operations + second.operations > kMostOperations || buffers > kMostBuffers || reductions > kMostReductions) {
+    return {.refusal = "the kernel would be too large"};
+  }
+  const Expr& columns = (first.isFlat() ? second : first).space[1];
+  for (const FusionGroup::Read& read : second.reads) {
+    auto producer = read.source.getDefiningOp<KernelOp>();
+    if (groupOf_.lookup(producer) != &first) continue;
+    if (producer.getChunk() != 0) return {.refusal = "a column reduction must finish first"};
+    bool writtenPerRow = fit.firstPerRow || perRowOutputs_.contains(read.source);
+    bool readPerRow = fit.secondPerRow || read.perRow;
+    Expr wanted = writtenPerRow && !readPerRow ? columns : 1;
+    if ((readPerRow && !writtenPerRow) || read.repeat != wanted) {
+      return {.refusal = "a value is read elsewhere than where it is computed"};
+    }
+  }
+  return fit;
+}
+
+void FusionPlanner::absorb(FusionGroup& first, FusionGroup& second, const Fit& fit) {
+  if (fit.firstPerRow || fit.secondPerRow) {
+    FusionGroup& flat = fit.firstPerRow ? first : second;
+    for (FusionGroup::Read& read : flat.reads) read.perRow = true;
+    for (FusionMember& member : flat.members) {
+      member.perRow = true;
+      perRowOutputs_.insert_range(member.op->getResults());
+    }
+  }
+  if (first.isFlat()) first.space = second.space;
+  first.chunk = std::max(first.chunk, second.chunk);
+  first.rowReductions += second.rowReductions;
+  first.columnReductions += second.columnReductions;
+  first.operations += second.operations;
+  first.operands.insert_range(second.operands);
+  llvm::append_range(first.reads, second.reads);
+  for (const FusionMember& member : std::exchange(second.members, {})) {
+    first.members.push_back(member);
+    groupOf_[member.op] = &first;
+  }
+  for (FusionGroup* earlier : second.before) {
+    earlier->after.remove(&second);
+    order(*earlier, first);
+  }
+  for (FusionGroup* later : second.after) {
+    later->before.remove(&second);
+    order(first, *later);
+  }
+}
+
+FusionGroup* FusionPlanner::tryMerge(FusionGroup* first, FusionGroup* second) {
+  if (first->place > second->place) std::swap(first, second);
+  bool canHoist = llvm::all_of(second->before, [&](FusionGroup* group) { return group->place <= first->place; });
+  bool canSink = llvm::all_of(first->after, [&](FusionGroup* group) { return group->place >= second->place; });
+  Fit result = canHoist || canSink ? fit(*first, *second) : Fit{.refusal = "another step must run between them"};
+  if (!result.refusal.empty()) {
+    if (explain_) {
+      emitRemark(second->members.back().op->getLoc(), "not fused: ")
+          .append(result.refusal)
+          .attachNote(first->members.back().op->getLoc())
+          .append("the other kernel");
+    }
+    return nullptr;
+  }
+  if (!canHoist) first->place = second->place;
+  absorb(*first, *second, result);
+  return first;
+}
+
+SmallVector<FusionGroup*> FusionPlanner::plan() {
+  for (Operation& op : function_.front().without_terminator()) {
+    if (!op.hasTrait<InMemory>()) continue;
+    FusionGroup* group = &addGroup(&op);
+    if (group->closed) continue;
+    for (FusionGroup* candidate : candidates(*group)) {
+      if (candidate == group || candidate->members.empty()) continue;
+      if (FusionGroup* merged = tryMerge(candidate, group)) group = merged;
+    }
+  }
+  SmallVector<FusionGroup*> result;
+  for (FusionGroup& group : groups_) {
+    if (!group.members.empty()) result.push_back(&group);
+  }
+  llvm::sort(result, [](FusionGroup* a, FusionGroup* b) { return a->place < b->place; });
+  return result;
+}
+
+}  // namespace bide

@@ -1,0 +1,80 @@
+// Decides which kernels merge.
+//
+// A group has a place in the program order. Two groups merge by hoisting the later to the earlier, or sinking the
+// earlier to the later, whichever leaves all dependences pointing forward. So no search for cycles is needed.
+#pragma once
+
+#include <deque>
+
+#include "ir/dialect.h"
+#include "llvm/ADT/MapVector.h"
+#include "llvm/ADT/SetVector.h"
+
+namespace bide {
+
+struct FusionMember {
+  mlir::Operation* op;
+  /// Runs once for each row of the group, and not for each element.
+  bool perRow = false;
+};
+
+struct FusionGroup {
+  /// A load, where each run of `repeat` positions of its kernel reads the next element; or any other pattern.
+  struct Read {
+    mlir::Value source;
+    std::optional<Expr> repeat;
+    bool perRow = false;
+  };
+
+  llvm::SmallVector<FusionMember, 2> members;
+  /// [1, elements] until a reduction gives the group rows.
+  Exprs space;
+  int64_t chunk = 0;
+  int rowReductions = 0;
+  int columnReductions = 0;
+  /// Calls and scatters stand alone.
+  bool closed = false;
+  size_t operations = 0;
+  llvm::SmallVector<Read> reads;
+  llvm::SetVector<mlir::Value> operands;
+
+  int64_t place = 0;
+  llvm::SetVector<FusionGroup*> before;
+  llvm::SetVector<FusionGroup*> after;
+
+  bool isFlat() const { return rowReductions == 0 && columnReductions == 0; }
+};
+
+class FusionPlanner {
+ public:
+  FusionPlanner(mlir::func::FuncOp function, bool gpu, bool explain);
+  /// The groups, in the order in which they are to run.
+  llvm::SmallVector<FusionGroup*> plan();
+
+ private:
+  /// How two groups would fit together, or why they do not.
+  struct Fit {
+    llvm::StringRef refusal;
+    bool firstPerRow = false;
+    bool secondPerRow = false;
+  };
+
+  FusionGroup& addGroup(mlir::Operation* op);
+  llvm::SmallVector<FusionGroup*> candidates(const FusionGroup& group) const;
+  Fit fitSpaces(const FusionGroup& first, const FusionGroup& second) const;
+  Fit fit(const FusionGroup& first, const FusionGroup& second) const;
+  FusionGroup* tryMerge(FusionGroup* first, FusionGroup* second);
+  void absorb(FusionGroup& first, FusionGroup& second, const Fit& fit);
+
+  mlir::func::FuncOp function_;
+  bool gpu_;
+  bool explain_;
+  std::deque<FusionGroup> groups_;
+  llvm::DenseMap<mlir::Operation*, FusionGroup*> groupOf_;
+  llvm::DenseMap<mlir::Value, llvm::SmallVector<mlir::Operation*>> readers_;
+  llvm::DenseMap<mlir::Value, mlir::BlockArgument> homes_;
+  /// The outputs that are stored once for each row of their group.
+  llvm::DenseSet<mlir::Value> perRowOutputs_;
+};
+
+}  // namespace bide

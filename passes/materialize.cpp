@@ -1,0 +1,142 @@
+#include "passes/layout_analysis.h"
+#include "passes/memory_flow.h"
+#include "passes/passes.h"
+
+using namespace mlir;
+
+namespace bide {
+#define GEN_PASS_DEF_MATERIALIZE
+#include "passes/passes.h.inc"
+
+namespace {
+
+// Work is counted in simple instructions per element, with shared values counted at each use.
+constexpr int64_t kMostWork = 400;
+constexpr int64_t kMostRepeatedWork = 64;
+constexpr int64_t kMostBroadcastWork = 3;
+constexpr size_t kMostReads = 32;
+/// Recomputing may read this much more than loading the stored value would.
+constexpr double kReadAllowance = 1.25;
+
+int64_t workOf(Operation* op) {
+  if (isa<PhiloxOp>(op)) return kMostRepeatedWork;
+  if (isa<math::FmaOp, math::AbsFOp, math::CopySignOp>(op)) return 1;
+  if (isa<math::MathDialect>(op->getDialect()) || isa<arith::DivFOp, arith::RemFOp, arith::DivSIOp, arith::RemSIOp>(op)) {
+    return 8;
+  }
+  return isa<SplatOp, ReindexOp>(op) ? 0 : 1;
+}
+
+/// What it takes to compute a value from memory.
+struct Recipe {
+  llvm::SmallMapVector<Value, int64_t, 4> bytesRead;
+  int64_t work = 0;
+  /// The depth of recursion that inlining needs.
+  int64_t depth = 0;
+
+  int64_t totalBytes() const { return llvm::sum_of(llvm::make_second_range(bytesRead), int64_t{0}); }
+};
+
+class Materializer {
+ public:
+  explicit Materializer(func::FuncOp function) : block_(function.front()) {
+    int64_t position = 0;
+    for (Operation& op : block_) positions_[&op] = position++;
+    DenseMap<Value, BlockArgument> homes = findHomes(function);
+    for (Operation& op : block_) {
+      for (Value result : op.getResults()) {
+        auto pack = dyn_cast<PackOp>(op);
+        // A pack moves up to the value that it stores.
+        Operation* writer = pack && pack.getValue().getDefiningOp() ? pack.getValue().getDefiningOp() : &op;
+        OpOperand* tied = tiedOperand(result);
+        Value overwritten = tied != nullptr ? tied->get() : Value(homes.lookup(result));
+        if (overwritten) overwrittenAt_.try_emplace(overwritten, positions_[writer]);
+      }
+    }
+  }
+
+  void run() {
+    for (Operation* op : llvm::to_vector(llvm::make_pointer_range(block_))) {
+      if (op->getNumResults() != 1 || op->hasTrait<InMemory>() || op->getResult(0).getType().isIntOrFloat()) continue;
+      Value value = op->getResult(0);
+      layouts_.visit(op);
+      recipes_[value] = recipeOf(op);
+      auto packs = llvm::make_filter_range(value.getUsers(), llvm::IsaPred<PackOp>);
+      if (!packs.empty()) {
+        // What costs nothing to make is never worth reading back.
+        if (!recipes_[value].bytesRead.empty() || shouldStore(value)) readFrom(cast<PackOp>(*packs.begin()));
+      } else if (shouldStore(value)) {
+        ImplicitLocOpBuilder builder(op->getLoc(), op);
+        Type flat = tensorType(numelOf(value), getElementTypeOrSelf(value));
+        readFrom(PackOp::create(builder, flat, value, layouts_.denseStrides(value)));
+      }
+    }
+  }
+
+ private:
+  Recipe recipeOf(Operation* op) const {
+    Recipe recipe{.work = workOf(op)};
+    int64_t elements = numelOf(op->getResult(0)).estimate();
+    for (Value operand : op->getOperands()) {
+      auto read = [&](Value memory, int64_t bytes) {
+        int64_t& known = recipe.bytesRead[memory];
+        known = std::max(known, std::min(bytes, elements * bytesPerElement(memory.getType())));
+      };
+      if (isInMemory(operand)) read(operand, bytesOf(operand));
+      auto inner = recipes_.find(operand);
+      if (inner == recipes_.end()) continue;
+      for (auto [memory, bytes] : inner->second.bytesRead) read(memory, bytes);
+      recipe.work += inner->second.work;
+      recipe.depth = std::max(recipe.depth, inner->second.depth + 1);
+    }
+    return recipe;
+  }
+
+  bool shouldStore(Value value) const {
+    const Recipe& recipe = recipes_.at(value);
+    if (value.getDefiningOp<ReduceOp>()) return true;
+    if (recipe.work > kMostWork || recipe.depth > kMostWork || recipe.bytesRead.size() > kMostReads) return true;
+    int64_t lastUse = 0;
+    for (OpOperand& use : value.getUses()) {
+      Operation* user = use.getOwner();
+      lastUse = std::max(lastUse, positions_.lookup(user));
+      bool broadcast = isa<ReindexOp>(user) && numelOf(user->getResult(0)).estimate() > 2 * numelOf(value).estimate();
+      if (broadcast && use.getOperandNumber() == 0 && !recipe.bytesRead.empty() && recipe.work > kMostBroadcastWork) return true;
+    }
+    // Waiting until its input has been overwritten would cost a copy of that input.
+    auto goesStale = [&](const auto& read) { return overwrittenAt_.lookup_or(read.first, lastUse) < lastUse; };
+    if (llvm::any_of(recipe.bytesRead, goesStale)) return true;
+    if (llvm::all_equal(value.getUsers())) return false;
+    auto stored = static_cast<double>(bytesOf(value));
+    return recipe.work > kMostRepeatedWork || static_cast<double>(recipe.totalBytes()) > kReadAllowance * stored;
+  }
+
+  /// Makes the other users of a stored value read it back.
+  void readFrom(PackOp pack) {
+    Value value = pack.getValue();
+    pack->moveAfter(value.getDefiningOp());
+    ImplicitLocOpBuilder builder(pack.getLoc(), pack->getNextNode());
+    auto layout = ViewType::get(pack.getContext(), getElementTypeOrSelf(value), sizesOf(value), pack.getStrides(), 0);
+    auto stored = ReindexOp::create(builder, value.getType(), pack, ExprRange(layout.getAddress()), ValueRange());
+    value.replaceAllUsesExcept(stored, pack);
+    layouts_.visit(stored);
+    recipes_[stored] = recipeOf(stored);
+  }
+
+  Block& block_;
+  LayoutAnalysis layouts_;
+  DenseMap<Operation*, int64_t> positions_;
+  DenseMap<Value, int64_t> overwrittenAt_;
+  DenseMap<Value, Recipe> recipes_;
+};
+
+struct Materialize : impl::MaterializeBase<Materialize> {
+  void runOnOperation() override {
+    if (getOperation().isExternal()) return;
+    Materializer(getOperation()).run();
+    eraseDeadOps(getOperation().front());
+  }
+};
+
+}  // namespace
+}  // namespace bide

@@ -1,0 +1,78 @@
+// The passes from a trace to fused kernels, in the order in which they run.
+#ifndef BIDE_PASSES_TD
+#define BIDE_PASSES_TD
+
+include "mlir/Pass/PassBase.td"
+
+class GraphPass<string flag> : Pass<flag, "::mlir::func::FuncOp"> {
+  let dependentDialects = ["::bide::BideDialect"];
+}
+
+def Functionalize : GraphPass<"bide-functionalize"> {
+  let summary = "Turns buffers into values, so that no op changes anything";
+  let description = [{
+    Each buffer becomes a flat tensor that is replaced at every write, so aliases need no tracking:
+      run "add_"(view(b), x)  ->  b1 = insert(aten "add_"(extract(b), x), b)
+    A result that was an argument remembers it as its home.
+  }];
+}
+
+def Decompose : GraphPass<"bide-decompose"> {
+  let summary = "Replaces ATen ops by primitives, or by calls of their eager kernels";
+  let description = [{ The rules are in `passes/decompose`. An op with no rule, or whose rule declines, becomes a call. }];
+  let options = [
+    Option<"cuda", "cuda", "bool", "false", "follow eager's CUDA arithmetic">,
+    Option<"residentThreads", "resident-threads", "int64_t", "270336", "threads that the GPU holds at once">,
+  ];
+}
+
+def ResolveViews : GraphPass<"bide-resolve-views"> {
+  let summary = "Replaces extracts and inserts by index maps";
+  let description = [{
+    extract(insert(x, b))      ->  x, or a reindex of it
+    insert of a whole buffer   ->  pack
+    insert of a large box      ->  pack(overlay), which fuses with what follows
+    any other insert           ->  scatter, which later runs in place
+  }];
+}
+
+def Simplify : GraphPass<"bide-simplify"> {
+  let summary = "Folds constants and index maps, shares equal values and drops dead ones";
+  let description = [{ No rewrite changes a bit of any result: `x * 0`, `x + 0.0` and narrowing casts stay. }];
+}
+
+def ShapeReductions : GraphPass<"bide-shape-reductions"> {
+  let summary = "Rewrites each reduction as one over the rows or the columns of a matrix";
+  let description = [{
+    The choice follows the layout of the data in memory. Tiny reductions are unrolled, and those with too little
+    parallelism are split in two steps. The order of a sum depends on sizes and target alone.
+  }];
+  let options = [Option<"processors", "gpu-processors", "int64_t", "0", "the GPU's multiprocessors; 0 for a CPU">];
+}
+
+def Materialize : GraphPass<"bide-materialize"> {
+  let summary = "Chooses the values that are stored; all others are recomputed where they are used";
+  let description = [{
+    Afterwards the users of a stored value read it from its pack, and each pack, scatter and partial reduction is
+    a recipe over memory. A value is stored if recomputing it would move more bytes or repeat much work.
+  }];
+}
+
+def FormKernels : GraphPass<"bide-form-kernels"> {
+  let summary = "Makes a kernel of each pack, scatter and partial reduction";
+}
+
+def Fuse : GraphPass<"bide-fuse"> {
+  let summary = "Merges kernels that pass values on or share inputs, most bytes saved first";
+  let description = [{ A value that only its own kernel reads is never stored. With `explain`, each refusal is a remark. }];
+  let options = [
+    Option<"gpu", "gpu", "bool", "false", "respect the limits of a GPU's registers">,
+    Option<"explain", "explain", "bool", "false", "say why kernels stay apart">,
+  ];
+}
+
+def UpdateInPlace : GraphPass<"bide-update-in-place"> {
+  let summary = "Writes results into the memory that they belong in, and copies only where that is unsafe";
+}
+
+#endif

@@ -1,0 +1,161 @@
+#include "passes/layout_analysis.h"
+#include "passes/passes.h"
+
+using namespace mlir;
+
+namespace bide {
+#define GEN_PASS_DEF_SHAPEREDUCTIONS
+#include "passes/passes.h.inc"
+
+namespace {
+
+constexpr int64_t kLongestUnrolled = 4;
+/// Pieces of a split row start on 16 bytes whatever the dtype.
+constexpr int64_t kPieceAlignment = 16;
+
+/// Builds reductions over matrices. Each method returns a vector of the elements that are kept.
+class Shaper {
+ public:
+  Shaper(ImplicitLocOpBuilder& builder, ReduceKind kind, int64_t processors)
+      : builder_(builder), kind_(kind), processors_(processors) {}
+
+  Value reindex(Value source, ExprRange sizes, ExprRange index) {
+    return builder_.createOrFold<ReindexOp>(tensorType(sizes, getElementTypeOrSelf(source)), source, index, ValueRange());
+  }
+
+  /// Reduces each row of `matrix`, whose elements are adjacent along the rows or else along the columns.
+  Value reduce(Value matrix, bool adjacentInRow) {
+    Exprs sizes = sizesOf(matrix);
+    if (sizes[1].isConstant() && sizes[1].constantPart() <= kLongestUnrolled) return unroll(matrix);
+    if (!adjacentInRow && sizes[0] != 1) {
+      if (int64_t chunk = rowsPerChunk(sizes[1].estimate(), sizes[0].estimate()); chunk != 0 && !finishing_) {
+        return reduceInChunks(matrix, chunk);
+      }
+      if (processors_ != 0) return reduceRows(matrix);
+    }
+    int64_t piece = sizes[1].isConstant() ? pieceLength(sizes[0].estimate(), sizes[1].constantPart()) : 0;
+    return piece != 0 ? reduceInPieces(matrix, piece) : reduceRows(matrix);
+  }
+
+ private:
+  Value identity(ExprRange sizes, Type element) {
+    Value number = arith::ConstantOp::create(builder_, identityOf(kind_, element));
+    return SplatOp::create(builder_, tensorType(sizes, element), number);
+  }
+
+  Value unroll(Value matrix) {
+    Exprs sizes = sizesOf(matrix);
+    // Starting from the identity, as eager does, turns a sum of negative zeros positive.
+    Value result = identity(sizes[0], getElementTypeOrSelf(matrix));
+    for (int64_t column = 0; column < sizes[1].constantPart(); ++column) {
+      result = combine(builder_, kind_, result, reindex(matrix, sizes[0], {Expr::dim(0), column}));
+    }
+    return result;
+  }
+
+  Value reduceRows(Value matrix) {
+    return ReduceOp::create(builder_, tensorType(sizesOf(matrix)[0], getElementTypeOrSelf(matrix)), kind_, matrix, 1);
+  }
+
+  /// How many of `rows` adjacent rows each partial result of a column reduction covers; 0 for no partial results.
+  int64_t rowsPerChunk(int64_t rows, int64_t columns) const {
+    if (processors_ == 0) return columns < 8 ? 0 : std::clamp<int64_t>(32768 / columns, 64, 512);
+    if (rows < 256 || (rows <= 1024 && rows * columns < (1 << 20))) return 0;
+    int64_t chunks = std::clamp((1 << 20) / columns, 2 * processors_, 8 * processors_);
+    return static_cast<int64_t>(llvm::alignTo(std::max({llvm::divideCeilSigned(rows, chunks), 8192 / columns, 32L}), 8));
+  }
+
+  Value reduceInChunks(Value matrix, int64_t chunk) {
+    Exprs sizes = sizesOf(matrix);
+    Expr chunks = Ranges().ceilDiv(sizes[1], chunk);
+    Value columns = reindex(matrix, {sizes[1], sizes[0]}, {Expr::dim(1), Expr::dim(0)});
+    Type type = tensorType(chunks * sizes[0], getElementTypeOrSelf(matrix));
+    Value partial = PartialReduceOp::create(builder_, type, kind_, columns, chunk);
+    finishing_ = processors_ != 0 || !chunks.isConstant();
+    return reduce(reindex(partial, {sizes[0], chunks}, Expr::dim(1) * sizes[0] + Expr::dim(0)), false);
+  }
+
+  /// The length of the pieces that a row is split into; 0 to leave it whole.
+  int64_t pieceLength(int64_t rows, int64_t length) const {
+    bool fewRows = rows < (processors_ == 0 ? 8 : 2 * processors_);
+    // On a CPU, very long rows are split for accuracy as well.
+    if (length <= 32768 || (!fewRows && (processors_ != 0 || length <= 131072))) return 0;
+    int64_t target = processors_ == 0 ? 16384 : std::clamp<int64_t>(rows * length / (8 * processors_), 4096, 16384);
+    target = static_cast<int64_t>(llvm::alignTo(target, kPieceAlignment));
+    // A length that divides the row needs no padding, which keeps the step fusable with its producers.
+    for (int64_t distance = 0; distance <= target / 2; distance += kPieceAlignment) {
+      for (int64_t piece : {target - distance, target + distance}) {
+        if (length % piece == 0) return piece;
+      }
+    }
+    return target;
+  }
+
+  Value reduceInPieces(Value matrix, int64_t piece) {
+    Exprs sizes = sizesOf(matrix);
+    Expr pieces = Ranges().ceilDiv(sizes[1], piece);
+    Value background = identity({sizes[0], pieces * piece}, getElementTypeOrSelf(matrix));
+    Value padded = builder_.createOrFold<OverlayOp>(matrix, identityIndex(2), background);
+    Exprs split{sizes[0] * pieces, piece};
+    Ranges ranges(split);
+    Value partial = reduceRows(reindex(
+        padded, split, {ranges.div(Expr::dim(0), pieces), ranges.mod(Expr::dim(0), pieces) * piece + Expr::dim(1)}));
+    return reduce(reindex(partial, {sizes[0], pieces}, Expr::dim(0) * pieces + Expr::dim(1)), true);
+  }
+
+  ImplicitLocOpBuilder& builder_;
+  ReduceKind kind_;
+  int64_t processors_;
+  bool finishing_ = false;
+};
+
+Value reshape(ImplicitLocOpBuilder& builder, ReduceOp op, ArrayRef<int64_t> order, int64_t processors) {
+  Exprs sizes = sizesOf(op.getSource());
+  // Both the kept and the reduced dimensions are flattened in the order of memory.
+  Exprs extents{1, 1};
+  Exprs strides(sizes.size());
+  auto axisOf = [&](int64_t dim) { return llvm::is_contained(op.getDims(), dim) ? 1 : 0; };
+  for (int64_t dim : llvm::reverse(order)) {
+    strides[dim] = extents[axisOf(dim)];
+    extents[axisOf(dim)] *= sizes[dim];
+  }
+  Exprs index;
+  Expr keptPosition = 0;
+  int kept = 0;
+  Ranges ranges(extents);
+  for (int64_t dim : llvm::seq<int64_t>(static_cast<int64_t>(sizes.size()))) {
+    int axis = axisOf(dim);
+    Expr digit = sizes[dim] == 1 ? 0 : ranges.div(Expr::dim(axis), strides[dim]);
+    index.push_back(strides[dim] * sizes[dim] == extents[axis] ? digit : ranges.mod(digit, sizes[dim]));
+    if (axis == 0) keptPosition += Expr::dim(kept++) * (sizes[dim] == 1 ? 0 : strides[dim]);
+  }
+  auto reversed = llvm::reverse(order);
+  auto innermost = llvm::find_if(reversed, [&](int64_t dim) { return sizes[dim] != 1; });
+  Shaper shaper(builder, op.getKind(), processors);
+  Value matrix = shaper.reindex(op.getSource(), extents, index);
+  Value reduced = shaper.reduce(matrix, innermost == reversed.end() || axisOf(*innermost) == 1);
+  return shaper.reindex(reduced, sizesOf(op.getType()), keptPosition);
+}
+
+struct ShapeReductions : impl::ShapeReductionsBase<ShapeReductions> {
+  using ShapeReductionsBase::ShapeReductionsBase;
+
+  void runOnOperation() override {
+    if (getOperation().isExternal()) return;
+    LayoutAnalysis layouts;
+    SmallVector<std::pair<ReduceOp, SmallVector<int64_t>>> reductions;
+    for (Operation& op : getOperation().front()) {
+      if (auto reduce = dyn_cast<ReduceOp>(op)) reductions.emplace_back(reduce, layouts.order(reduce.getSource()));
+      layouts.visit(&op);
+    }
+    for (auto& [op, order] : reductions) {
+      ImplicitLocOpBuilder builder(op.getLoc(), op);
+      op.replaceAllUsesWith(reshape(builder, op, order, processors));
+      op.erase();
+    }
+    eraseDeadOps(getOperation().front());
+  }
+};
+
+}  // namespace
+}  // namespace bide

@@ -1,0 +1,142 @@
+#include "passes/memory_flow.h"
+#include "passes/passes.h"
+
+using namespace mlir;
+
+namespace bide {
+#define GEN_PASS_DEF_UPDATEINPLACE
+#include "passes/passes.h.inc"
+
+namespace {
+
+class Placer {
+ public:
+  explicit Placer(func::FuncOp function) : function_(function), wanted_(findHomes(function)) {
+    for (Operation& op : function.front()) {
+      for (Value operand : op.getOperands()) lastUser_[operand] = &op;
+    }
+    for (BlockArgument argument : function.getArguments()) {
+      if (function.getArgAttr(argument.getArgNumber(), kDroppedAttr)) continue;
+      residence_[argument] = argument;
+      occupant_[argument] = argument;
+    }
+    for (unsigned i = 0; i < function.getNumResults(); ++i) {
+      if (BlockArgument home = homeOfResult(i)) writable_.insert(home);
+    }
+  }
+
+  void run() {
+    for (Operation* op : llvm::to_vector(llvm::make_pointer_range(function_.front().without_terminator()))) {
+      placeUpdates(op);
+      if (auto kernel = dyn_cast<KernelOp>(op)) placeOutputs(kernel);
+      for (Value operand : op->getOperands()) {
+        if (lastUser_.lookup(operand) == op) dead_.insert(operand);
+      }
+      for (Value result : op->getResults()) {
+        if (result.use_empty()) dead_.insert(result);
+      }
+    }
+    placeResults();
+  }
+
+ private:
+  BlockArgument homeOfResult(unsigned i) {
+    auto home = function_.getResultAttrOfType<IntegerAttr>(i, kHomeAttr);
+    return home ? function_.getArgument(home.getInt()) : BlockArgument();
+  }
+
+  void settle(Value value, BlockArgument home) {
+    residence_[value] = home;
+    occupant_[home] = value;
+  }
+
+  static Value copyBefore(Operation* op, Value source, BlockArgument home = {}) {
+    ImplicitLocOpBuilder builder(op->getLoc(), op);
+    if (!home && source.getDefiningOp<UndefOp>()) return UndefOp::create(builder, source.getType());
+    return CopyOp::create(builder, source, home ? builder.getI64IntegerAttr(home.getArgNumber()) : IntegerAttr());
+  }
+
+  /// An update takes over the memory of its base, or of a copy if the base is needed again.
+  void placeUpdates(Operation* op) {
+    for (OpResult result : op->getResults()) {
+      OpOperand* tied = tiedOperand(result);
+      if (tied == nullptr) continue;
+      Value base = tied->get();
+      BlockArgument home = residence_.lookup(base);
+      auto kernel = dyn_cast<KernelOp>(op);
+      // Equal values may have come from different buffers, so a call's other operands cannot share in the update.
+      bool readsAlike = kernel ? canOverwrite(kernel, base, result.getResultNumber()) : llvm::count(op->getOperands(), base) == 1;
+      if (lastUser_.lookup(base) == op && readsAlike && (!home || writable_.contains(home))) {
+        if (home) settle(result, home);
+        continue;
+      }
+      Value copy = copyBefore(op, base);
+      if (kernel) return retie(kernel, result, copy);
+      tied->set(copy);
+      if (lastUser_.lookup(base) == op && !llvm::is_contained(op->getOperands(), base)) dead_.insert(base);
+    }
+  }
+
+  /// The kernel goes on reading the base, and updates the copy.
+  static void retie(KernelOp kernel, OpResult result, Value copy) {
+    SmallVector<int64_t> ties(kernel.getTies());
+    int64_t& tie = ties[result.getResultNumber()];
+    BlockArgument base = kernel.getBody()->getArgument(tie);
+    tie = kernel.getNumOperands();
+    kernel.getBody()->insertArgument(tie, base.getType(), base.getLoc());
+    kernel.getInputsMutable().append(copy);
+    kernel.setTies(ties);
+  }
+
+  /// A new value goes straight to its home, if what lives there is no longer needed.
+  void placeOutputs(KernelOp kernel) {
+    SmallVector<int64_t> homes(kernel.getNumResults(), -1);
+    for (OpResult result : kernel->getResults()) {
+      BlockArgument home = wanted_.lookup(result);
+      if (!home || tiedOperand(result) != nullptr) continue;
+      Value occupant = occupant_.lookup(home);
+      bool vacant = !lastUser_.contains(occupant) || dead_.contains(occupant) ||
+                    (lastUser_.lookup(occupant) == kernel && canOverwrite(kernel, occupant, result.getResultNumber()));
+      if (!vacant || residence_.lookup(occupant) != home) continue;
+      homes[result.getResultNumber()] = home.getArgNumber();
+      settle(result, home);
+    }
+    if (llvm::any_of(homes, [](int64_t home) { return home >= 0; })) kernel.setHomes(homes);
+  }
+
+  /// Each result needs memory of its own. All are moved out of the way before any home is overwritten.
+  void placeResults() {
+    Operation* terminator = function_.front().getTerminator();
+    DenseSet<Value> taken;
+    SmallVector<OpOperand*> homeless;
+    for (OpOperand& result : terminator->getOpOperands()) {
+      BlockArgument home = homeOfResult(result.getOperandNumber());
+      BlockArgument residence = residence_.lookup(result.get());
+      if (home && home == residence) continue;
+      if (home) homeless.push_back(&result);
+      bool inTheWay = home ? residence && writable_.contains(residence) : residence || !taken.insert(result.get()).second;
+      if (inTheWay) result.set(copyBefore(terminator, result.get()));
+    }
+    for (OpOperand* result : homeless) {
+      result->set(copyBefore(terminator, result->get(), homeOfResult(result->getOperandNumber())));
+    }
+  }
+
+  func::FuncOp function_;
+  DenseMap<Value, BlockArgument> wanted_;
+  DenseMap<Value, Operation*> lastUser_;
+  DenseSet<Value> dead_;
+  /// The argument whose memory holds a value, and the latest value in each argument's memory.
+  DenseMap<Value, BlockArgument> residence_;
+  DenseMap<Value, Value> occupant_;
+  DenseSet<Value> writable_;
+};
+
+struct UpdateInPlace : impl::UpdateInPlaceBase<UpdateInPlace> {
+  void runOnOperation() override {
+    if (!getOperation().isExternal()) Placer(getOperation()).run();
+  }
+};
+
+}  // namespace
+}  // namespace bide

@@ -1,0 +1,1 @@
+target_sources(bide_torch PRIVATE x.cpp)
