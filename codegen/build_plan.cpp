@@ -22,7 +22,8 @@ class PlanBuilder {
       : function_(function), trace_(trace), target_(target) {
     auto* argument = function.args_begin();
     for (auto [slot, buffer] : llvm::enumerate(trace.buffers)) {
-      plan_.slotBytes.push_back(toSize(toExpr(buffer.elements) * bytesPerElement(toType(function.getContext(), buffer.dtype))));
+      plan_.slotBytes.push_back(
+          toSize(toExpr(buffer.elements) * bytesPerElement(toType(function.getContext(), buffer.dtype))));
       if (buffer.input) slots_[*argument++] = static_cast<int>(slot);
     }
     firstScalar_ = static_cast<int>(slots_.size());
@@ -31,11 +32,13 @@ class PlanBuilder {
   Plan build() {
     for (Operation& op : function_.front().without_terminator()) add(&op);
     auto result = function_.front().getTerminator()->operand_begin();
-    for (const Trace::Buffer& buffer : trace_.buffers) plan_.results.push_back(buffer.written && buffer.live ? slots_.at(*result++) : -1);
+    for (const Trace::Buffer& buffer : trace_.buffers)
+      plan_.results.push_back(buffer.written && buffer.live ? slots_.at(*result++) : -1);
 
     KernelSet kernels(target_);
     for (DraftStep& draft : target_.isGpu() ? batchLaunches(std::move(drafts_)) : std::move(drafts_)) {
-      if (auto* launch = std::get_if<Plan::Launch>(&draft.action)) launch->kernel = kernels.add(draft.kernel, draft.name, draft.capacity);
+      if (auto* launch = std::get_if<Plan::Launch>(&draft.action))
+        launch->kernel = kernels.add(draft.kernel, draft.name, draft.capacity);
       plan_.steps.push_back({.action = std::move(draft.action)});
     }
     plan_.kernelsCompiled = kernels.compile();
@@ -52,7 +55,8 @@ class PlanBuilder {
   int placeResult(OpResult result) {
     int64_t home = -1;
     if (auto copy = result.getDefiningOp<CopyOp>()) home = static_cast<int64_t>(copy.getHome().value_or(-1));
-    if (auto kernel = result.getDefiningOp<KernelOp>(); kernel && kernel.getHomes()) home = kernel.getHomesAttr()[result.getResultNumber()];
+    if (auto kernel = result.getDefiningOp<KernelOp>(); kernel && kernel.getHomes())
+      home = kernel.getHomesAttr()[result.getResultNumber()];
     if (home >= 0) return slots_.at(function_.getArgument(home));
     OpOperand* tied = tiedOperand(result);
     return tied != nullptr ? slots_.at(tied->get()) : newSlot(result);
@@ -103,9 +107,11 @@ class PlanBuilder {
   Plan::Launch describeLaunch(KernelOp kernel) {
     SmallVector<int64_t> offsets = normalizeKernel(kernel);
     Plan::Launch launch;
-    for (auto [value, offset] : llvm::zip(llvm::concat<Value>(ValueRange(kernel.getInputs()), ValueRange(kernel.getOutputs())), offsets)) {
-      launch.words.push_back(isInMemory(value) ? Word{.kind = Word::Kind::Slot, .index = slots_.at(value), .value = offset}
-                                               : describeNumber(value));
+    for (auto [value, offset] :
+         llvm::zip(llvm::concat<Value>(ValueRange(kernel.getInputs()), ValueRange(kernel.getOutputs())), offsets)) {
+      launch.words.push_back(isInMemory(value)
+                                 ? Word{.kind = Word::Kind::Slot, .index = slots_.at(value), .value = offset}
+                                 : describeNumber(value));
     }
     KernelAnalysis analysis(kernel);
     for (int symbol : analysis.symbols) launch.words.push_back({.kind = Word::Kind::Symbol, .index = symbol});
@@ -152,7 +158,8 @@ void compiler::planLifetimes(const Trace& trace, Plan& plan) {
     if (slot >= 0) lastUse[slot] = nullptr;
   }
   for (auto [slot, step] : llvm::enumerate(lastUse)) {
-    if (step != nullptr && !(isInput(slot) && trace.buffers[slot].live)) step->release.push_back(static_cast<int>(slot));
+    if (step != nullptr && !(isInput(slot) && trace.buffers[slot].live))
+      step->release.push_back(static_cast<int>(slot));
   }
 }
 

@@ -16,7 +16,10 @@ constexpr int64_t kMostScratchBytes = int64_t{512} << 10;
 class CpuEmitter {
  public:
   CpuEmitter(const KernelAnalysis& analysis, Lanes& lanes, Value words)
-      : analysis_(analysis), lanes_(lanes), builder_(lanes.builder()), elements_(analysis, lanes, /*gpu=*/false, words) {
+      : analysis_(analysis),
+        lanes_(lanes),
+        builder_(lanes.builder()),
+        elements_(analysis, lanes, /*gpu=*/false, words) {
     bool tiled = analysis.stages.empty() && !Ranges().isLess(analysis.columns, kTileColumns + 1);
     tiles_ = tiled ? Ranges().ceilDiv(analysis.columns, kTileColumns) : 1;
     rowBlocks_ = Ranges().ceilDiv(analysis.rows, rowsPerTask());
@@ -24,7 +27,9 @@ class CpuEmitter {
   }
 
   Expr tasks() const { return rowBlocks_ * tiles_; }
-  int64_t elementsPerTask() const { return rowsPerTask() * (tiles_ == 1 ? analysis_.columns.estimate() : kTileColumns); }
+  int64_t elementsPerTask() const {
+    return rowsPerTask() * (tiles_ == 1 ? analysis_.columns.estimate() : kTileColumns);
+  }
 
   void emit(Value firstTask, Value endTask) {
     lanes_.loop(lanes_.toIndex(firstTask), lanes_.toIndex(endTask), {}, [&](Value number, ValueRange) {
@@ -69,8 +74,8 @@ class CpuEmitter {
         Value value = op.getResult(0);
         bytes += analysis_.columns.constantPart() * bytesPerElement(value.getType());
         if (bytes > kMostScratchBytes) return;
-        Value scratch = LLVM::AllocaOp::create(builder_, LLVM::LLVMPointerType::get(builder_.getContext()), value.getType(),
-                                               lanes_.index(analysis_.columns), 64);
+        Value scratch = LLVM::AllocaOp::create(builder_, LLVM::LLVMPointerType::get(builder_.getContext()),
+                                               value.getType(), lanes_.index(analysis_.columns), 64);
         kept_.push_back({.value = value, .stage = span.first, .scratch = scratch});
         span.second = span.first;
       }
@@ -105,7 +110,8 @@ class CpuEmitter {
     elements_.prepareRow(row, stage);
     return forEachColumn(row, initial, [&](Position& position, ValueRange carried) {
       auto access = [&](const Kept& kept) {
-        return Access{.base = kept.scratch, .type = kept.value.getType(), .address = position.column, .mask = position.inside};
+        return Access{
+            .base = kept.scratch, .type = kept.value.getType(), .address = position.column, .mask = position.inside};
       };
       for (const Kept& kept : kept_) {
         if (kept.stage < stage) position.values[kept.value] = elements_.memory().load(access(kept));
@@ -120,12 +126,14 @@ class CpuEmitter {
   void emitRow(const Expr& index, const Expr& chunk) {
     RowPosition row{.row = index};
     for (auto [stage, reductions] : llvm::enumerate(analysis_.stages)) {
-      auto initial = llvm::map_to_vector(reductions, [&](RowReduceOp op) { return lanes_.spread(elements_.identity(op.getKind(), op.getType())); });
+      auto initial = llvm::map_to_vector(
+          reductions, [&](RowReduceOp op) { return lanes_.spread(elements_.identity(op.getKind(), op.getType())); });
       Lanes::Carried totals = pass(row, stage, initial, [&](Position& position, ValueRange sums) {
         Lanes::Carried next;
         for (auto [reduction, sum] : llvm::zip(reductions, sums)) {
           RowReduceOp op = reduction;
-          next.push_back(combine(builder_, op.getKind(), sum, elements_.contribution(position, op.getKind(), op.getValue())));
+          next.push_back(
+              combine(builder_, op.getKind(), sum, elements_.contribution(position, op.getKind(), op.getValue())));
         }
         return next;
       });
@@ -140,7 +148,8 @@ class CpuEmitter {
         for (ColumnReduceOp op : analysis_.columnReductions) {
           Access partial = elements_.partial(op, chunk, position.column, position.inside);
           Value addend = lanes_.spread(elements_.at(position, op.getValue()));
-          elements_.memory().store(partial, combine(builder_, op.getKind(), lanes_.spread(elements_.memory().load(partial)), addend));
+          elements_.memory().store(
+              partial, combine(builder_, op.getKind(), lanes_.spread(elements_.memory().load(partial)), addend));
         }
         elements_.store(position);
         return Lanes::Carried();
@@ -182,20 +191,26 @@ void emitForCpu(const KernelAnalysis& analysis, int64_t vectorBytes, ModuleOp mo
   MLIRContext* context = module.getContext();
   Type i64 = builder.getI64Type();
   auto function = LLVM::LLVMFuncOp::create(
-      builder, kernel.name, LLVM::LLVMFunctionType::get(LLVM::LLVMVoidType::get(context), {LLVM::LLVMPointerType::get(context), i64, i64}));
+      builder, kernel.name,
+      LLVM::LLVMFunctionType::get(LLVM::LLVMVoidType::get(context), {LLVM::LLVMPointerType::get(context), i64, i64}));
   Block* entry = function.addEntryBlock(builder);
   builder.setInsertionPointToStart(entry);
 
-  auto width = std::min<int64_t>(vectorBytes / 4, static_cast<int64_t>(llvm::PowerOf2Ceil(analysis.columns.estimate())));
+  auto width =
+      std::min<int64_t>(vectorBytes / 4, static_cast<int64_t>(llvm::PowerOf2Ceil(analysis.columns.estimate())));
   // Narrow indices pay only in vectors; as addresses they would each need widening.
-  bool gathers = llvm::any_of(analysis.accesses, [](Operation* access) { return KernelAnalysis::stepOf(access, 1) != 1; });
-  Lanes lanes(builder, std::max<int64_t>(width, 1), builder.getIntegerType(analysis.narrowIndices && gathers ? 32 : 64));
+  bool gathers =
+      llvm::any_of(analysis.accesses, [](Operation* access) { return KernelAnalysis::stepOf(access, 1) != 1; });
+  Lanes lanes(builder, std::max<int64_t>(width, 1),
+              builder.getIntegerType(analysis.narrowIndices && gathers ? 32 : 64));
   CpuEmitter emitter(analysis, lanes, entry->getArgument(0));
   emitter.emit(entry->getArgument(1), entry->getArgument(2));
   LLVM::ReturnOp::create(builder, ValueRange());
 
   kernel.tasks = toSize(emitter.tasks());
-  kernel.grain = analysis.hasIndirectStores ? 0 : llvm::divideCeilSigned(kElementsPerThread, std::max<int64_t>(1, emitter.elementsPerTask()));
+  kernel.grain = analysis.hasIndirectStores
+                     ? 0
+                     : llvm::divideCeilSigned(kElementsPerThread, std::max<int64_t>(1, emitter.elementsPerTask()));
 }
 
 }  // namespace bide

@@ -17,7 +17,8 @@ Elements::Elements(const KernelAnalysis& analysis, Lanes& lanes, bool gpu, Value
   Type pointer = LLVM::LLVMPointerType::get(builder_.getContext(), gpu ? kGlobalMemory : 0);
   int32_t next = 0;
   auto read = [&](Type type) -> Value {
-    Value word = LLVM::GEPOp::create(builder_, words.getType(), builder_.getI64Type(), words, ArrayRef<LLVM::GEPArg>{next++});
+    Value word =
+        LLVM::GEPOp::create(builder_, words.getType(), builder_.getI64Type(), words, ArrayRef<LLVM::GEPArg>{next++});
     return LLVM::LoadOp::create(builder_, type, word, sizeof(int64_t));
   };
   for (BlockArgument argument : analysis.kernel.getBody()->getArguments()) {
@@ -88,7 +89,9 @@ Value Elements::compute(Position& position, Operation* op) {
   Type type = op->getResult(0).getType();
   if (auto load = dyn_cast<LoadOp>(op)) {
     Expr address = exprsAt(position, op)[0];
-    Access access{.base = invariants_[load.getBuffer()], .type = type, .address = address,
+    Access access{.base = invariants_[load.getBuffer()],
+                  .type = type,
+                  .address = address,
                   .mask = guardOf(position, op, load.getMask())};
     return memory_.load(access, !analysis_.isOverwritten(load.getBuffer()));
   }
@@ -102,7 +105,8 @@ Value Elements::compute(Position& position, Operation* op) {
   if (auto philox = dyn_cast<PhiloxOp>(op)) {
     return emitPhilox(lanes_, at(position, philox.getSeed()), at(position, philox.getOffset()), exprsAt(position, op));
   }
-  auto operands = lanes_.align(llvm::map_to_vector(op->getOperands(), [&](Value operand) { return at(position, operand); }));
+  auto operands =
+      lanes_.align(llvm::map_to_vector(op->getOperands(), [&](Value operand) { return at(position, operand); }));
   return cloneElementwise(builder_, op, operands, operands.empty() ? type : lanes_.shaped(type, operands[0]));
 }
 
@@ -110,7 +114,9 @@ Value Elements::maskOf(const Position& position) {
   return lanes_.both(position.inside, lanes_.both(position.active, position.row->active));
 }
 
-Value Elements::identity(ReduceKind kind, Type type) { return arith::ConstantOp::create(builder_, identityOf(kind, type)); }
+Value Elements::identity(ReduceKind kind, Type type) {
+  return arith::ConstantOp::create(builder_, identityOf(kind, type));
+}
 
 Value Elements::contribution(Position& position, ReduceKind kind, Value value) {
   Value computed = lanes_.spread(at(position, value));
@@ -123,7 +129,10 @@ void Elements::store(MutableArrayRef<Position> positions) {
     for (StoreOp op : analysis_.stores) {
       Value value = at(position, op.getValue());
       Expr address = exprsAt(position, op)[0];
-      Access access{.base = invariants_[op.getBuffer()], .type = op.getValue().getType(), .address = address, .mask = maskOf(position)};
+      Access access{.base = invariants_[op.getBuffer()],
+                    .type = op.getValue().getType(),
+                    .address = address,
+                    .mask = maskOf(position)};
       writes.emplace_back(op, access, value);
     }
   }
@@ -141,14 +150,19 @@ void Elements::storeRow(RowPosition& row, Value active) {
   for (StoreOp op : analysis_.rowStores) {
     Value value = at(anywhere, op.getValue());
     Expr address = exprsAt(anywhere, op)[0];
-    memory_.store({.base = invariants_[op.getBuffer()], .type = value.getType(), .address = address,
-                   .mask = lanes_.both(active, row.active)}, value);
+    memory_.store({.base = invariants_[op.getBuffer()],
+                   .type = value.getType(),
+                   .address = address,
+                   .mask = lanes_.both(active, row.active)},
+                  value);
   }
 }
 
 Access Elements::partial(ColumnReduceOp reduce, const Expr& chunk, const Expr& column, Value mask) {
-  return {.base = invariants_[reduce.getBuffer()], .type = reduce.getValue().getType(),
-          .address = chunk * analysis_.columns + column, .mask = mask};
+  return {.base = invariants_[reduce.getBuffer()],
+          .type = reduce.getValue().getType(),
+          .address = chunk * analysis_.columns + column,
+          .mask = mask};
 }
 
 }  // namespace bide

@@ -7,7 +7,8 @@
 namespace bide {
 
 /// These read the name and the batch from `kernel`, and fill in its launch shape.
-void emitForGpu(const KernelAnalysis& analysis, const compiler::Target& target, mlir::ModuleOp module, compiler::Kernel& kernel);
+void emitForGpu(const KernelAnalysis& analysis, const compiler::Target& target, mlir::ModuleOp module,
+                compiler::Kernel& kernel);
 void emitForCpu(const KernelAnalysis& analysis, int64_t vectorBytes, mlir::ModuleOp module, compiler::Kernel& kernel);
 
 }  // namespace bide

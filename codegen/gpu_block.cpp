@@ -12,7 +12,11 @@ constexpr unsigned kSharedMemory = 3;
 }  // namespace
 
 GpuBlock::GpuBlock(const GpuSchedule& schedule, Lanes& lanes, ModuleOp module, StringRef kernelName)
-    : schedule_(schedule), lanes_(lanes), builder_(lanes.builder()), memory_(lanes, /*gpu=*/true), module_(module),
+    : schedule_(schedule),
+      lanes_(lanes),
+      builder_(lanes.builder()),
+      memory_(lanes, /*gpu=*/true),
+      module_(module),
       kernelName_(kernelName) {
   Type i32 = builder_.getI32Type();
   block = lanes.variable(NVVM::BlockIdXOp::create(builder_, i32), schedule.blocks);
@@ -27,9 +31,9 @@ void GpuBlock::barrier() { NVVM::Barrier0Op::create(builder_); }
 
 Value GpuBlock::sharedMemory(int64_t bytes) {
   auto outer = ImplicitLocOpBuilder::atBlockBegin(builder_.getLoc(), module_.getBody());
-  auto global = LLVM::GlobalOp::create(outer, LLVM::LLVMArrayType::get(builder_.getI8Type(), bytes), /*isConstant=*/false,
-                                       LLVM::Linkage::Internal, kernelName_ + "_shared" + std::to_string(sharedArrays_++),
-                                       Attribute(), /*alignment=*/16, kSharedMemory);
+  auto global = LLVM::GlobalOp::create(
+      outer, LLVM::LLVMArrayType::get(builder_.getI8Type(), bytes), /*isConstant=*/false, LLVM::Linkage::Internal,
+      kernelName_ + "_shared" + std::to_string(sharedArrays_++), Attribute(), /*alignment=*/16, kSharedMemory);
   return LLVM::AddressOfOp::create(builder_, global);
 }
 
@@ -41,20 +45,23 @@ Value GpuBlock::shuffle(Value value, int64_t distance) {
     Value all = lanes_.constant(i32, -1);
     Value offset = lanes_.constant(i32, distance);
     Value narrow = lanes_.resize(word, i32);
-    return NVVM::ShflOp::create(builder_, i32, all, narrow, offset, lanes_.constant(i32, kWarpSize - 1), NVVM::ShflKind::bfly, UnitAttr());
+    return NVVM::ShflOp::create(builder_, i32, all, narrow, offset, lanes_.constant(i32, kWarpSize - 1),
+                                NVVM::ShflKind::bfly, UnitAttr());
   };
   Value word = builder_.createOrFold<arith::BitcastOp>(bits, value);
   Value result = exchange(word);
   if (bits.isInteger(64)) {
     Value half = lanes_.constant(bits, 32);
-    Value high = lanes_.apply<arith::ShLIOp>(lanes_.resize(exchange(lanes_.apply<arith::ShRUIOp>(word, half)), bits), half);
+    Value high =
+        lanes_.apply<arith::ShLIOp>(lanes_.resize(exchange(lanes_.apply<arith::ShRUIOp>(word, half)), bits), half);
     result = lanes_.apply<arith::OrIOp>(high, arith::ExtUIOp::create(builder_, bits, result));
   }
   return builder_.createOrFold<arith::BitcastOp>(value.getType(), lanes_.resize(result, bits));
 }
 
 Value GpuBlock::butterfly(ReduceKind kind, Value value, int64_t first, int64_t end) {
-  for (int64_t distance = first; distance < end; distance *= 2) value = combine(builder_, kind, value, shuffle(value, distance));
+  for (int64_t distance = first; distance < end; distance *= 2)
+    value = combine(builder_, kind, value, shuffle(value, distance));
   return value;
 }
 
@@ -63,14 +70,16 @@ Lanes::Carried GpuBlock::reduceRow(ArrayRef<ReduceKind> kinds, ValueRange values
   int64_t inWarp = std::min(schedule_.threadsPerRow, kWarpSize / spacing);
   int64_t warps = schedule_.threadsPerRow / inWarp;
   Lanes::Carried results;
-  for (auto [kind, value] : llvm::zip(kinds, values)) results.push_back(butterfly(kind, value, spacing, spacing * inWarp));
+  for (auto [kind, value] : llvm::zip(kinds, values))
+    results.push_back(butterfly(kind, value, spacing, spacing * inWarp));
   if (warps == 1) return results;
 
   Ranges ranges = lanes_.ranges();
   Expr place = ranges.mod(threadInRow, inWarp);
   Value leader = lanes_.inRange(place, 1);
   auto slot = [&](Value shared, Value value, const Expr& warp, Value mask) {
-    return Access{.base = shared, .type = value.getType(), .address = warp * schedule_.rowsPerBlock + rowInBlock, .mask = mask};
+    return Access{
+        .base = shared, .type = value.getType(), .address = warp * schedule_.rowsPerBlock + rowInBlock, .mask = mask};
   };
   if (again) barrier();
   SmallVector<Value> arrays;

@@ -19,8 +19,12 @@ namespace {
 class GpuEmitter {
  public:
   GpuEmitter(const KernelAnalysis& analysis, const GpuSchedule& schedule, Lanes& lanes, Value words, GpuBlock& block)
-      : analysis_(analysis), schedule_(schedule), lanes_(lanes), builder_(lanes.builder()),
-        elements_(analysis, lanes, /*gpu=*/true, words), block_(block) {}
+      : analysis_(analysis),
+        schedule_(schedule),
+        lanes_(lanes),
+        builder_(lanes.builder()),
+        elements_(analysis, lanes, /*gpu=*/true, words),
+        block_(block) {}
 
   void emit() {
     if (!analysis_.columnReductions.empty()) return emitColumns();
@@ -58,7 +62,8 @@ class GpuEmitter {
     Expr shift = 0;
     if (schedule_.shifted) {
       Expr start = row.row * analysis_.columns;
-      shift = start - lanes_.count() * lanes_.variable(lanes_.index(lanes_.ranges().div(start, lanes_.count())), analysis_.rows * analysis_.columns);
+      shift = start - lanes_.count() * lanes_.variable(lanes_.index(lanes_.ranges().div(start, lanes_.count())),
+                                                       analysis_.rows * analysis_.columns);
     }
     auto [group, active] = clamp(index, schedule_.groups, schedule_.groups);
     Expr column = group * lanes_.count() + lanes_.lane() - shift;
@@ -66,7 +71,8 @@ class GpuEmitter {
   }
 
   SmallVector<Position> heldPositions(RowPosition& row, const Expr& first) {
-    return llvm::map_to_vector(llvm::seq(schedule_.heldGroups), [&](int64_t i) { return positionAt(row, first + i * schedule_.threadsPerRow); });
+    return llvm::map_to_vector(llvm::seq(schedule_.heldGroups),
+                               [&](int64_t i) { return positionAt(row, first + i * schedule_.threadsPerRow); });
   }
 
   void emitLoop() {
@@ -75,7 +81,8 @@ class GpuEmitter {
     lanes_.when(lanes_.inRange(index, count), [&] {
       Expr item = lanes_.variable(lanes_.index(index), count);
       Expr group = lanes_.variable(lanes_.index(lanes_.ranges().mod(item, schedule_.groups)), schedule_.groups);
-      Expr band = lanes_.variable(lanes_.index(lanes_.ranges().div(item, schedule_.groups)), Ranges().ceilDiv(analysis_.rows, schedule_.unroll));
+      Expr band = lanes_.variable(lanes_.index(lanes_.ranges().div(item, schedule_.groups)),
+                                  Ranges().ceilDiv(analysis_.rows, schedule_.unroll));
       std::deque<RowPosition> rows;
       SmallVector<Position> positions;
       for (int64_t i = 0; i < schedule_.unroll; ++i) {
@@ -93,7 +100,8 @@ class GpuEmitter {
     Value begin = lanes_.index(0);
     return lanes_.loop(begin, lanes_.index(rounds), initial, [&](Value round, ValueRange carried) {
       Expr first = lanes_.variable(round, rounds) * stride + block_.threadInRow;
-      auto positions = llvm::map_to_vector(llvm::seq(schedule_.unroll), [&](int64_t i) { return positionAt(row, first + i * schedule_.threadsPerRow); });
+      auto positions = llvm::map_to_vector(
+          llvm::seq(schedule_.unroll), [&](int64_t i) { return positionAt(row, first + i * schedule_.threadsPerRow); });
       return visit(positions, carried);
     });
   }
@@ -102,7 +110,8 @@ class GpuEmitter {
     for (auto [stage, reductions] : llvm::enumerate(analysis_.stages)) {
       elements_.prepareRow(row, stage);
       auto kinds = llvm::map_to_vector(reductions, [](RowReduceOp op) { return op.getKind(); });
-      auto initial = llvm::map_to_vector(reductions, [&](RowReduceOp op) { return elements_.identity(op.getKind(), op.getType()); });
+      auto initial = llvm::map_to_vector(
+          reductions, [&](RowReduceOp op) { return elements_.identity(op.getKind(), op.getType()); });
       Lanes::Carried totals = sweep(row, held, initial, [&](MutableArrayRef<Position> positions, ValueRange carried) {
         Lanes::Carried sums(carried);
         for (Position& position : positions) {
@@ -113,7 +122,8 @@ class GpuEmitter {
         }
         return sums;
       });
-      totals = block_.reduceRow(kinds, totals, /*again=*/!analysis_.columnReductions.empty() && analysis_.stages.size() == 1);
+      totals = block_.reduceRow(kinds, totals,
+                                /*again=*/!analysis_.columnReductions.empty() && analysis_.stages.size() == 1);
       for (auto [op, total] : llvm::zip(reductions, totals)) row.values[op->getResult(0)] = total;
     }
     elements_.prepareRow(row, analysis_.stages.size());
@@ -128,12 +138,14 @@ class GpuEmitter {
 
   void emitColumns() {
     Expr chunk = lanes_.ranges().div(block_.block, schedule_.columnTiles);
-    Expr first = lanes_.ranges().mod(block_.block, schedule_.columnTiles) * schedule_.threadsPerRow + block_.threadInRow;
+    Expr first =
+        lanes_.ranges().mod(block_.block, schedule_.columnTiles) * schedule_.threadsPerRow + block_.threadInRow;
     RowPosition anyRow;
     SmallVector<Position> columns = heldPositions(anyRow, first);
     Lanes::Carried sums;
     for (size_t i = 0; i < columns.size(); ++i) {
-      for (ColumnReduceOp op : analysis_.columnReductions) sums.push_back(lanes_.spread(elements_.identity(op.getKind(), op.getValue().getType())));
+      for (ColumnReduceOp op : analysis_.columnReductions)
+        sums.push_back(lanes_.spread(elements_.identity(op.getKind(), op.getValue().getType())));
     }
     int64_t rounds = llvm::divideCeilSigned(analysis_.chunk, schedule_.rowsPerBlock * schedule_.unroll);
     Value begin = lanes_.index(0);
@@ -145,7 +157,8 @@ class GpuEmitter {
     for (const Position& position : columns) {
       for (ColumnReduceOp op : analysis_.columnReductions) {
         Value total = block_.reduceColumn(op.getKind(), *sum++);
-        elements_.memory().store(elements_.partial(op, chunk, position.column, lanes_.both(firstRow, elements_.maskOf(position))), total);
+        elements_.memory().store(
+            elements_.partial(op, chunk, position.column, lanes_.both(firstRow, elements_.maskOf(position))), total);
       }
     }
   }
@@ -185,7 +198,8 @@ class GpuEmitter {
 
 }  // namespace
 
-void emitForGpu(const KernelAnalysis& analysis, const compiler::Target& target, ModuleOp module, compiler::Kernel& kernel) {
+void emitForGpu(const KernelAnalysis& analysis, const compiler::Target& target, ModuleOp module,
+                compiler::Kernel& kernel) {
   GpuSchedule schedule(analysis, target);
   kernel.tasks = toSize(schedule.blocks);
   kernel.threadsPerBlock = static_cast<int>(schedule.threads());
@@ -193,17 +207,21 @@ void emitForGpu(const KernelAnalysis& analysis, const compiler::Target& target, 
   auto builder = ImplicitLocOpBuilder::atBlockEnd(analysis.kernel.getLoc(), module.getBody());
   MLIRContext* context = module.getContext();
   auto function = LLVM::LLVMFuncOp::create(
-      builder, kernel.name, LLVM::LLVMFunctionType::get(LLVM::LLVMVoidType::get(context), {LLVM::LLVMPointerType::get(context)}));
+      builder, kernel.name,
+      LLVM::LLVMFunctionType::get(LLVM::LLVMVoidType::get(context), {LLVM::LLVMPointerType::get(context)}));
   Type run = LLVM::LLVMArrayType::get(builder.getI64Type(), analysis.wordCount());
-  function.setArgAttr(0, LLVM::LLVMDialect::getByValAttrName(), TypeAttr::get(LLVM::LLVMArrayType::get(run, kernel.batch)));
+  function.setArgAttr(0, LLVM::LLVMDialect::getByValAttrName(),
+                      TypeAttr::get(LLVM::LLVMArrayType::get(run, kernel.batch)));
   function.setArgAttr(0, LLVM::LLVMDialect::getAlignAttrName(), builder.getI64IntegerAttr(sizeof(int64_t)));
   function->setAttr(NVVM::NVVMDialect::getKernelFuncAttrName(), builder.getUnitAttr());
-  function->setAttr(NVVM::NVVMDialect::getMaxntidAttrName(), builder.getDenseI32ArrayAttr({kernel.threadsPerBlock, 1, 1}));
+  function->setAttr(NVVM::NVVMDialect::getMaxntidAttrName(),
+                    builder.getDenseI32ArrayAttr({kernel.threadsPerBlock, 1, 1}));
   Block* entry = function.addEntryBlock(builder);
   builder.setInsertionPointToStart(entry);
   Value words = entry->getArgument(0);
   if (kernel.batch > 1) {
-    words = LLVM::GEPOp::create(builder, words.getType(), run, words, ValueRange(NVVM::BlockIdYOp::create(builder, builder.getI32Type())));
+    words = LLVM::GEPOp::create(builder, words.getType(), run, words,
+                                ValueRange(NVVM::BlockIdYOp::create(builder, builder.getI32Type())));
   }
 
   Lanes lanes(builder, schedule.lanes, builder.getIntegerType(analysis.narrowIndices ? 32 : 64));

@@ -58,8 +58,10 @@ void GpuSchedule::scheduleLoop(const KernelAnalysis& analysis, const compiler::T
   threadsPerRow = kBlockThreads;
   int64_t waves = (analysis.rows * groups).estimate() / (int64_t{target.processors} * target.threadsPerProcessor);
   // Going down the rows, a thread reuses what depends on the column alone.
-  int64_t sharedLoads = llvm::count_if(analysis.accesses, [](Operation* access) { return KernelAnalysis::stepOf(access, 0) == 0; });
-  if (analysis.rows != 1 && isLight(analysis) && waves >= 2 && sharedLoads > 0) unroll = sharedLoads > 2 && waves >= 4 ? 4 : 2;
+  int64_t sharedLoads =
+      llvm::count_if(analysis.accesses, [](Operation* access) { return KernelAnalysis::stepOf(access, 0) == 0; });
+  if (analysis.rows != 1 && isLight(analysis) && waves >= 2 && sharedLoads > 0)
+    unroll = sharedLoads > 2 && waves >= 4 ? 4 : 2;
   blocks = Ranges().ceilDiv(Ranges().ceilDiv(analysis.rows, unroll) * groups, kBlockThreads);
 }
 
@@ -69,7 +71,8 @@ void GpuSchedule::scheduleRows(const KernelAnalysis& analysis, const compiler::T
   if (rowsAdjacent) {
     rowsPerBlock = std::min(rows * count < (1 << 20) && count >= 128 ? int64_t{8} : kWarpSize, powerOfTwoAbove(rows));
     bool plenty = rows >= int64_t{target.processors} * target.threadsPerProcessor;
-    threadsPerRow = std::clamp(powerOfTwoAbove(count / (plenty ? 32 : 4)), kWarpSize / rowsPerBlock, kMostThreads / rowsPerBlock);
+    threadsPerRow =
+        std::clamp(powerOfTwoAbove(count / (plenty ? 32 : 4)), kWarpSize / rowsPerBlock, kMostThreads / rowsPerBlock);
   } else {
     // Sixteen elements a thread keep its loads in flight and still leave room for many blocks.
     int64_t perThread = rows < target.processors || !analysis.columnReductions.empty() ? 8 : 16;
@@ -95,7 +98,8 @@ void GpuSchedule::scheduleColumns(const KernelAnalysis& analysis) {
   rowsPerBlock = kBlockThreads / threadsPerRow;
   columnTiles = Ranges().ceilDiv(groups, threadsPerRow);
   heldGroups = 1;
-  unroll = std::clamp<int64_t>(analysis.chunk / rowsPerBlock, 1, isLight(analysis) && analysis.accesses.size() <= 4 ? 4 : 2);
+  unroll =
+      std::clamp<int64_t>(analysis.chunk / rowsPerBlock, 1, isLight(analysis) && analysis.accesses.size() <= 4 ? 4 : 2);
 }
 
 }  // namespace bide

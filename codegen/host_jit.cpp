@@ -20,12 +20,15 @@ orc::LLJIT& jit() {
   // Never destroyed: kernels may outlive static destructors.
   static orc::LLJIT* const kJit = [] {
     initializeTargets();
-    std::unique_ptr<orc::LLJIT> created = unwrap(orc::LLJITBuilder().setPlatformSetUp(orc::setUpInactivePlatform).create());
+    std::unique_ptr<orc::LLJIT> created =
+        unwrap(orc::LLJITBuilder().setPlatformSetUp(orc::setUpInactivePlatform).create());
     orc::JITDylib& shared = created->getMainJITDylib();
     for (const char* library : {"libm.so.6", "libgcc_s.so.1", kVectorMath}) {
       auto generator = orc::DynamicLibrarySearchGenerator::Load(library, '\0');
-      if (generator) shared.addGenerator(std::move(*generator));
-      else llvm::consumeError(generator.takeError());
+      if (generator)
+        shared.addGenerator(std::move(*generator));
+      else
+        llvm::consumeError(generator.takeError());
     }
     orc::SymbolMap simulated;
     for (auto [name, address] : simulator::entryPoints()) {
@@ -57,9 +60,8 @@ void loadObject(const std::string& object, compiler::Kernel& kernel) {
   // A library of its own lets the same kernel be loaded again while an evicted copy is still in use.
   static std::atomic<uint64_t> next = 0;
   orc::JITDylib& library = jit().getExecutionSession().createBareJITDylib(std::to_string(next++));
-  kernel.code = std::shared_ptr<void>(&library, [](orc::JITDylib* loaded) {
-    llvm::consumeError(jit().getExecutionSession().removeJITDylib(*loaded));
-  });
+  kernel.code = std::shared_ptr<void>(
+      &library, [](orc::JITDylib* loaded) { llvm::consumeError(jit().getExecutionSession().removeJITDylib(*loaded)); });
   library.addToLinkOrder(jit().getMainJITDylib());
   if (llvm::Error error = jit().addObjectFile(library, llvm::MemoryBuffer::getMemBufferCopy(object))) {
     throw std::runtime_error(llvm::toString(std::move(error)));

@@ -14,7 +14,10 @@ namespace {
 class Importer {
  public:
   Importer(const Trace& trace, func::FuncOp function)
-      : trace_(trace), function_(function), builder_(function.getLoc(), function.getContext()), buffers_(trace.buffers.size()) {}
+      : trace_(trace),
+        function_(function),
+        builder_(function.getLoc(), function.getContext()),
+        buffers_(trace.buffers.size()) {}
 
   void run() {
     Block* block = function_.addEntryBlock();
@@ -42,7 +45,8 @@ class Importer {
 
  private:
   BufferType typeOf(const Trace::Buffer& buffer) {
-    return BufferType::get(builder_.getContext(), signless(toType(builder_.getContext(), buffer.dtype)), toExpr(buffer.elements));
+    return BufferType::get(builder_.getContext(), signless(toType(builder_.getContext(), buffer.dtype)),
+                           toExpr(buffer.elements));
   }
 
   Value addView(const compiler::View& view) {
@@ -77,7 +81,8 @@ class Importer {
 
   void addNode(const Trace::Node& node, size_t number) {
     Location line = builder_.getUnknownLoc();
-    if (!node.source.file.empty()) line = FileLineColLoc::get(builder_.getContext(), node.source.file, node.source.line, 0);
+    if (!node.source.file.empty())
+      line = FileLineColLoc::get(builder_.getContext(), node.source.file, node.source.line, 0);
     builder_.setLoc(line);
     SmallVector<Value> inputs;
     SmallVector<Value> outputs;
@@ -103,7 +108,8 @@ OwningOpRef<ModuleOp> importTrace(MLIRContext& context, const Trace& trace) {
   OpBuilder builder(&context);
   OwningOpRef<ModuleOp> module = ModuleOp::create(builder.getUnknownLoc());
   builder.setInsertionPointToEnd(module->getBody());
-  Importer(trace, func::FuncOp::create(builder, builder.getUnknownLoc(), "graph", builder.getFunctionType({}, {}))).run();
+  Importer(trace, func::FuncOp::create(builder, builder.getUnknownLoc(), "graph", builder.getFunctionType({}, {})))
+      .run();
   return module;
 }
 

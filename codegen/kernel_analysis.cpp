@@ -70,7 +70,8 @@ void KernelAnalysis::visit(Operation* op) {
 bool KernelAnalysis::isOverwritten(Value buffer) const {
   auto overwritten = kernel->getAttrOfType<DenseI64ArrayAttr>(kOverwrittenAttr);
   int64_t number = cast<BlockArgument>(buffer).getArgNumber();
-  return llvm::is_contained(kernel.getTies(), number) || (overwritten && llvm::is_contained(overwritten.asArrayRef(), number));
+  return llvm::is_contained(kernel.getTies(), number) ||
+         (overwritten && llvm::is_contained(overwritten.asArrayRef(), number));
 }
 
 int64_t KernelAnalysis::stepOf(Operation* access, int dim) {

@@ -55,7 +55,8 @@ int64_t takeOffset(BlockArgument argument) {
   auto buffer = dyn_cast<BufferType>(argument.getType());
   if (!buffer || argument.use_empty() || !buffer.getSize().isConstant()) return 0;
   int64_t offset = buffer.getSize().constantPart() - 1;
-  for (Operation* user : argument.getUsers()) offset = isa<LoadOp, StoreOp>(user) ? std::min(offset, indexExprs(user)[0].constantPart()) : 0;
+  for (Operation* user : argument.getUsers())
+    offset = isa<LoadOp, StoreOp>(user) ? std::min(offset, indexExprs(user)[0].constantPart()) : 0;
   offset = std::max<int64_t>(offset, 0) / kOffsetUnit * kOffsetUnit;
   if (offset == 0) return 0;
   for (Operation* user : argument.getUsers()) setIndexExprs(user, indexExprs(user)[0] - offset);
@@ -69,12 +70,15 @@ SmallVector<int64_t> normalizeKernel(KernelOp kernel) {
     // Whatever is read for the last time here may be what a home held.
     SmallVector<int64_t> overwritten;
     for (OpOperand& operand : kernel->getOpOperands()) {
-      auto sameType = [&](auto home) { return std::get<0>(home) >= 0 && std::get<1>(home).getType() == operand.get().getType(); };
+      auto sameType = [&](auto home) {
+        return std::get<0>(home) >= 0 && std::get<1>(home).getType() == operand.get().getType();
+      };
       if (llvm::any_of(llvm::zip(kernel.getHomes().value_or(ArrayRef<int64_t>()), kernel.getOutputs()), sameType)) {
         overwritten.push_back(operand.getOperandNumber());
       }
     }
-    if (!overwritten.empty()) kernel->setAttr(kOverwrittenAttr, DenseI64ArrayAttr::get(kernel.getContext(), overwritten));
+    if (!overwritten.empty())
+      kernel->setAttr(kOverwrittenAttr, DenseI64ArrayAttr::get(kernel.getContext(), overwritten));
     kernel.removeHomesAttr();
   }
   return llvm::map_to_vector(kernel.getBody()->getArguments(), takeOffset);
@@ -83,13 +87,16 @@ SmallVector<int64_t> normalizeKernel(KernelOp kernel) {
 std::string kernelName(KernelOp kernel, const Target& target) {
   std::string text;
   llvm::raw_string_ostream stream(text);
-  stream << static_cast<int>(target.kind) << ' ' << target.architecture << ' ' << target.processors << ' ' << target.threadsPerProcessor;
+  stream << static_cast<int>(target.kind) << ' ' << target.architecture << ' ' << target.processors << ' '
+         << target.threadsPerProcessor;
   kernel->print(stream, OpPrintingFlags().useLocalScope().assumeVerified());
   StringRef shape = "loop";
   if (kernel.getChunk() != 0) shape = "columns";
   if (!kernel.getBody()->getOps<RowReduceOp>().empty()) shape = kernel.getChunk() != 0 ? "rows_columns" : "rows";
   if (llvm::any_of(kernel.getTies(), [](int64_t tie) { return tie >= 0; })) shape = "scatter";
-  return ("bide_" + shape + "_" + llvm::toHex(llvm::BLAKE3::hash<10>(llvm::arrayRefFromStringRef(text)), /*LowerCase=*/true)).str();
+  return ("bide_" + shape + "_" +
+          llvm::toHex(llvm::BLAKE3::hash<10>(llvm::arrayRefFromStringRef(text)), /*LowerCase=*/true))
+      .str();
 }
 
 void emitKernel(KernelOp op, const Target& target, ModuleOp module, Kernel& kernel) {
@@ -116,7 +123,8 @@ std::shared_ptr<const Kernel> KernelSet::add(KernelOp op, const std::string& nam
   std::string fullName = batch == 1 ? name : name + "_x" + std::to_string(batch);
   std::shared_ptr<const Kernel>& kernel = known_[fullName];
   if (!kernel) kernel = KernelCache::get().find(fullName);
-  if (!kernel) kernel = missing_.emplace_back(op, std::make_shared<Kernel>(Kernel{.name = fullName, .batch = batch})).second;
+  if (!kernel)
+    kernel = missing_.emplace_back(op, std::make_shared<Kernel>(Kernel{.name = fullName, .batch = batch})).second;
   return kernel;
 }
 

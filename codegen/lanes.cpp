@@ -15,7 +15,9 @@ Expr Lanes::variable(Value value, const Expr& extent) {
 
 bool Lanes::varies(const Expr& expr) const {
   bool found = false;
-  expr.walk([&](const Atom& atom) { found |= atom.kind == Atom::Kind::Dim && (atom.index == 0 || isVector(variables_[atom.index])); });
+  expr.walk([&](const Atom& atom) {
+    found |= atom.kind == Atom::Kind::Dim && (atom.index == 0 || isVector(variables_[atom.index]));
+  });
   return found;
 }
 
@@ -29,13 +31,15 @@ Value Lanes::index(const Atom& atom) {
   if (atom.kind == Atom::Kind::Symbol) return symbols_.at(atom.index);
   if (atom.kind == Atom::Kind::Dim && atom.index != 0) return variables_[atom.index];
   if (atom.kind == Atom::Kind::Dim) {
-    auto steps = llvm::map_to_vector(llvm::seq(count_), [&](int64_t lane) { return APInt(indexType_.getWidth(), lane); });
+    auto steps =
+        llvm::map_to_vector(llvm::seq(count_), [&](int64_t lane) { return APInt(indexType_.getWidth(), lane); });
     return arith::ConstantOp::create(builder_, DenseElementsAttr::get(cast<VectorType>(vectorOf(indexType_)), steps));
   }
   Value lhs = index(atom.lhs);
   Value rhs = index(atom.rhs);
   bool isDiv = atom.kind == Atom::Kind::Div;
-  if (ranges().isNonNegative(atom.lhs)) return isDiv ? apply<arith::DivUIOp>(lhs, rhs) : apply<arith::RemUIOp>(lhs, rhs);
+  if (ranges().isNonNegative(atom.lhs))
+    return isDiv ? apply<arith::DivUIOp>(lhs, rhs) : apply<arith::RemUIOp>(lhs, rhs);
   // For a negative x, x floordiv n = ~(~x / n).
   Value sign = apply<arith::ShRSIOp>(lhs, constant(indexType_, indexType_.getWidth() - 1));
   Value quotient = apply<arith::XOrIOp>(apply<arith::DivUIOp>(apply<arith::XOrIOp>(lhs, sign), rhs), sign);
@@ -67,7 +71,8 @@ Value Lanes::resize(Value integer, Type element) {
   Type type = shaped(element, integer);
   if (from == element.getIntOrFloatBitWidth()) return integer;
   if (from > element.getIntOrFloatBitWidth()) return builder_.createOrFold<arith::TruncIOp>(type, integer);
-  return from == 1 ? builder_.createOrFold<arith::ExtUIOp>(type, integer) : builder_.createOrFold<arith::ExtSIOp>(type, integer);
+  return from == 1 ? builder_.createOrFold<arith::ExtUIOp>(type, integer)
+                   : builder_.createOrFold<arith::ExtSIOp>(type, integer);
 }
 
 Value Lanes::constant(Type type, int64_t value) {
@@ -92,7 +97,8 @@ SmallVector<Value, 3> Lanes::align(ValueRange values) {
 }
 
 Value Lanes::extract(Value value, int64_t lane) {
-  return isVector(value) ? LLVM::ExtractElementOp::create(builder_, value, constant(builder_.getI32Type(), lane)) : value;
+  return isVector(value) ? LLVM::ExtractElementOp::create(builder_, value, constant(builder_.getI32Type(), lane))
+                         : value;
 }
 
 Value Lanes::assemble(function_ref<Value(int64_t)> element) {

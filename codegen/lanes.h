@@ -36,7 +36,9 @@ class Lanes {
   static bool isVector(mlir::Value value) { return value && llvm::isa<mlir::VectorType>(value.getType()); }
   /// The type with `element`s that has the shape of `like`.
   mlir::Type shaped(mlir::Type element, mlir::Value like) const { return isVector(like) ? vectorOf(element) : element; }
-  mlir::Type vectorOf(mlir::Type element) const { return count_ == 1 ? element : mlir::VectorType::get(count_, element); }
+  mlir::Type vectorOf(mlir::Type element) const {
+    return count_ == 1 ? element : mlir::VectorType::get(count_, element);
+  }
   mlir::Value constant(mlir::Type type, int64_t value);
   mlir::Value spread(mlir::Value value);
   /// Spreads all of the values if any is a vector.

@@ -11,7 +11,8 @@
 #include "mlir/Target/LLVMIR/Export.h"
 
 #ifdef BIDE_LIBDEVICE
-asm(".pushsection .rodata\n.balign 16\nbideLibdeviceBegin: .incbin \"" BIDE_LIBDEVICE "\"\nbideLibdeviceEnd:\n.popsection");
+asm(".pushsection .rodata\n.balign 16\nbideLibdeviceBegin: .incbin \"" BIDE_LIBDEVICE
+    "\"\nbideLibdeviceEnd:\n.popsection");
 #else
 asm(".pushsection .rodata\nbideLibdeviceBegin:\nbideLibdeviceEnd:\n.popsection");
 #endif
@@ -28,14 +29,16 @@ constexpr llvm::StringLiteral kCleanUp =
     "simplifycfg,adce)";
 
 llvm::StringRef libdevice() {
-  return {bideLibdeviceBegin, reinterpret_cast<uintptr_t>(bideLibdeviceEnd) - reinterpret_cast<uintptr_t>(bideLibdeviceBegin)};
+  return {bideLibdeviceBegin,
+          reinterpret_cast<uintptr_t>(bideLibdeviceEnd) - reinterpret_cast<uintptr_t>(bideLibdeviceBegin)};
 }
 
 std::unique_ptr<llvm::TargetMachine> createMachine(const Target& target) {
   initializeTargets();
   bool cuda = target.kind == Target::Kind::Cuda;
-  llvm::orc::JITTargetMachineBuilder builder = cuda ? llvm::orc::JITTargetMachineBuilder(llvm::Triple("nvptx64-nvidia-cuda"))
-                                                    : unwrap(llvm::orc::JITTargetMachineBuilder::detectHost());
+  llvm::orc::JITTargetMachineBuilder builder =
+      cuda ? llvm::orc::JITTargetMachineBuilder(llvm::Triple("nvptx64-nvidia-cuda"))
+           : unwrap(llvm::orc::JITTargetMachineBuilder::detectHost());
   if (cuda) {
     // The driver compiles PTX for later architectures too.
     builder.setCPU("sm_" + std::to_string(std::min(target.architecture, 90))).addFeatures({"+ptx80"});
@@ -50,15 +53,18 @@ std::unique_ptr<llvm::TargetMachine> createMachine(const Target& target) {
 
 void linkLibdevice(llvm::Module& module) {
   if (llvm::none_of(module, [](llvm::Function& function) { return function.getName().starts_with("__nv_"); })) return;
-  if (libdevice().empty()) throw std::runtime_error("Bide was built without the CUDA toolkit, whose math library this kernel needs");
-  std::unique_ptr<llvm::Module> library = unwrap(llvm::getLazyBitcodeModule({libdevice(), "libdevice"}, module.getContext()));
+  if (libdevice().empty())
+    throw std::runtime_error("Bide was built without the CUDA toolkit, whose math library this kernel needs");
+  std::unique_ptr<llvm::Module> library =
+      unwrap(llvm::getLazyBitcodeModule({libdevice(), "libdevice"}, module.getContext()));
   library->setTargetTriple(module.getTargetTriple());
   library->setDataLayout(module.getDataLayout());
   if (llvm::Linker::linkModules(module, std::move(library), llvm::Linker::LinkOnlyNeeded)) {
     throw std::runtime_error("cannot link libdevice");
   }
   for (llvm::Function& function : module) {
-    if (!function.isDeclaration() && function.getName().starts_with("__")) function.setLinkage(llvm::GlobalValue::InternalLinkage);
+    if (!function.isDeclaration() && function.getName().starts_with("__"))
+      function.setLinkage(llvm::GlobalValue::InternalLinkage);
   }
 }
 
@@ -121,7 +127,8 @@ std::string runBackend(mlir::ModuleOp module, const Target& target, BackendOutpu
   } else {
     prepareForHost(*translated);
   }
-  optimize(*translated, *machine, cuda ? ("nvvm-reflect,function(simplifycfg),always-inline,globaldce," + kCleanUp).str() : kCleanUp.str());
+  optimize(*translated, *machine,
+           cuda ? ("nvvm-reflect,function(simplifycfg),always-inline,globaldce," + kCleanUp).str() : kCleanUp.str());
 
   llvm::SmallString<0> bytes;
   llvm::raw_svector_ostream stream(bytes);
@@ -129,7 +136,8 @@ std::string runBackend(mlir::ModuleOp module, const Target& target, BackendOutpu
     stream << *translated;
   } else {
     llvm::legacy::PassManager passes;
-    machine->addPassesToEmitFile(passes, stream, nullptr, cuda ? llvm::CodeGenFileType::AssemblyFile : llvm::CodeGenFileType::ObjectFile);
+    machine->addPassesToEmitFile(passes, stream, nullptr,
+                                 cuda ? llvm::CodeGenFileType::AssemblyFile : llvm::CodeGenFileType::ObjectFile);
     passes.run(*translated);
   }
   return std::string(bytes);

@@ -42,7 +42,8 @@ Value callExternal(ImplicitLocOpBuilder& builder, ModuleOp module, StringRef nam
   auto function = module.lookupSymbol<LLVM::LLVMFuncOp>(name);
   if (!function) {
     auto outer = ImplicitLocOpBuilder::atBlockBegin(builder.getLoc(), module.getBody());
-    function = LLVM::LLVMFuncOp::create(outer, name, LLVM::LLVMFunctionType::get(result, llvm::to_vector(arguments.getTypes())));
+    function = LLVM::LLVMFuncOp::create(outer, name,
+                                        LLVM::LLVMFunctionType::get(result, llvm::to_vector(arguments.getTypes())));
   }
   return LLVM::CallOp::create(builder, function, arguments).getResult();
 }

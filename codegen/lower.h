@@ -19,7 +19,7 @@ void simulateGpu(mlir::ModuleOp module);
 mlir::LogicalResult convertToLlvm(mlir::ModuleOp module, bool forHost);
 
 /// Calls a function, which is declared if the module lacks it.
-mlir::Value callExternal(mlir::ImplicitLocOpBuilder& builder, mlir::ModuleOp module, llvm::StringRef name, mlir::Type result,
-                         mlir::ValueRange arguments);
+mlir::Value callExternal(mlir::ImplicitLocOpBuilder& builder, mlir::ModuleOp module, llvm::StringRef name,
+                         mlir::Type result, mlir::ValueRange arguments);
 
 }  // namespace bide

@@ -40,7 +40,8 @@ void rewriteAll(ModuleOp module, function_ref<Value(Lanes&, Operation*)> rewrite
 
 Value callPerLane(Lanes& lanes, ModuleOp module, StringRef name, Operation* op) {
   return lanes.assemble([&](int64_t lane) {
-    auto arguments = llvm::map_to_vector(op->getOperands(), [&](Value operand) { return lanes.extract(operand, lane); });
+    auto arguments =
+        llvm::map_to_vector(op->getOperands(), [&](Value operand) { return lanes.extract(operand, lane); });
     return callExternal(lanes.builder(), module, name, arguments[0].getType(), arguments);
   });
 }
@@ -70,9 +71,13 @@ Value callPerRegister(Lanes& lanes, ModuleOp module, StringRef name, Operation* 
 Value inlineExp(Lanes& lanes, Value x) {
   ImplicitLocOpBuilder& builder = lanes.builder();
   Type i32 = builder.getI32Type();
-  auto number = [&](double value) { return lanes.spread(arith::ConstantOp::create(builder, builder.getF32FloatAttr(static_cast<float>(value)))); };
+  auto number = [&](double value) {
+    return lanes.spread(arith::ConstantOp::create(builder, builder.getF32FloatAttr(static_cast<float>(value))));
+  };
   auto fma = [&](Value a, Value b, Value c) -> Value { return math::FmaOp::create(builder, a, b, c); };
-  auto less = [&](Value a, Value b) -> Value { return arith::CmpFOp::create(builder, arith::CmpFPredicate::OLT, a, b); };
+  auto less = [&](Value a, Value b) -> Value {
+    return arith::CmpFOp::create(builder, arith::CmpFPredicate::OLT, a, b);
+  };
   Value vanishes = less(x, number(-104));
   x = lanes.select(vanishes, number(0), lanes.select(less(number(89), x), number(89), x));
   // x = n ln 2 + r. Adding 1.5 * 2^23 rounds n to a whole number, and leaves it in the low bits.
@@ -87,7 +92,8 @@ Value inlineExp(Lanes& lanes, Value x) {
   Value exponent = lanes.apply<arith::SubIOp>(bits, lanes.constant(i32, 0x4B400000));
   Value half = lanes.apply<arith::ShRSIOp>(exponent, lanes.constant(i32, 1));
   for (Value part : {half, lanes.apply<arith::SubIOp>(exponent, half)}) {
-    Value power = lanes.apply<arith::ShLIOp>(lanes.apply<arith::AddIOp>(part, lanes.constant(i32, 127)), lanes.constant(i32, 23));
+    Value power =
+        lanes.apply<arith::ShLIOp>(lanes.apply<arith::AddIOp>(part, lanes.constant(i32, 127)), lanes.constant(i32, 23));
     series = lanes.apply<arith::MulFOp>(series, arith::BitcastOp::create(builder, x.getType(), power));
   }
   return lanes.select(vanishes, number(0), series);

@@ -28,8 +28,8 @@ Value MemoryAccess::fromStored(Value value, Type type) {
 }
 
 Value MemoryAccess::pointer(const Access& access, Value index) {
-  return LLVM::GEPOp::create(builder_, lanes_.shaped(access.base.getType(), index), storedType(access.type), access.base,
-                             ValueRange(index));
+  return LLVM::GEPOp::create(builder_, lanes_.shaped(access.base.getType(), index), storedType(access.type),
+                             access.base, ValueRange(index));
 }
 
 int64_t MemoryAccess::alignedElements(const Access& access) const {
@@ -76,7 +76,9 @@ Value MemoryAccess::loadStored(const Access& access, bool invariant) {
   });
 }
 
-Value MemoryAccess::load(const Access& access, bool invariant) { return fromStored(loadStored(access, invariant), access.type); }
+Value MemoryAccess::load(const Access& access, bool invariant) {
+  return fromStored(loadStored(access, invariant), access.type);
+}
 
 void MemoryAccess::forEachLane(const Access& access, function_ref<void(Value, int64_t)> body) {
   Value indices = lanes_.index(access.address);
@@ -93,10 +95,14 @@ void MemoryAccess::store(const Access& access, Value value) {
   Value stored = toStored(value);
   auto size = static_cast<unsigned>(bytesPerElement(access.type));
   if (!lanes_.varies(access.address) && !Lanes::isVector(value) && !Lanes::isVector(access.mask)) {
-    return lanes_.when(access.mask, [&] { LLVM::StoreOp::create(builder_, stored, pointer(access, lanes_.index(access.address)), size); });
+    return lanes_.when(access.mask, [&] {
+      LLVM::StoreOp::create(builder_, stored, pointer(access, lanes_.index(access.address)), size);
+    });
   }
   auto byLane = [&] {
-    forEachLane(access, [&](Value to, int64_t lane) { LLVM::StoreOp::create(builder_, lanes_.extract(stored, lane), to, size); });
+    forEachLane(access, [&](Value to, int64_t lane) {
+      LLVM::StoreOp::create(builder_, lanes_.extract(stored, lane), to, size);
+    });
   };
   if (!lanes_.isContiguous(access.address)) return byLane();
   stored = lanes_.spread(stored);

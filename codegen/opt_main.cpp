@@ -49,13 +49,18 @@ void registerSteps() {
     registerPass([=] { return std::make_unique<StepPass>(flag, summary, step); });
   };
   add("bide-emit-gpu", "Replaces graphs by GPU functions for their kernels", [](ModuleOp module) {
-    emitEach(module, [&](const KernelAnalysis& analysis, compiler::Kernel& kernel) { emitForGpu(analysis, Target(), module, kernel); });
+    emitEach(module, [&](const KernelAnalysis& analysis, compiler::Kernel& kernel) {
+      emitForGpu(analysis, Target(), module, kernel);
+    });
   });
   add("bide-emit-cpu", "Replaces graphs by AVX2-wide host functions for their kernels", [](ModuleOp module) {
-    emitEach(module, [&](const KernelAnalysis& analysis, compiler::Kernel& kernel) { emitForCpu(analysis, kAvx2Bytes, module, kernel); });
+    emitEach(module, [&](const KernelAnalysis& analysis, compiler::Kernel& kernel) {
+      emitForCpu(analysis, kAvx2Bytes, module, kernel);
+    });
   });
   add("bide-lower-math-gpu", "Replaces math functions by calls into libdevice", lowerMathForGpu);
-  add("bide-lower-math-cpu", "Replaces math functions by host code", [](ModuleOp module) { lowerMathForCpu(module, kAvx2Bytes); });
+  add("bide-lower-math-cpu", "Replaces math functions by host code",
+      [](ModuleOp module) { lowerMathForCpu(module, kAvx2Bytes); });
   add("bide-simulate-gpu", "Replaces NVVM ops by calls into the simulator", simulateGpu);
 }
 

@@ -17,10 +17,12 @@ Words draw(Lanes& lanes, Value seed, Value counter, Value subsequence) {
   Type i32 = builder.getI32Type();
   Type i64 = builder.getI64Type();
   auto halves = [&](Value wide) {
-    return std::array{lanes.resize(wide, i32), lanes.resize(lanes.apply<arith::ShRUIOp>(wide, lanes.constant(i64, 32)), i32)};
+    return std::array{lanes.resize(wide, i32),
+                      lanes.resize(lanes.apply<arith::ShRUIOp>(wide, lanes.constant(i64, 32)), i32)};
   };
   auto multiply = [&](Value word, int64_t factor) {
-    return halves(lanes.apply<arith::MulIOp>(arith::ExtUIOp::create(builder, lanes.shaped(i64, word), word), lanes.constant(i64, factor)));
+    return halves(lanes.apply<arith::MulIOp>(arith::ExtUIOp::create(builder, lanes.shaped(i64, word), word),
+                                             lanes.constant(i64, factor)));
   };
   auto mix = [&](Value a, Value b, Value c) { return lanes.apply<arith::XOrIOp>(lanes.apply<arith::XOrIOp>(a, b), c); };
   std::array key = halves(seed);
@@ -31,7 +33,8 @@ Words draw(Lanes& lanes, Value seed, Value counter, Value subsequence) {
     std::array first = multiply(state[0], kMultipliers[0]);
     std::array second = multiply(state[2], kMultipliers[1]);
     state = {mix(second[1], state[1], key[0]), second[0], mix(first[1], state[3], key[1]), first[0]};
-    for (auto [word, step] : llvm::zip(key, kKeySteps)) word = lanes.apply<arith::AddIOp>(word, lanes.constant(i32, step));
+    for (auto [word, step] : llvm::zip(key, kKeySteps))
+      word = lanes.apply<arith::AddIOp>(word, lanes.constant(i32, step));
   }
   return state;
 }
@@ -47,7 +50,8 @@ Value emitPhilox(Lanes& lanes, Value seed, Value offset, ExprRange stream) {
   return lanes.assemble([&](int64_t lane) {
     auto value = [&](const Expr& expr) { return lanes.resize(lanes.extract(lanes.index(expr), lane), i64); };
     Exprs which{lanes.atLane(stream[0], lane), lanes.atLane(stream[1], lane)};
-    if (draws.empty() || draws.back().first != which || llvm::any_of(which, [&](const Expr& e) { return lanes.varies(e); })) {
+    if (draws.empty() || draws.back().first != which ||
+        llvm::any_of(which, [&](const Expr& e) { return lanes.varies(e); })) {
       Value counter = lanes.apply<arith::AddIOp>(start, value(which[1]));
       draws.emplace_back(which, draw(lanes, seed, counter, value(which[0])));
     }
@@ -56,7 +60,8 @@ Value emitPhilox(Lanes& lanes, Value seed, Value offset, ExprRange stream) {
     if (word.isConstant()) return words.at(word.constantPart());
     Value chosen = words[0];
     for (int64_t i = 1; i < 4; ++i) {
-      chosen = lanes.select(lanes.compare(arith::CmpIPredicate::eq, value(word), lanes.constant(i64, i)), words.at(i), chosen);
+      chosen = lanes.select(lanes.compare(arith::CmpIPredicate::eq, value(word), lanes.constant(i64, i)), words.at(i),
+                            chosen);
     }
     return chosen;
   });

@@ -126,7 +126,8 @@ std::string compiler::print(const Trace& trace) {
 }
 
 std::string compiler::inspect(const std::string& text, const std::string& name, Stage stage, const Target& target) {
-  if (stage == Stage::Ptx && target.kind != Target::Kind::Cuda) throw std::runtime_error("PTX needs a GPU target, such as sm_90");
+  if (stage == Stage::Ptx && target.kind != Target::Kind::Cuda)
+    throw std::runtime_error("PTX needs a GPU target, such as sm_90");
   checkNesting(text, name);
   Compilation compilation;
   OwningOpRef<ModuleOp> module = parseSourceString<ModuleOp>(text, &compilation.context, name);

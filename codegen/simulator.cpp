@@ -84,7 +84,8 @@ Fiber::State runWarp(int32_t first) {
   std::span<Fiber> warp = std::span(machine().fibers).subspan(first, kWarpSize);
   while (true) {
     for (int32_t lane = 0; lane < kWarpSize; ++lane) {
-      if (resume(first + lane) != warp[0].state) llvm::report_fatal_error("simulator: the threads of a warp wait at different places");
+      if (resume(first + lane) != warp[0].state)
+        llvm::report_fatal_error("simulator: the threads of a warp wait at different places");
     }
     if (warp[0].state != Fiber::State::AtShuffle) return warp[0].state;
     for (auto [lane, fiber] : llvm::enumerate(warp)) fiber.received = warp[lane ^ fiber.distance].offered;

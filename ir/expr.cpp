@@ -204,7 +204,8 @@ Expr& Expr::operator*=(const Expr& other) {
       result.push_back(std::move(term));
     }
   }
-  for (const Term& b : other.terms()) result.push_back({.coefficient = b.coefficient * constant_, .factors = b.factors});
+  for (const Term& b : other.terms())
+    result.push_back({.coefficient = b.coefficient * constant_, .factors = b.factors});
   return *this = Expr(constant_ * other.constant_, std::move(result));
 }
 

@@ -1,4 +1,5 @@
-// The text form of expressions:  sum := product (('+' | '-') product)*;  product := unary (('*' | 'floordiv' | 'mod') unary)*
+// The text form of expressions:  sum := product (('+' | '-') product)*;  product := unary (('*' | 'floordiv' | 'mod')
+// unary)*
 #include "ir/dialect.h"
 
 using namespace mlir;

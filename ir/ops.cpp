@@ -37,8 +37,8 @@ size_t rankAt(Value result, ValueRange indices) {
 
 LogicalResult verifyElement(Operation* op, Type actual, Type wanted) {
   if (getElementTypeOrSelf(actual) == getElementTypeOrSelf(wanted)) return success();
-  return op->emitOpError("has elements of ") << getElementTypeOrSelf(actual) << " where it needs "
-                                             << getElementTypeOrSelf(wanted);
+  return op->emitOpError("has elements of ")
+         << getElementTypeOrSelf(actual) << " where it needs " << getElementTypeOrSelf(wanted);
 }
 
 LogicalResult verifyType(Operation* op, Type actual, Type wanted) {

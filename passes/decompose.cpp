@@ -63,11 +63,13 @@ void replaceByCall(ImplicitLocOpBuilder& builder, Site& site) {
     inputs.push_back(read.getSource());
     layouts.push_back(read.getLayout());
   }
-  for (InsertOp write : ArrayRef(site.writes).drop_back(site.op.getMutated().size())) layouts.push_back(write.getLayout());
+  for (InsertOp write : ArrayRef(site.writes).drop_back(site.op.getMutated().size()))
+    layouts.push_back(write.getLayout());
   SmallVector<int32_t> mutated;
   for (int32_t index : site.op.getMutated()) {
     ValueRange before = site.op.getInputs().take_front(index);
-    mutated.push_back(static_cast<int32_t>(llvm::count_if(before, [](Value v) { return !v.getType().isIntOrFloat(); })));
+    mutated.push_back(
+        static_cast<int32_t>(llvm::count_if(before, [](Value v) { return !v.getType().isIntOrFloat(); })));
   }
   auto types = llvm::map_to_vector(site.writes, [](InsertOp write) -> Type { return write.getType(); });
   auto call = CallOp::create(builder, types, site.op.getCallee(), inputs, builder.getTypeArrayAttr(layouts), mutated,

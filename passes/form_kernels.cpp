@@ -67,8 +67,10 @@ class Inliner {
     void* mask;
     Exprs index;
     bool operator<(const Key& other) const {
-      if (tensor != other.tensor || mask != other.mask) return std::tie(tensor, mask) < std::tie(other.tensor, other.mask);
-      return std::ranges::lexicographical_compare(index, other.index, [](auto& a, auto& b) { return compare(a, b) < 0; });
+      if (tensor != other.tensor || mask != other.mask)
+        return std::tie(tensor, mask) < std::tie(other.tensor, other.mask);
+      return std::ranges::lexicographical_compare(index, other.index,
+                                                  [](auto& a, auto& b) { return compare(a, b) < 0; });
     }
   };
 
@@ -109,7 +111,8 @@ class Inliner {
       Value value = element(check.getValue(), index, mask);
       return body_.share(CheckIndexOp::create(builder_, value, check.getSize(), body_.input(check.getCode()), mask));
     }
-    auto operands = llvm::map_to_vector(op->getOperands(), [&](Value operand) { return element(operand, index, mask); });
+    auto operands =
+        llvm::map_to_vector(op->getOperands(), [&](Value operand) { return element(operand, index, mask); });
     return body_.share(cloneElementwise(builder_, op, operands, type));
   }
 
@@ -207,9 +210,11 @@ KernelOp formKernelInPlace(OpBuilder& outer, ScatterOp scatter) {
   kernel.erase();
   Value value = scatter.getValue();
   Exprs strides = contiguousStrides(sizesOf(value));
-  auto pack = PackOp::create(outer, value.getLoc(), tensorType(numelOf(value), getElementTypeOrSelf(value)), value, strides);
+  auto pack =
+      PackOp::create(outer, value.getLoc(), tensorType(numelOf(value), getElementTypeOrSelf(value)), value, strides);
   scatter.getValueMutable().assign(ReindexOp::create(outer, value.getLoc(), value.getType(), pack,
-                                                     ExprRange(dot(identityIndex(strides.size()), strides)), ValueRange()));
+                                                     ExprRange(dot(identityIndex(strides.size()), strides)),
+                                                     ValueRange()));
   replace(pack, formKernel(outer, pack));
   return formKernel(outer, scatter);
 }

@@ -38,7 +38,8 @@ Exprs chooseRows(const FusionGroup& group) {
       if (indexExprs(&op).empty() || isa<PhiloxOp>(op)) continue;
       indexed.push_back(&op);
       indexExprs(&op)[0].walk([&](const Atom& atom) {
-        if (atom.isDivision() && count.exactDiv(atom.rhs) && !llvm::is_contained(lengths, atom.rhs)) lengths.push_back(atom.rhs);
+        if (atom.isDivision() && count.exactDiv(atom.rhs) && !llvm::is_contained(lengths, atom.rhs))
+          lengths.push_back(atom.rhs);
       });
     }
   }
@@ -49,7 +50,8 @@ Exprs chooseRows(const FusionGroup& group) {
     if (length != count && length.estimate() < kShortestRow) break;
     Exprs space{count.exactDiv(length).value_or(1), length};
     Exprs position = memberPosition(group.space, false, space);
-    size_t divisions = llvm::count_if(indexed, [&](Operation* op) { return !moveExprs(op, position, space)[0].strideOf(1); });
+    size_t divisions =
+        llvm::count_if(indexed, [&](Operation* op) { return !moveExprs(op, position, space)[0].strideOf(1); });
     if (divisions < fewest) std::tie(best, fewest) = std::pair(space, divisions);
   }
   return best;
@@ -106,7 +108,8 @@ class Merger {
 
   static Value outerValue(KernelOp kernel, Value argument) {
     unsigned number = cast<BlockArgument>(argument).getArgNumber();
-    return number < kernel.getNumOperands() ? kernel.getOperand(number) : kernel.getResult(number - kernel.getNumOperands());
+    return number < kernel.getNumOperands() ? kernel.getOperand(number)
+                                            : kernel.getResult(number - kernel.getNumOperands());
   }
 
   const FusionGroup& group_;

@@ -99,7 +99,8 @@ FusionPlanner::Fit FusionPlanner::fitSpaces(const FusionGroup& first, const Fusi
   }
   if (first.isFlat() || second.isFlat()) return {};
   if (first.space != second.space) return {.refusal = "they reduce over different rows"};
-  if (first.chunk != 0 && second.chunk != 0 && first.chunk != second.chunk) return {.refusal = "they differ in chunk size"};
+  if (first.chunk != 0 && second.chunk != 0 && first.chunk != second.chunk)
+    return {.refusal = "they differ in chunk size"};
   int columnReductions = first.columnReductions + second.columnReductions;
   if (gpu_ && first.rowReductions + second.rowReductions > 0 && columnReductions > 0) {
     const Expr& columns = first.space[1];
@@ -115,7 +116,8 @@ FusionPlanner::Fit FusionPlanner::fit(const FusionGroup& first, const FusionGrou
   if (!fit.refusal.empty()) return fit;
   size_t buffers = first.operands.size() + second.operands.size() + first.members.size() + second.members.size();
   int reductions = first.rowReductions + second.rowReductions + first.columnReductions + second.columnReductions;
-  if (first.operations + second.operations > kMostOperations || buffers > kMostBuffers || reductions > kMostReductions) {
+  if (first.operations + second.operations > kMostOperations || buffers > kMostBuffers ||
+      reductions > kMostReductions) {
     return {.refusal = "the kernel would be too large"};
   }
   const Expr& columns = (first.isFlat() ? second : first).space[1];

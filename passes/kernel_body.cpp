@@ -31,8 +31,9 @@ Value KernelBody::output(Value replaced, Value tied) {
 
 Value KernelBody::share(Value value) {
   Operation* op = value.getDefiningOp();
-  size_t hash = OperationEquivalence::computeHash(op, OperationEquivalence::directHashValue,
-                                                  OperationEquivalence::ignoreHashValue, OperationEquivalence::IgnoreLocations);
+  size_t hash =
+      OperationEquivalence::computeHash(op, OperationEquivalence::directHashValue,
+                                        OperationEquivalence::ignoreHashValue, OperationEquivalence::IgnoreLocations);
   auto& bucket = shared_[hash >> 1];
   for (Operation* earlier : bucket) {
     if (OperationEquivalence::isEquivalentTo(earlier, op, OperationEquivalence::IgnoreLocations)) {
@@ -49,7 +50,8 @@ KernelOp KernelBody::finish(OpBuilder& outer, int64_t chunk) {
   SmallVector<Value> operands;
   SmallVector<BlockArgument> arguments;
   for (auto [value, argument] : inputs_) {
-    if (argument.use_empty() && !llvm::is_contained(llvm::map_range(outputs_, std::mem_fn(&Output::tied)), value)) continue;
+    if (argument.use_empty() && !llvm::is_contained(llvm::map_range(outputs_, std::mem_fn(&Output::tied)), value))
+      continue;
     operands.push_back(value);
     arguments.push_back(argument);
   }
@@ -63,7 +65,8 @@ KernelOp KernelBody::finish(OpBuilder& outer, int64_t chunk) {
   auto kernel = KernelOp::create(outer, builder_.getLoc(), types, space_, operands, ties, DenseI64ArrayAttr(), chunk);
   Block& body = kernel.getRegion().emplaceBlock();
   body.getOperations().splice(body.end(), block_.getOperations());
-  for (BlockArgument argument : arguments) argument.replaceAllUsesWith(body.addArgument(argument.getType(), argument.getLoc()));
+  for (BlockArgument argument : arguments)
+    argument.replaceAllUsesWith(body.addArgument(argument.getType(), argument.getLoc()));
   return kernel;
 }
 

@@ -33,7 +33,8 @@ LayoutAnalysis::Layout LayoutAnalysis::through(Value source, ExprRange index, Va
 }
 
 void LayoutAnalysis::visit(Operation* op) {
-  if (op->getNumResults() != 1 || !isa<RankedTensorType>(op->getResult(0).getType()) || op->hasTrait<InMemory>()) return;
+  if (op->getNumResults() != 1 || !isa<RankedTensorType>(op->getResult(0).getType()) || op->hasTrait<InMemory>())
+    return;
   Value result = op->getResult(0);
   Layout best = layoutOf(result);
   auto consider = [&](Layout layout) {

@@ -21,7 +21,8 @@ constexpr double kReadAllowance = 1.25;
 int64_t workOf(Operation* op) {
   if (isa<PhiloxOp>(op)) return kMostRepeatedWork;
   if (isa<math::FmaOp, math::AbsFOp, math::CopySignOp>(op)) return 1;
-  if (isa<math::MathDialect>(op->getDialect()) || isa<arith::DivFOp, arith::RemFOp, arith::DivSIOp, arith::RemSIOp>(op)) {
+  if (isa<math::MathDialect>(op->getDialect()) ||
+      isa<arith::DivFOp, arith::RemFOp, arith::DivSIOp, arith::RemSIOp>(op)) {
     return 8;
   }
   return isa<SplatOp, ReindexOp>(op) ? 0 : 1;
@@ -101,7 +102,8 @@ class Materializer {
       Operation* user = use.getOwner();
       lastUse = std::max(lastUse, positions_.lookup(user));
       bool broadcast = isa<ReindexOp>(user) && numelOf(user->getResult(0)).estimate() > 2 * numelOf(value).estimate();
-      if (broadcast && use.getOperandNumber() == 0 && !recipe.bytesRead.empty() && recipe.work > kMostBroadcastWork) return true;
+      if (broadcast && use.getOperandNumber() == 0 && !recipe.bytesRead.empty() && recipe.work > kMostBroadcastWork)
+        return true;
     }
     // Waiting until its input has been overwritten would cost a copy of that input.
     auto goesStale = [&](const auto& read) { return overwrittenAt_.lookup_or(read.first, lastUse) < lastUse; };

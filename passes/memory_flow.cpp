@@ -47,7 +47,8 @@ bool canOverwrite(KernelOp kernel, Value input, unsigned output) {
   for (OpOperand& operand : kernel->getOpOperands()) {
     if (operand.get() != input) continue;
     for (Operation* reader : kernel.getBody()->getArgument(operand.getOperandNumber()).getUsers()) {
-      if (!llvm::all_of(kernel.getOutputBuffer(output).getUsers(), [&](Operation* writer) { return isSafe(reader, writer); })) {
+      if (!llvm::all_of(kernel.getOutputBuffer(output).getUsers(),
+                        [&](Operation* writer) { return isSafe(reader, writer); })) {
         return false;
       }
     }

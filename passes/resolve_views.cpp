@@ -26,7 +26,8 @@ std::optional<Box> findBox(ViewType view, const Expr& bufferSize) {
   for (auto [dim, size] : llvm::enumerate(view.getSizes())) {
     if (size != 1) order.push_back(dim);
   }
-  llvm::sort(order, [&](size_t a, size_t b) { return view.getStrides()[a].estimate() > view.getStrides()[b].estimate(); });
+  llvm::sort(order,
+             [&](size_t a, size_t b) { return view.getStrides()[a].estimate() > view.getStrides()[b].estimate(); });
   Box box{.index = Exprs(view.getSizes().size(), 0)};
   Ranges ranges;
   Expr span = bufferSize;
@@ -77,12 +78,14 @@ class Resolver {
     if (Write last = writes_.lookup(flat); last.layout == layout) return last.value;
     RankedTensorType type = layout.getValueType();
     if (flat.getDefiningOp<UndefOp>() || product(layout.getSizes()) == 0) {
-      return SplatOp::create(builder_, type, arith::ConstantOp::create(builder_, builder_.getZeroAttr(type.getElementType())));
+      return SplatOp::create(builder_, type,
+                             arith::ConstantOp::create(builder_, builder_.getZeroAttr(type.getElementType())));
     }
     auto pack = flat.getDefiningOp<PackOp>();
     if (!pack) return builder_.createOrFold<ReindexOp>(type, flat, ExprRange(layout.getAddress()), ValueRange());
     if (auto splat = pack.getValue().getDefiningOp<SplatOp>()) return SplatOp::create(builder_, type, splat.getValue());
-    Exprs index = Ranges(layout.getSizes()).delinearize(layout.getAddress(), sizesOf(pack.getValue()), pack.getStrides());
+    Exprs index =
+        Ranges(layout.getSizes()).delinearize(layout.getAddress(), sizesOf(pack.getValue()), pack.getStrides());
     return builder_.createOrFold<ReindexOp>(type, pack.getValue(), index, ValueRange());
   }
 
@@ -111,7 +114,8 @@ class Resolver {
                                              identityIndex(layout.getSizes().size()), ValueRange());
     Exprs strides = contiguousStrides(box->bufferSizes);
     Value background = read(base, ViewType::get(layout.getContext(), layout.getDtype(), box->bufferSizes, strides, 0));
-    return PackOp::create(builder_, base.getType(), OverlayOp::create(builder_, value, box->index, background), strides);
+    return PackOp::create(builder_, base.getType(), OverlayOp::create(builder_, value, box->index, background),
+                          strides);
   }
 
   ImplicitLocOpBuilder builder_;

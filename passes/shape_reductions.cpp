@@ -20,7 +20,8 @@ class Shaper {
       : builder_(builder), kind_(kind), processors_(processors) {}
 
   Value reindex(Value source, ExprRange sizes, ExprRange index) {
-    return builder_.createOrFold<ReindexOp>(tensorType(sizes, getElementTypeOrSelf(source)), source, index, ValueRange());
+    return builder_.createOrFold<ReindexOp>(tensorType(sizes, getElementTypeOrSelf(source)), source, index,
+                                            ValueRange());
   }
 
   /// Reduces each row of `matrix`, whose elements are adjacent along the rows or else along the columns.
@@ -62,7 +63,8 @@ class Shaper {
     if (processors_ == 0) return columns < 8 ? 0 : std::clamp<int64_t>(32768 / columns, 64, 512);
     if (rows < 256 || (rows <= 1024 && rows * columns < (1 << 20))) return 0;
     int64_t chunks = std::clamp((1 << 20) / columns, 2 * processors_, 8 * processors_);
-    return static_cast<int64_t>(llvm::alignTo(std::max({llvm::divideCeilSigned(rows, chunks), 8192 / columns, 32L}), 8));
+    return static_cast<int64_t>(
+        llvm::alignTo(std::max({llvm::divideCeilSigned(rows, chunks), 8192 / columns, 32L}), 8));
   }
 
   Value reduceInChunks(Value matrix, int64_t chunk) {

@@ -65,7 +65,8 @@ Value simplify(ImplicitLocOpBuilder& builder, Operation* op) {
     Exprs sizes = sizesOf(value);
     Exprs index = identityIndex(sizes.size());
     for (auto [dim, size] : llvm::zip(index, sizes)) dim = size == 1 ? 0 : dim;
-    bool same = reindex.getIndices().empty() && Ranges(sizes).substitute(reindex.getIndex()[0], index) == layout.getAddress();
+    bool same =
+        reindex.getIndices().empty() && Ranges(sizes).substitute(reindex.getIndex()[0], index) == layout.getAddress();
     return same ? reindex.getSource() : Value();
   }
   if (!op->hasTrait<OpTrait::Elementwise>()) return {};
@@ -79,7 +80,8 @@ Value simplify(ImplicitLocOpBuilder& builder, Operation* op) {
 struct SameOperation : DenseMapInfo<Operation*> {
   static unsigned getHashValue(const Operation* op) {
     return OperationEquivalence::computeHash(const_cast<Operation*>(op), OperationEquivalence::directHashValue,
-                                             OperationEquivalence::ignoreHashValue, OperationEquivalence::IgnoreLocations);
+                                             OperationEquivalence::ignoreHashValue,
+                                             OperationEquivalence::IgnoreLocations);
   }
   static bool isEqual(const Operation* a, const Operation* b) {
     if (a == b) return true;

@@ -65,7 +65,8 @@ class Placer {
       BlockArgument home = residence_.lookup(base);
       auto kernel = dyn_cast<KernelOp>(op);
       // Equal values may have come from different buffers, so a call's other operands cannot share in the update.
-      bool readsAlike = kernel ? canOverwrite(kernel, base, result.getResultNumber()) : llvm::count(op->getOperands(), base) == 1;
+      bool readsAlike =
+          kernel ? canOverwrite(kernel, base, result.getResultNumber()) : llvm::count(op->getOperands(), base) == 1;
       if (lastUser_.lookup(base) == op && readsAlike && (!home || writable_.contains(home))) {
         if (home) settle(result, home);
         continue;
@@ -114,7 +115,8 @@ class Placer {
       BlockArgument residence = residence_.lookup(result.get());
       if (home && home == residence) continue;
       if (home) homeless.push_back(&result);
-      bool inTheWay = home ? residence && writable_.contains(residence) : residence || !taken.insert(result.get()).second;
+      bool inTheWay =
+          home ? residence && writable_.contains(residence) : residence || !taken.insert(result.get()).second;
       if (inTheWay) result.set(copyBefore(terminator, result.get()));
     }
     for (OpOperand* result : homeless) {

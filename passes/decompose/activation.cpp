@@ -18,17 +18,15 @@ struct Parameters {
 };
 
 Rule forward(Tensor (*body)(const Tensor& x, Parameters)) {
-  return pointwise({"self"}, Promotion::Plain, [body](const Call& call, Operands x) {
-    return body(x[0], {call, x[0].dtype()});
-  });
+  return pointwise({"self"}, Promotion::Plain,
+                   [body](const Call& call, Operands x) { return body(x[0], {call, x[0].dtype()}); });
 }
 
 Rule backward(StringRef saved, Tensor (*body)(const Tensor& grad, const Tensor& x, Parameters)) {
   return [=](const Call& op) {
     StringRef grad = op.has("grad_output") ? "grad_output" : "grad_out";
-    return pointwise({grad, saved}, Promotion::Plain, [body](const Call& call, Operands x) {
-      return body(x[0], x[1], {call, x[0].dtype()});
-    })(op);
+    return pointwise({grad, saved}, Promotion::Plain,
+                     [body](const Call& call, Operands x) { return body(x[0], x[1], {call, x[0].dtype()}); })(op);
   };
 }
 
@@ -132,13 +130,14 @@ void addActivationRules(Rules& rules) {
   using P = Parameters;
   rules["relu"] = forward([](X x, P p) { return p.call.options().cuda ? maximum(x, 0) : where(x < 0, 0, x); });
   rules["threshold"] = forward([](X x, P p) { return where(x <= p.rounded("threshold"), p["value"], x); });
-  rules["threshold_backward"] = backward("self", [](X g, X x, P p) { return where(x <= p.rounded("threshold"), 0, g); });
+  rules["threshold_backward"] =
+      backward("self", [](X g, X x, P p) { return where(x <= p.rounded("threshold"), 0, g); });
   rules["leaky_relu"] = forward([](X x, P p) { return where(x > 0, x, x * p["negative_slope"]); });
-  rules["leaky_relu_backward"] = backward("self", [](X g, X x, P p) { return where(x > 0, g, g * p["negative_slope"]); });
+  rules["leaky_relu_backward"] =
+      backward("self", [](X g, X x, P p) { return where(x > 0, g, g * p["negative_slope"]); });
   rules["hardtanh"] = forward(hardtanh);
-  rules["hardtanh_backward"] = backward("self", [](X g, X x, P p) {
-    return where((x <= p["min_val"]) | (x >= p["max_val"]), 0, g);
-  });
+  rules["hardtanh_backward"] =
+      backward("self", [](X g, X x, P p) { return where((x <= p["min_val"]) | (x >= p["max_val"]), 0, g); });
   rules["sigmoid"] = pointwise({"self"}, Promotion::ToFloat, [](const Call&, Operands x) { return sigmoid(x[0]); });
   rules["sigmoid_backward"] = backward("output", [](X g, X y, P) { return g * (1 - y) * y; });
   rules["tanh_backward"] = backward("output", [](X g, X y, P) { return g * fma(-y, y, y.constant(1)); });
@@ -155,17 +154,15 @@ void addActivationRules(Rules& rules) {
   rules["hardsigmoid"] = forward([](X x, P) { return relu6Shifted(x) / 6; });
   rules["hardsigmoid_backward"] = backward("self", [](X g, X x, P) { return where(abs(x) < 3, g * (1.0 / 6), 0); });
   rules["hardswish"] = forward([](X x, P) { return x * relu6Shifted(x) / 6; });
-  rules["hardswish_backward"] = backward("self", [](X g, X x, P) {
-    return where(x <= -3, 0, where(x < 3, g * (x / 3 + 0.5), g));
-  });
+  rules["hardswish_backward"] =
+      backward("self", [](X g, X x, P) { return where(x <= -3, 0, where(x < 3, g * (x / 3 + 0.5), g)); });
   rules["hardshrink"] = forward([](X x, P p) { return shrinkBackward(x, x, p); });
   rules["softshrink"] = forward([](X x, P p) { return shrinkBackward(x - sign(x) * p.rounded("lambd"), x, p); });
   rules["hardshrink_backward"] = rules["softshrink_backward"] = backward("self", shrinkBackward);
   rules["glu"] = glu;
   rules["glu_backward"] = gluBackward;
-  rules["_prelu_kernel"] = pointwise({"self", "weight"}, Promotion::Plain, [](const Call&, Operands x) {
-    return where(x[0] > 0, x[0], x[0] * x[1]);
-  });
+  rules["_prelu_kernel"] = pointwise({"self", "weight"}, Promotion::Plain,
+                                     [](const Call&, Operands x) { return where(x[0] > 0, x[0], x[0] * x[1]); });
   rules["_prelu_kernel_backward"] = [](const Call& call) -> Results {
     Tensor x = call["self"].widen();
     Tensor grad = call["grad_output"].widen();

@@ -59,7 +59,9 @@ Tensor fmod(const Tensor& a, const Tensor& b) {
   return a.isFloat() ? apply<arith::RemFOp>(a, b) : truncatedDivision(a, b).second;
 }
 
-Tensor signsDiffer(const Tensor& rest, const Tensor& divisor) { return notEqual(rest, 0) & ((rest < 0) ^ (divisor < 0)); }
+Tensor signsDiffer(const Tensor& rest, const Tensor& divisor) {
+  return notEqual(rest, 0) & ((rest < 0) ^ (divisor < 0));
+}
 
 Tensor remainder(const Tensor& a, const Tensor& b) {
   Tensor rest = fmod(a, b);
@@ -97,7 +99,8 @@ Tensor truncDivide(const Call& call, Operands x) {
 
 Results divide(const Call& call) {
   StringRef mode = call.text("rounding_mode");
-  if (!mode.empty()) return pointwise({"self", "other"}, Promotion::Plain, mode == "floor" ? floorDivide : truncDivide)(call);
+  if (!mode.empty())
+    return pointwise({"self", "other"}, Promotion::Plain, mode == "floor" ? floorDivide : truncDivide)(call);
   return pointwise({"self", "other"}, Promotion::ToFloat, [](const Call& op, Operands x) {
     return quotient(op, op.options().cuda ? unrounded(op, "self", x[0]) : x[0], unroundedFactor(op, x[1]));
   })(call);
@@ -206,7 +209,8 @@ void addArithmeticRules(Rules& rules) {
   });
   rules["where"] = [](const Call& call) -> Results {
     Type common = call.promote({"self", "other"});
-    return {where(call.get("condition", call.builder().getI1Type()), call.get("self", common), call.get("other", common))};
+    return {
+        where(call.get("condition", call.builder().getI1Type()), call.get("self", common), call.get("other", common))};
   };
   rules["masked_fill"] = [](const Call& call) -> Results {
     // Eager reads such a value, to check that it fits.

@@ -62,10 +62,11 @@ void addForeachRules(Rules& rules) {
     Rule rule = forEach(rules.at(ordinary.empty() ? name : ordinary), numberName);
     rules[("_foreach_" + name).str()] = std::move(rule);
   };
-  for (StringRef name : {"abs",   "acos",  "add",     "asin",    "atan", "ceil",  "copy",       "cos",   "cosh",  "div",
-                         "erf",   "erfc",  "exp",     "expm1",   "floor", "frac", "log",        "log10", "log1p", "log2",
-                         "mul",   "neg",   "maximum", "minimum", "pow",  "round", "reciprocal", "rsqrt", "sign",  "sigmoid",
-                         "sin",   "sinh",  "sqrt",    "sub",     "tan",  "tanh",  "trunc",      "zero"}) {
+  for (StringRef name :
+       {"abs", "acos", "add",     "asin",    "atan",  "ceil",  "copy",       "cos",   "cosh",  "div",
+        "erf", "erfc", "exp",     "expm1",   "floor", "frac",  "log",        "log10", "log1p", "log2",
+        "mul", "neg",  "maximum", "minimum", "pow",   "round", "reciprocal", "rsqrt", "sign",  "sigmoid",
+        "sin", "sinh", "sqrt",    "sub",     "tan",   "tanh",  "trunc",      "zero"}) {
     add(name, "other");
   }
   add("addcmul", "value");

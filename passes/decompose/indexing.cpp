@@ -21,8 +21,8 @@ struct Selection {
     Exprs strides = keepsLayout ? Exprs(layout.getStrides()) : contiguousStrides(shape);
     Value flat = PackOp::create(builder, tensorType(base.numel(), signless(base.dtype())), base.value(), strides);
     auto operands = llvm::map_to_vector(indices, [&](const Tensor& tensor) { return tensor.expand(sizes).value(); });
-    flat = ScatterOp::create(builder, values.to(base.dtype()).expand(sizes).value(), flat, ExprRange(dot(index, strides)),
-                             operands, accumulate);
+    flat = ScatterOp::create(builder, values.to(base.dtype()).expand(sizes).value(), flat,
+                             ExprRange(dot(index, strides)), operands, accumulate);
     Expr address = ViewType::get(builder.getContext(), base.dtype(), shape, strides, 0).getAddress();
     return base.with(flat).reindex(shape, address);
   }
@@ -86,14 +86,16 @@ Tensor accumulator(const Tensor& x) {
 
 Results update(const Call& call, const Selection& selection, const Tensor& values, bool accumulate) {
   Tensor base = call["self"].atLeast1d();
-  return {selection.scatter(accumulate ? accumulator(base) : base, values.to(base.dtype()), accumulate, call.outputs()[0])};
+  return {
+      selection.scatter(accumulate ? accumulator(base) : base, values.to(base.dtype()), accumulate, call.outputs()[0])};
 }
 
 Results scatter(const Call& call, bool accumulate) {
   if (call.has("reduce") && call.text("reduce") != "add") return {};
   Selection selection = elements(call, call["self"].atLeast1d());
-  Tensor values = call.has("value") ? call["value"]
-                                    : call["src"].atLeast1d().reindex(selection.sizes, identityIndex(selection.sizes.size()));
+  Tensor values = call.has("value")
+                      ? call["value"]
+                      : call["src"].atLeast1d().reindex(selection.sizes, identityIndex(selection.sizes.size()));
   return update(call, selection, values, accumulate || call.has("reduce"));
 }
 
@@ -102,7 +104,8 @@ Results indexPut(const Call& call) {
   Tensor values = call["values"];
   if (std::optional<Selection> selection = advanced(call, x)) {
     Exprs sizes = values.sizes();
-    if (sizes.size() > selection->sizes.size()) values = values.reshape(ExprRange(sizes).take_back(selection->sizes.size()));
+    if (sizes.size() > selection->sizes.size())
+      values = values.reshape(ExprRange(sizes).take_back(selection->sizes.size()));
     return update(call, *selection, values, call.flag("accumulate"));
   }
   return {};
@@ -114,8 +117,10 @@ Results embeddingBackward(const Call& call) {
   Exprs sizes{rows.numel(), call.sizes()[1]};
   rows = rows.along(0, 2);
   Tensor grad = call["grad_output"].widen().reshape(sizes);
-  if (int64_t padding = call.integer("padding_idx"); padding >= 0) grad = where(equal(rows, rows.count(padding)), 0, grad);
-  Selection selection{.sizes = sizes, .index = {Expr::dim(2), Expr::dim(1)}, .indices = {call.checked(rows, call.sizes()[0])}};
+  if (int64_t padding = call.integer("padding_idx"); padding >= 0)
+    grad = where(equal(rows, rows.count(padding)), 0, grad);
+  Selection selection{
+      .sizes = sizes, .index = {Expr::dim(2), Expr::dim(1)}, .indices = {call.checked(rows, call.sizes()[0])}};
   return {selection.scatter(grad.constant(0).expand(call.sizes()), grad, /*accumulate=*/true)};
 }
 

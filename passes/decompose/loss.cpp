@@ -42,7 +42,8 @@ struct Targets {
     counted = notEqual(target, target.count(call.integer("ignore_index")));
     classes = call.checked(where(counted, target, 0), scores.size(classDim));
     weights = call.get("weight", scores.dtype(), 1);
-    if (call.has("weight")) weights = weights.reshape(weights.numel()).reindex(sizes, Expr::dim(scores.rank()), classes);
+    if (call.has("weight"))
+      weights = weights.reshape(weights.numel()).reindex(sizes, Expr::dim(scores.rank()), classes);
   }
 
   Tensor scores;
@@ -72,7 +73,8 @@ Results nllLossBackward(const Call& call) {
   if (call.integer("reduction") == kMean) grad = grad / call["total_weight"].widen();
   Tensor slope = where(targets.counted, -grad * targets.weights, 0);
   // Narrow integers compare faster, and the class has been checked to fit.
-  Type narrow = call.builder().getIntegerType(Ranges().isLess(targets.scores.size(targets.classDim), INT32_MAX) ? 32 : 64);
+  Type narrow =
+      call.builder().getIntegerType(Ranges().isLess(targets.scores.size(targets.classDim), INT32_MAX) ? 32 : 64);
   return {where(equal(targets.scores.positions(targets.classDim).to(narrow), targets.classes.to(narrow)), slope, 0)};
 }
 

@@ -14,10 +14,12 @@ Results paddedMatmul(const Call& call) {
   ImplicitLocOpBuilder& builder = call.builder();
   if (!call.options().cuda || bytesPerElement(call.dtype()) != 2 || !call.op().getMutated().empty()) return {};
   Exprs sizes{call.sizes()[0], call["self"].size(1), call.sizes()[1]};
-  if (llvm::any_of(sizes, [](const Expr& size) { return !size.isConstant() || size.constantPart() < kSmallestPadded; })) {
+  if (llvm::any_of(sizes,
+                   [](const Expr& size) { return !size.isConstant() || size.constantPart() < kSmallestPadded; })) {
     return {};
   }
-  Exprs padded = llvm::map_to_vector<4>(sizes, [](const Expr& size) { return Ranges().ceilDiv(size, kAlignment) * kAlignment; });
+  Exprs padded =
+      llvm::map_to_vector<4>(sizes, [](const Expr& size) { return Ranges().ceilDiv(size, kAlignment) * kAlignment; });
   // The number of rows matters only where it is the length of a row in memory.
   if (call.layout("self").getStrides()[0] != 1) padded[0] = sizes[0];
   if (padded == sizes) return {};

@@ -123,7 +123,8 @@ Results batchNormBackward(const Call& call, bool cudnn) {
 struct Groups {
   Groups(const Call& call, const Tensor& input) : call(call), dtype(widened(input.dtype())) {
     Expr groups = call.integer("group");
-    sizes = {input.size(0), groups, Ranges().div(input.size(1), groups), product(ExprRange(input.sizes()).drop_front(2))};
+    sizes = {input.size(0), groups, Ranges().div(input.size(1), groups),
+             product(ExprRange(input.sizes()).drop_front(2))};
   }
   Tensor full(StringRef name) const { return call.get(name, dtype).reshape(sizes); }
   Tensor perGroup(StringRef name) const { return call.get(name, dtype).reshape({sizes[0], sizes[1], 1, 1}); }
@@ -162,7 +163,8 @@ void addNormRules(Rules& rules) {
   rules["native_layer_norm_backward"] = layerNormBackward;
   rules["_fused_rms_norm"] = rmsNorm;
   rules["_fused_rms_norm_backward"] = rmsNormBackward;
-  rules["native_batch_norm"] = rules["_native_batch_norm_legit"] = [](const Call& call) { return batchNorm(call, false); };
+  rules["native_batch_norm"] =
+      rules["_native_batch_norm_legit"] = [](const Call& call) { return batchNorm(call, false); };
   rules["native_batch_norm_backward"] = [](const Call& call) { return batchNormBackward(call, false); };
   rules["cudnn_batch_norm"] = [](const Call& call) { return batchNorm(call, true); };
   rules["cudnn_batch_norm_backward"] = [](const Call& call) { return batchNormBackward(call, true); };

@@ -37,8 +37,10 @@ Results dropout(const Call& call) {
   Ranges ranges(output.getSizes());
   Expr element = output.getAddress();
   Expr vector = ranges.div(element, width);
-  Expr draw = ranges.div(vector, threads) * (width / kWordsPerDraw) + ranges.div(ranges.mod(element, width), kWordsPerDraw);
-  Tensor random = uniform(call, output.getSizes(), {ranges.mod(vector, threads), draw, ranges.mod(element, kWordsPerDraw)});
+  Expr draw =
+      ranges.div(vector, threads) * (width / kWordsPerDraw) + ranges.div(ranges.mod(element, width), kWordsPerDraw);
+  Tensor random =
+      uniform(call, output.getSizes(), {ranges.mod(vector, threads), draw, ranges.mod(element, kWordsPerDraw)});
   auto keep = static_cast<float>(1 - *dropped);
   Tensor kept = random < keep;
   return {x * kept.to(x.dtype()) * (1.0 / keep), kept};

@@ -115,15 +115,16 @@ Tensor Call::checked(const Tensor& index, const Expr& size, bool wrapNegative) c
   return wide.with(CheckIndexOp::create(builder_, wide.value(), ExprRange(size), code, Value()));
 }
 
-Type widened(Type dtype) { return isa<FloatType>(dtype) && !dtype.isF64() ? Float32Type::get(dtype.getContext()) : dtype; }
+Type widened(Type dtype) {
+  return isa<FloatType>(dtype) && !dtype.isF64() ? Float32Type::get(dtype.getContext()) : dtype;
+}
 
 Rule pointwise(SmallVector<StringRef> names, Promotion promotion, std::function<Tensor(const Call&, Operands)> body) {
   return [names = std::move(names), promotion, body = std::move(body)](const Call& call) -> Results {
     Type common = call.promote(names);
     if (promotion == Promotion::ToFloat && !isa<FloatType>(common)) common = call.defaultFloat();
-    auto operands = llvm::map_to_vector(names, [&](StringRef name) {
-      return call.has(name) ? call[name].to(common).widen() : Tensor();
-    });
+    auto operands = llvm::map_to_vector(
+        names, [&](StringRef name) { return call.has(name) ? call[name].to(common).widen() : Tensor(); });
     Tensor result = body(call, operands);
     if (!result) return {};
     return {result.isBool() ? result : result.to(common)};
@@ -139,8 +140,9 @@ StringRef ruleName(StringRef callee) {
 const Rules& allRules() {
   static const Rules kRules = [] {
     Rules rules;
-    for (auto* add : {addActivationRules, addArithmeticRules, addIndexingRules, addLossRules, addMathRules,
-                      addMatmulRules, addNormRules, addPoolingRules, addRandomRules, addReductionRules, addShapeRules}) {
+    for (auto* add :
+         {addActivationRules, addArithmeticRules, addIndexingRules, addLossRules, addMathRules, addMatmulRules,
+          addNormRules, addPoolingRules, addRandomRules, addReductionRules, addShapeRules}) {
       add(rules);
     }
     addForeachRules(rules);

@@ -14,7 +14,8 @@ Tensor compare(const Tensor& a, const Tensor& b, arith::CmpFPredicate onFloats, 
                arith::CmpIPredicate onUnsigned) {
   ImplicitLocOpBuilder& builder = a.builder();
   auto operands = broadcast({a, b});
-  if (a.isFloat()) return {builder, arith::CmpFOp::create(builder, onFloats, operands[0], operands[1]), builder.getI1Type()};
+  if (a.isFloat())
+    return {builder, arith::CmpFOp::create(builder, onFloats, operands[0], operands[1]), builder.getI1Type()};
   arith::CmpIPredicate predicate = a.isUnsigned() ? onUnsigned : onSigned;
   return {builder, arith::CmpIOp::create(builder, predicate, operands[0], operands[1]), builder.getI1Type()};
 }
@@ -60,7 +61,8 @@ Tensor Tensor::to(Type dtype) const {
   if (toFloat && bytesPerElement(dtype) == 2) return convert<arith::TruncFOp>(to(f32), dtype);
   unsigned from = dtype_.getIntOrFloatBitWidth();
   unsigned width = dtype.getIntOrFloatBitWidth();
-  if (isFloat() && toFloat) return from < width ? convert<arith::ExtFOp>(*this, dtype) : convert<arith::TruncFOp>(*this, dtype);
+  if (isFloat() && toFloat)
+    return from < width ? convert<arith::ExtFOp>(*this, dtype) : convert<arith::TruncFOp>(*this, dtype);
   if (toFloat) return isUnsigned() ? convert<arith::UIToFPOp>(*this, dtype) : convert<arith::SIToFPOp>(*this, dtype);
   if (isFloat()) {
     bool wide = width == 64 || dtype.isUnsignedInteger();
@@ -180,7 +182,9 @@ Tensor where(const Tensor& condition, const Tensor& yes, const Tensor& no) {
   return yes.with(arith::SelectOp::create(yes.builder(), operands[0], operands[1], operands[2]));
 }
 
-Tensor fma(const Tensor& a, const Tensor& b, const Tensor& c) { return a.isFloat() ? apply<math::FmaOp>(a, b, c) : a * b + c; }
+Tensor fma(const Tensor& a, const Tensor& b, const Tensor& c) {
+  return a.isFloat() ? apply<math::FmaOp>(a, b, c) : a * b + c;
+}
 
 Tensor abs(const Tensor& x) {
   if (x.isUnsigned()) return x;

@@ -74,9 +74,9 @@ Tensor apply(const Tensor& first, const Rest&... rest) {
   return first.with(Op::create(first.builder(), mlir::TypeRange(operands[0].getType()), mlir::ValueRange(operands)));
 }
 
-#define BIDE_BINARY(name)                                                               \
-  Tensor name(const Tensor& a, const Tensor& b);                                        \
-  inline Tensor name(const Tensor& a, double b) { return name(a, a.constant(b)); }      \
+#define BIDE_BINARY(name)                                                          \
+  Tensor name(const Tensor& a, const Tensor& b);                                   \
+  inline Tensor name(const Tensor& a, double b) { return name(a, a.constant(b)); } \
   inline Tensor name(double a, const Tensor& b) { return name(b.constant(a), b); }
 BIDE_BINARY(operator+)
 BIDE_BINARY(operator-)
@@ -98,8 +98,12 @@ Tensor operator&(const Tensor& a, const Tensor& b);
 Tensor operator|(const Tensor& a, const Tensor& b);
 Tensor operator^(const Tensor& a, const Tensor& b);
 Tensor where(const Tensor& condition, const Tensor& yes, const Tensor& no);
-inline Tensor where(const Tensor& condition, const Tensor& yes, double no) { return where(condition, yes, yes.constant(no)); }
-inline Tensor where(const Tensor& condition, double yes, const Tensor& no) { return where(condition, no.constant(yes), no); }
+inline Tensor where(const Tensor& condition, const Tensor& yes, double no) {
+  return where(condition, yes, yes.constant(no));
+}
+inline Tensor where(const Tensor& condition, double yes, const Tensor& no) {
+  return where(condition, no.constant(yes), no);
+}
 /// a * b + c, rounded once.
 Tensor fma(const Tensor& a, const Tensor& b, const Tensor& c);
 Tensor abs(const Tensor& x);
