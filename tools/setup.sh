@@ -1,0 +1,55 @@
+#!/usr/bin/env bash
+# Installs the system packages and fills .venv, doing only what is missing. PYTHON chooses the interpreter.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+packages=(
+  binutils ccache clang-22 clang-format-22 clang-tidy-22 cmake libabsl-dev libclang-rt-22-dev libgtest-dev
+  libmlir-22-dev libzstd-dev lld-22 llvm-22-dev llvm-22-tools make mlir-22-tools ninja-build patchelf python3-dev
+  python3-venv zlib1g-dev
+)
+
+fail() {
+  echo "setup: $*" >&2
+  exit 1
+}
+
+install_packages() {
+  command -v apt-get >/dev/null || fail "apt-get is missing: use Debian 12, for example through 'docker run -it debian:12'"
+  local installed missing=() root=()
+  installed=$(dpkg-query -W -f '${db:Status-Status} ${Package}\n' "${packages[@]}" 2>/dev/null || true)
+  for package in "${packages[@]}"; do
+    grep -qxF "installed $package" <<<"$installed" || missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+
+  if (($(id -u))); then
+    command -v sudo >/dev/null || fail "packages are missing, and so is sudo. As root, run: apt-get install ${missing[*]}"
+    root=(sudo)
+  fi
+  echo "setup: installing ${missing[*]}"
+  # One unreachable source fails the update, though the others may have all that is needed.
+  "${root[@]}" apt-get update -qq || true
+  "${root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "${missing[@]}" ||
+    fail "cannot install ${missing[*]}. Debian 12 has LLVM 22 in bookworm-security; elsewhere see https://apt.llvm.org"
+}
+
+fill_environment() {
+  local python=${PYTHON:-python3} stamp=.venv/bide.stamp wanted
+  wanted=$(pwd -P && sha256sum requirements.txt pyproject.toml)
+  [[ -x .venv/bin/python && -f $stamp && $(<$stamp) == "$wanted" ]] && return 0
+
+  if ! .venv/bin/python -m pip --version &>/dev/null; then
+    "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null ||
+      fail "building needs Python 3.11 or later, which '$python' is not: run 'make PYTHON=/usr/bin/python3'"
+    "$python" -m venv --clear .venv || fail "'$python' has no venv module: run 'make PYTHON=/usr/bin/python3'"
+  fi
+  echo "setup: installing Python packages into .venv (PyTorch is a download of about 3 GB)"
+  local install=(.venv/bin/python -m pip install --quiet --disable-pip-version-check)
+  "${install[@]}" -r requirements.txt || fail "pip cannot install requirements.txt: check the network and the free disk space"
+  "${install[@]}" --no-deps --no-build-isolation --editable .
+  echo "$wanted" >$stamp
+}
+
+install_packages
+fill_environment
