@@ -1,0 +1,42 @@
+import os
+
+import pytest
+import torch
+
+import bide
+
+pytest.register_assert_rewrite("harness")
+
+from harness import Backend  # noqa: E402
+
+
+def pytest_addoption(parser):
+    parser.addoption("--programs", type=int, default=30, metavar="N", help="random programs to run on each backend")
+    parser.addoption("--first-seed", type=int, default=0, metavar="S", help="the seed of the first random program")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state(monkeypatch, tmp_path_factory):
+    for name in [name for name in os.environ if name.startswith("BIDE_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("BIDE_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "cache"))
+    torch.backends.cudnn.allow_tf32 = False
+    torch.manual_seed(0)
+    bide.reset_metrics()
+
+
+CUDA = ["cuda"] if torch.cuda.is_available() else []
+
+
+@pytest.fixture(params=["cpu", "simulator", *CUDA])
+def backend(request, monkeypatch, _fresh_state):
+    """Each code generator. The simulator runs GPU kernels on CPU tensors, slowly."""
+    if request.param == "simulator":
+        monkeypatch.setenv("BIDE_SIMULATE_GPU", "1")
+    return Backend("cuda" if request.param == "cuda" else "cpu")
+
+
+@pytest.fixture(params=["cpu", *CUDA])
+def native(request):
+    """Each real device, for what does not depend on the code generator or is too big to simulate."""
+    return Backend(request.param)

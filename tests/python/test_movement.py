@@ -1,0 +1,110 @@
+"""Ops that move elements about: factories, joins, padding, indexing and pooling."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from harness import EXACT, over_cases, over_dtypes, sample, whole
+
+FACTORIES = {
+    "constants": lambda x: (torch.zeros_like(x), torch.ones_like(x.t()), x.new_full((3, 2), 7)),
+    "arange": lambda x: torch.arange(3, 17, 2, dtype=x.dtype, device=x.device) + x,
+    "eye": lambda x: torch.eye(5, 7, dtype=x.dtype, device=x.device) * x,
+}
+SHAPES = {
+    "cat": lambda x: (torch.cat([x, x + 1]), torch.cat([x[:, :2], x[:, :0], x], 1)),
+    "cat_promotes": lambda x: torch.cat([x, x > 0, x.double()]),
+    "stack": lambda x: (torch.stack([x, -x]), torch.stack([x, x * 2, x], -1)),
+    "triangles": lambda x: (x.triu(), x.triu(2), x.tril(-1)),
+    "flip": lambda x: (x.flip(0), x.flip(0, 1)),
+    "roll": lambda x: (x.roll(2, 1), x.roll((-1, 9), (0, 1)), x.roll(3)),
+    "repeat": lambda x: x.repeat(2, 1, 3),
+    "contiguous": lambda x: (x.t().contiguous(), x.t().reshape(-1), x[::2, 1::3].clone()),
+    "narrow_copy": lambda x: x.narrow_copy(1, 2, 3),
+    "constant_pad": lambda x: (F.pad(x, (1, 2, 0, 3), value=5), F.pad(x, (-1, 2))),
+    "diag_embed": lambda x: x.diag_embed(1),
+    "block_diag": lambda x: torch.block_diag(x, x[:2]),
+    "pixel_shuffle": lambda x: (
+        F.pixel_shuffle(x[:4, :6].unflatten(1, (2, 3)), 2),
+        F.pixel_unshuffle(x[None, :4, :6], 2),
+    ),
+}
+
+
+@over_cases(FACTORIES | SHAPES)
+@over_dtypes(torch.float32, torch.bfloat16, torch.int64)
+def test_shape_op(backend, case, dtype):
+    backend.check(case, sample(5, 7, dtype=dtype), **EXACT)
+
+
+@pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
+@pytest.mark.parametrize("dims", [1, 2, 3])
+def test_padding(backend, mode, dims):
+    backend.check(lambda x: F.pad(x, (1, 2) * dims, mode), sample(2, 2, *[4] * dims), **EXACT)
+
+
+VIEWS = {
+    "slice": lambda x: x[1:4, ::2] * 2,
+    "select": lambda x: x[2] * x[3],
+    "diagonal": lambda x: x.diagonal(1) * 2,
+    "expand": lambda x: x[:, None].expand(5, 3, 7) * 2,
+    "split": lambda x: torch.mul(*x[:4].chunk(2)),
+    "unbind": lambda x: sum(x.unbind(1)),
+}
+
+
+@over_cases(VIEWS)
+def test_gradient_of_a_view(backend, case):
+    backend.check_gradients(case, sample(5, 7))
+
+
+# `rows` repeats itself and `distinct` does not: a plain write through a repeated index has no defined winner.
+INDEXING = {
+    "index_select": lambda x, rows, distinct: (x.index_select(0, rows), x.index_select(1, rows.int())),
+    "index": lambda x, rows, distinct: (x[rows], x[:, rows - 5], x[rows, rows], x[rows[:, None], distinct]),
+    "separated_indices": lambda x, rows, distinct: x.view(5, 2, 3)[rows, :, rows % 3],
+    "gather": lambda x, rows, distinct: x.gather(1, rows.expand(4, 6)),
+    "take": lambda x, rows, distinct: x.t().take(rows * 7 - 3),
+    "scatter": lambda x, rows, distinct: x.scatter(1, distinct.expand(5, 3), -x),
+    "scatter_value": lambda x, rows, distinct: x.scatter_(0, rows[None], 9),
+    "scatter_add": lambda x, rows, distinct: x.scatter_add(1, rows.expand(5, 6), x),
+    "index_put": lambda x, rows, distinct: x.index_put_((distinct,), x[:3] * 2),
+    "index_put_accumulate": lambda x, rows, distinct: x.index_put((rows, rows), x[0], accumulate=True),
+    "index_add": lambda x, rows, distinct: x.index_add(1, rows, x, alpha=2),
+    "index_copy": lambda x, rows, distinct: x.index_copy(0, distinct, x[2:]),
+    "index_fill": lambda x, rows, distinct: x.index_fill_(1, rows, 7),
+}
+
+
+@over_cases(INDEXING)
+@over_dtypes(torch.float32, torch.bfloat16, torch.int64)
+def test_indexing(backend, case, dtype):
+    backend.check(case, whole(5, 6, dtype=dtype), torch.tensor([4, 0, 2, 2, 4, 1]), torch.tensor([3, 0, 4]), **EXACT)
+
+
+def test_every_update_of_one_element_counts(backend):
+    index = torch.zeros(3000, dtype=torch.int64)
+    backend.check(lambda x, index: x.new_zeros(2).index_add_(0, index, x), torch.ones(3000), index, **EXACT)
+
+
+@pytest.mark.parametrize("padding", [None, 2])
+def test_embedding(backend, padding):
+    backend.check_gradients(
+        lambda table, ids: F.embedding(ids, table, padding), sample(5, 12), torch.randint(5, (3, 7))
+    )
+
+
+POOLS = {
+    "max": lambda x: F.max_pool2d(x, 2),
+    "max_overlapping": lambda x: F.max_pool2d(x, 3, 2, 1),
+    "max_ceil": lambda x: F.max_pool2d(x, (3, 2), 2, ceil_mode=True),
+    "average": lambda x: F.avg_pool2d(x, 2),
+    "average_padded": lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False),
+    "global_average": lambda x: F.adaptive_avg_pool2d(x, 1),
+}
+
+
+@over_cases(POOLS)
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=["nchw", "nhwc"])
+def test_pooling(backend, case, layout):
+    backend.check_gradients(case, whole(2, 4, 7, 8).contiguous(memory_format=layout))
