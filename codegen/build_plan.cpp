@@ -64,7 +64,7 @@ class PlanBuilder {
 
   void add(Operation* op) {
     if (!op->hasTrait<InMemory>()) return;
-    DraftStep draft;
+    DraftStep draft{.action = Plan::Launch()};
     for (Value operand : op->getOperands()) {
       if (isInMemory(operand)) draft.reads.push_back(slots_.at(operand));
     }
@@ -74,7 +74,7 @@ class PlanBuilder {
     }
     if (isa<UndefOp>(op)) return;
     if (isa<CopyOp>(op)) draft.action = Plan::Copy{.from = draft.reads[0], .to = draft.writes[0]};
-    if (auto call = dyn_cast<CallOp>(op)) draft.action = describeCall(call, draft);
+    if (auto call = dyn_cast<CallOp>(op)) draft.action = describeCall(call);
     if (auto kernel = dyn_cast<KernelOp>(op)) {
       draft.action = describeLaunch(kernel);
       draft.kernel = kernel;
@@ -83,12 +83,11 @@ class PlanBuilder {
     drafts_.push_back(std::move(draft));
   }
 
-  static Plan::Call describeCall(CallOp op, const DraftStep& draft) {
+  Plan::Call describeCall(CallOp op) const {
     Plan::Call call{.node = static_cast<int>(op.getNode())};
-    for (auto [i, layout] : llvm::enumerate(op.getLayouts().getAsValueRange<TypeAttr>())) {
-      bool isInput = i < draft.reads.size();
-      int slot = isInput ? draft.reads[i] : draft.writes[i - draft.reads.size()];
-      (isInput ? call.operands : call.results).push_back(toView(cast<ViewType>(layout), slot));
+    for (auto [layout, flat] : llvm::zip(op.getLayouts().getAsValueRange<TypeAttr>(), op.getViewed())) {
+      (flat.getDefiningOp() == op ? call.results : call.operands)
+          .push_back(toView(cast<ViewType>(layout), slots_.at(flat)));
     }
     return call;
   }

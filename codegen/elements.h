@@ -10,7 +10,7 @@ struct RowPosition {
   Expr row;
   /// False in threads that only keep others company at barriers; their row is valid all the same. Null is true.
   mlir::Value active;
-  llvm::DenseMap<mlir::Value, mlir::Value> values;
+  llvm::DenseMap<mlir::Value, mlir::Value> values{};
 };
 
 /// A run of lanes in a row.
@@ -21,7 +21,7 @@ struct Position {
   mlir::Value inside;
   /// False where this run repeats another thread's, and must have no effect. Null is true.
   mlir::Value active;
-  llvm::DenseMap<mlir::Value, mlir::Value> values;
+  llvm::DenseMap<mlir::Value, mlir::Value> values{};
 };
 
 class Elements {

@@ -74,7 +74,7 @@ Lanes::Carried GpuBlock::reduceRow(ArrayRef<ReduceKind> kinds, ValueRange values
     results.push_back(butterfly(kind, value, spacing, spacing * inWarp));
   if (warps == 1) return results;
 
-  Ranges ranges = lanes_.ranges();
+  const Ranges& ranges = lanes_.ranges();
   Expr place = ranges.mod(threadInRow, inWarp);
   Value leader = lanes_.inRange(place, 1);
   auto slot = [&](Value shared, Value value, const Expr& warp, Value mask) {

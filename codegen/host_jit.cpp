@@ -2,6 +2,9 @@
 
 #include <dlfcn.h>
 
+#include <bit>
+#include <cmath>
+
 #include "codegen/llvm_backend.h"
 #include "codegen/simulator.h"
 #include "llvm/ExecutionEngine/Orc/AbsoluteSymbols.h"
@@ -15,6 +18,13 @@ namespace {
 namespace orc = llvm::orc;
 
 constexpr const char* kVectorMath = "libmvec.so.1";
+
+/// LLVM calls this where it moves bfloat16 values as float32, and libgcc before 13 lacks it.
+/// The result goes in the low bits of a vector register.
+float truncateToBFloat16(float value) {
+  auto bits = std::bit_cast<uint32_t>(value);
+  return std::bit_cast<float>(std::isnan(value) ? 0x7FC0U : (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16);
+}
 
 orc::LLJIT& jit() {
   // Never destroyed: kernels may outlive static destructors.
@@ -30,11 +40,13 @@ orc::LLJIT& jit() {
       else
         llvm::consumeError(generator.takeError());
     }
-    orc::SymbolMap simulated;
-    for (auto [name, address] : simulator::entryPoints()) {
-      simulated[created->mangleAndIntern(name)] = {orc::ExecutorAddr::fromPtr(address), llvm::JITSymbolFlags::Exported};
-    }
-    llvm::cantFail(shared.define(orc::absoluteSymbols(simulated)));
+    orc::SymbolMap own;
+    auto define = [&](llvm::StringRef name, auto* address) {
+      own[created->mangleAndIntern(name)] = {orc::ExecutorAddr::fromPtr(address), llvm::JITSymbolFlags::Exported};
+    };
+    for (auto [name, address] : simulator::entryPoints()) define(name, address);
+    define("__truncsfbf2", truncateToBFloat16);
+    llvm::cantFail(shared.define(orc::absoluteSymbols(own)));
     return created.release();
   }();
   return *kJit;

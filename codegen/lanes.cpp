@@ -9,8 +9,7 @@ namespace bide {
 Expr Lanes::variable(Value value, const Expr& extent) {
   if (extent == 1) return 0;
   variables_.push_back(toIndex(value));
-  extents_.push_back(extent);
-  return Expr::dim(static_cast<int>(extents_.size() - 1));
+  return ranges_.add(extent);
 }
 
 bool Lanes::varies(const Expr& expr) const {
@@ -22,7 +21,7 @@ bool Lanes::varies(const Expr& expr) const {
 }
 
 Expr Lanes::atLane(const Expr& expr, int64_t lane) const {
-  Exprs dims = identityIndex(extents_.size());
+  Exprs dims = identityIndex(variables_.size());
   dims[0] = lane;
   return ranges().substitute(expr, dims);
 }

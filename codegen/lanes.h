@@ -12,12 +12,12 @@ namespace bide {
 class Lanes {
  public:
   Lanes(mlir::ImplicitLocOpBuilder& builder, int64_t count, mlir::IntegerType indexType)
-      : builder_(builder), count_(count), indexType_(indexType), extents_{count}, variables_(1) {}
+      : builder_(builder), count_(count), indexType_(indexType), ranges_(Expr(count)), variables_(1) {}
 
   mlir::ImplicitLocOpBuilder& builder() const { return builder_; }
   int64_t count() const { return count_; }
   mlir::IntegerType indexType() const { return indexType_; }
-  Ranges ranges() const { return {extents_}; }
+  const Ranges& ranges() const { return ranges_; }
   Expr lane() const { return count_ == 1 ? 0 : Expr::dim(0); }
   /// A new dimension for `value`, which is in [0, extent) wherever it matters.
   Expr variable(mlir::Value value, const Expr& extent);
@@ -70,7 +70,7 @@ class Lanes {
   mlir::ImplicitLocOpBuilder& builder_;
   int64_t count_;
   mlir::IntegerType indexType_;
-  Exprs extents_;
+  Ranges ranges_;
   llvm::SmallVector<mlir::Value> variables_;
   llvm::DenseMap<int, mlir::Value> symbols_;
 };

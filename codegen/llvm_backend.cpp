@@ -5,6 +5,7 @@
 #include "llvm/ExecutionEngine/Orc/JITTargetMachineBuilder.h"
 #include "llvm/IR/LegacyPassManager.h"
 #include "llvm/Linker/Linker.h"
+#include "llvm/MC/TargetRegistry.h"
 #include "llvm/Passes/PassBuilder.h"
 #include "llvm/Support/TargetSelect.h"
 #include "llvm/Target/TargetMachine.h"
@@ -35,20 +36,21 @@ llvm::StringRef libdevice() {
 
 std::unique_ptr<llvm::TargetMachine> createMachine(const Target& target) {
   initializeTargets();
-  bool cuda = target.kind == Target::Kind::Cuda;
-  llvm::orc::JITTargetMachineBuilder builder =
-      cuda ? llvm::orc::JITTargetMachineBuilder(llvm::Triple("nvptx64-nvidia-cuda"))
-           : unwrap(llvm::orc::JITTargetMachineBuilder::detectHost());
-  if (cuda) {
-    // The driver compiles PTX for later architectures too.
-    builder.setCPU("sm_" + std::to_string(std::min(target.architecture, 90))).addFeatures({"+ptx80"});
-  } else {
-    builder.setRelocationModel(llvm::Reloc::PIC_).setCodeModel(llvm::CodeModel::Small);
-  }
+  llvm::TargetOptions options;
   // Eager rounds after each op, so products and sums fuse only where a rule asks for it.
-  builder.getOptions().AllowFPOpFusion = llvm::FPOpFusion::Strict;
-  builder.setCodeGenOptLevel(llvm::CodeGenOptLevel::Default);
-  return unwrap(builder.createTargetMachine());
+  options.AllowFPOpFusion = llvm::FPOpFusion::Strict;
+  if (target.kind == Target::Kind::Cuda) {
+    llvm::Triple triple("nvptx64-nvidia-cuda");
+    std::string error;
+    const llvm::Target* nvptx = llvm::TargetRegistry::lookupTarget(triple, error);
+    if (nvptx == nullptr) throw std::runtime_error(error);
+    // The driver compiles PTX for later architectures too.
+    std::string chip = "sm_" + std::to_string(std::min(target.architecture, 90));
+    return std::unique_ptr<llvm::TargetMachine>(nvptx->createTargetMachine(triple, chip, "+ptx80", options, {}));
+  }
+  llvm::orc::JITTargetMachineBuilder host = unwrap(llvm::orc::JITTargetMachineBuilder::detectHost());
+  host.setOptions(options).setRelocationModel(llvm::Reloc::PIC_).setCodeModel(llvm::CodeModel::Small);
+  return unwrap(host.createTargetMachine());
 }
 
 void linkLibdevice(llvm::Module& module) {

@@ -108,6 +108,17 @@ Value extreme(Lanes& lanes, Operation* op) {
   return lanes.select(arith::CmpFOp::create(lanes.builder(), arith::CmpFPredicate::UNO, b, b), b, better);
 }
 
+/// x86 would select 16-bit floats by converting each to float32 and back.
+Value selectAsIntegers(Lanes& lanes, arith::SelectOp op) {
+  ImplicitLocOpBuilder& builder = lanes.builder();
+  auto bits = [&](Value value) {
+    return arith::BitcastOp::create(builder, lanes.vectorOf(builder.getI16Type()), value);
+  };
+  Value yes = bits(op.getTrueValue());
+  Value chosen = arith::SelectOp::create(builder, op.getCondition(), yes, bits(op.getFalseValue()));
+  return arith::BitcastOp::create(builder, op.getType(), chosen);
+}
+
 }  // namespace
 
 void lowerMathForGpu(ModuleOp module) {
@@ -120,6 +131,9 @@ void lowerMathForGpu(ModuleOp module) {
 void lowerMathForCpu(ModuleOp module, int64_t vectorBytes) {
   rewriteAll(module, [&](Lanes& lanes, Operation* op) -> Value {
     if (isa<arith::MaximumFOp, arith::MinimumFOp>(op)) return extreme(lanes, op);
+    if (isa<arith::SelectOp>(op) && isa<BFloat16Type, Float16Type>(getElementTypeOrSelf(op->getResult(0)))) {
+      return selectAsIntegers(lanes, cast<arith::SelectOp>(op));
+    }
     std::string name = libraryName(op);
     if (name.empty() || isa<math::RsqrtOp>(op)) return {};
     if (name == "expf") return inlineExp(lanes, op->getOperand(0));

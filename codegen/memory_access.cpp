@@ -56,7 +56,7 @@ Value MemoryAccess::loadStored(const Access& access, bool invariant) {
   if (!lanes_.varies(access.address)) return plain(element, lanes_.index(access.address), anyLane(), size);
   if (lanes_.isContiguous(access.address)) {
     Value first = lanes_.index(access.address - lanes_.lane());
-    // An aligned vector that has one lane in an allocation lies wholly in it.
+    // GPU allocations come in aligned units that are larger than any vector, so one lane inside puts all inside.
     bool safe = gpu_ && (!Lanes::isVector(access.mask) || alignedElements(access) == lanes_.count());
     if (!access.mask || safe) return plain(vector, first, anyLane(), alignment(access));
     if (!gpu_) {

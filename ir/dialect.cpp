@@ -32,8 +32,8 @@ void BideDialect::initialize() {
   // NOLINTEND(clang-analyzer-core.StackAddressEscape)
 }
 
-LogicalResult ViewType::verify(function_ref<InFlightDiagnostic()> emitError, Type dtype, ExprRange sizes,
-                               ExprRange strides, Expr offset) {
+LogicalResult ViewType::verify(function_ref<InFlightDiagnostic()> emitError, Type dtype, StoredExprs sizes,
+                               StoredExprs strides, Expr offset) {
   if (!dtype.isIntOrFloat()) return emitError() << "a view holds numbers, not " << dtype;
   if (sizes.size() != strides.size()) {
     return emitError() << "a view of rank " << sizes.size() << " cannot have " << strides.size() << " strides";

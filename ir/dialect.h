@@ -19,6 +19,14 @@ namespace bide {
 template <typename Op>
 class InMemory : public mlir::OpTrait::TraitBase<Op, InMemory> {};
 
+/// A list in a type or an attribute. It owns its elements, since MLIR's arena would never destroy them.
+struct StoredExprs : Exprs {
+  template <std::convertible_to<ExprRange> Range>
+  StoredExprs(const Range& exprs) : Exprs(ExprRange(exprs)) {}
+  // NOLINTNEXTLINE(readability-identifier-naming): LLVM looks it up by name.
+  friend llvm::hash_code hash_value(const StoredExprs& exprs) { return llvm::hash_combine_range(exprs); }
+};
+
 mlir::FailureOr<Expr> parseExpr(mlir::AsmParser& parser);
 mlir::FailureOr<Exprs> parseExprs(mlir::AsmParser& parser);
 void printExprs(mlir::AsmPrinter& printer, ExprRange exprs);

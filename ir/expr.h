@@ -91,7 +91,14 @@ Exprs contiguousStrides(ExprRange sizes);
 /// The extents of the dimensions, and the simplifications that follow from them.
 class Ranges {
  public:
-  Ranges(ExprRange extents = {}) : extents_(extents) {}
+  explicit Ranges(ExprRange extents = {}) : extents_(extents) {}
+
+  ExprRange extents() const { return extents_; }
+  /// A further dimension.
+  Expr add(const Expr& extent) {
+    extents_.push_back(extent);
+    return Expr::dim(static_cast<int>(extents_.size() - 1));
+  }
 
   Expr div(const Expr& dividend, const Expr& divisor) const;
   Expr mod(const Expr& dividend, const Expr& divisor) const;
@@ -114,7 +121,7 @@ class Ranges {
   std::optional<Split> splitAtCommonFactor(const Expr& dividend, const Expr& divisor) const;
   Expr recombine(Expr expr) const;
 
-  ExprRange extents_;
+  Exprs extents_;
 };
 
 }  // namespace bide

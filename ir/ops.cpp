@@ -122,10 +122,19 @@ LogicalResult AtenOp::verify() {
   return verifyArgs(*this, getArgs(), getInputs().size());
 }
 
+SmallVector<Value> CallOp::getViewed() {
+  SmallVector<Value> viewed = llvm::map_to_vector(getSources(), [&](int32_t input) { return getOperand(input); });
+  if (viewed.empty()) viewed = getInputs();
+  llvm::append_range(viewed, getOutputs().take_front(getNumNewOutputs()));
+  return viewed;
+}
+
 LogicalResult CallOp::verify() {
   if (failed(verifyUpdates(*this, getMutated(), getInputs()))) return failure();
-  SmallVector<Value> viewed(getInputs());
-  llvm::append_range(viewed, getOutputs().take_front(getNumNewOutputs()));
+  for (int32_t input : getSources()) {
+    if (input < 0 || std::cmp_greater_equal(input, getNumOperands())) return emitOpError("has no input ") << input;
+  }
+  SmallVector<Value> viewed = getViewed();
   if (getLayouts().size() != viewed.size()) {
     return emitOpError("needs ") << viewed.size() << " layouts, but has " << getLayouts().size();
   }
@@ -139,9 +148,8 @@ LogicalResult PackOp::verify() {
   Exprs sizes = sizesOf(getValue());
   if (failed(verifyExprs(*this, getStrides(), sizes.size(), 0))) return failure();
   Type element = getElementTypeOrSelf(getValue());
-  auto view = ViewType::getChecked([&] { return emitOpError(); }, getContext(), element, ExprRange(sizes), getStrides(),
-                                   Expr(0));
-  if (!view) return failure();
+  if (failed(ViewType::verify([&] { return emitOpError(); }, element, sizes, getStrides(), 0))) return failure();
+  auto view = ViewType::get(getContext(), element, sizes, getStrides(), 0);
   if (!view.covers(product(sizes))) return emitOpError("has strides that leave gaps or overlap");
   return verifyType(*this, getType(), tensorType(product(sizes), element));
 }
@@ -169,7 +177,7 @@ OpFoldResult ReindexOp::fold(FoldAdaptor /*adaptor*/) {
     getSourceMutable().assign(inner.getSource());
     changed = true;
   }
-  if (getSource().getType() == getType() && isIdentity(getIndex(), sizes)) return getSource();
+  if (getIndices().empty() && getSource().getType() == getType() && isIdentity(getIndex(), sizes)) return getSource();
   return changed ? getResult() : OpFoldResult();
 }
 

@@ -85,15 +85,19 @@ def AtenOp : Bide_Op<"aten", [Pure]> {
 def CallOp : Bide_Op<"call", [Pure, InMemory]> {
   let summary = "Runs the eager or library kernel of a recorded op";
   let description = [{
-    `layouts` has a view for each input, then one for each new output. The results are the new outputs, then the
-    new contents of the inputs listed in `mutated`, which the kernel updates in place.
+    `layouts` has a view for each of the kernel's operands, then one for each new output. Operand i is a view of input
+    `sources[i]`, or of input i if there are no `sources`. The results are the new outputs, then the new contents of
+    the inputs listed in `mutated`, which the kernel updates in place.
   }];
   let arguments = (ins StrAttr:$callee, Variadic<FlatTensor>:$inputs, LayoutsAttr:$layouts,
-                   DefaultValuedAttr<DenseI32ArrayAttr, "{}">:$mutated, I64Attr:$node);
+                   DefaultValuedAttr<DenseI32ArrayAttr, "{}">:$mutated, I64Attr:$node,
+                   DefaultValuedAttr<DenseI32ArrayAttr, "{}">:$sources);
   let results = (outs Variadic<FlatTensor>:$outputs);
   let assemblyFormat = "$callee `(` $inputs `)` attr-dict `:` functional-type($inputs, $outputs)";
   let extraClassDeclaration = [{
     unsigned getNumNewOutputs() { return getNumResults() - getMutated().size(); }
+    /// The flat tensor that each layout is a view of.
+    ::llvm::SmallVector<::mlir::Value> getViewed();
   }];
 }
 

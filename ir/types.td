@@ -25,7 +25,8 @@ def ExprParameter : AttrOrTypeParameter<"::bide::Expr", "an integer expression">
   let parser = "::bide::parseExpr($_parser)";
 }
 
-def ExprsParameter : AttrOrTypeParameter<"::bide::ExprRange", "a list of integer expressions"> {
+def ExprsParameter : AttrOrTypeParameter<"::bide::StoredExprs", "a list of integer expressions"> {
+  let cppAccessorType = "::bide::ExprRange";
   let cppStorageType = "::bide::Exprs";
   let printer = "::bide::printExprs($_printer, $_self)";
   let parser = "::bide::parseExprs($_parser)";

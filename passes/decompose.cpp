@@ -56,26 +56,37 @@ decompose::Results applyRule(ImplicitLocOpBuilder& builder, Site& site, const de
 }
 
 /// The eager kernel works on memory, so the call takes the place of the extracts and inserts as well.
+/// Views of one buffer share one input, so that they still alias when the kernel runs.
 void replaceByCall(ImplicitLocOpBuilder& builder, Site& site) {
-  SmallVector<Value> inputs;
+  llvm::MapVector<Value, int32_t> inputs;
+  SmallVector<int32_t> sources;
   SmallVector<Type> layouts;
   for (ExtractOp read : site.reads) {
-    inputs.push_back(read.getSource());
+    sources.push_back(inputs.try_emplace(read.getSource(), static_cast<int32_t>(inputs.size())).first->second);
     layouts.push_back(read.getLayout());
   }
-  for (InsertOp write : ArrayRef(site.writes).drop_back(site.op.getMutated().size()))
+  if (inputs.size() == sources.size()) sources.clear();
+
+  SmallVector<Type> types;
+  for (InsertOp write : ArrayRef(site.writes).drop_back(site.op.getMutated().size())) {
     layouts.push_back(write.getLayout());
+    types.push_back(write.getType());
+  }
+  size_t newOutputs = types.size();
+  SmallVector<size_t> resultOfWrite = llvm::to_vector(llvm::seq(newOutputs));
   SmallVector<int32_t> mutated;
   for (int32_t index : site.op.getMutated()) {
-    ValueRange before = site.op.getInputs().take_front(index);
-    mutated.push_back(
-        static_cast<int32_t>(llvm::count_if(before, [](Value v) { return !v.getType().isIntOrFloat(); })));
+    Value flat = site.op.getInputs()[index].getDefiningOp<ExtractOp>().getSource();
+    auto* known = llvm::find(mutated, inputs[flat]);
+    resultOfWrite.push_back(newOutputs + (known - mutated.begin()));
+    if (known != mutated.end()) continue;
+    mutated.push_back(inputs[flat]);
+    types.push_back(flat.getType());
   }
-  auto types = llvm::map_to_vector(site.writes, [](InsertOp write) -> Type { return write.getType(); });
-  auto call = CallOp::create(builder, types, site.op.getCallee(), inputs, builder.getTypeArrayAttr(layouts), mutated,
-                             site.op.getNode());
-  for (auto [write, result] : llvm::zip(site.writes, call.getOutputs())) {
-    write.replaceAllUsesWith(result);
+  auto call = CallOp::create(builder, types, site.op.getCallee(), llvm::to_vector(inputs.keys()),
+                             builder.getTypeArrayAttr(layouts), mutated, site.op.getNode(), sources);
+  for (auto [write, result] : llvm::zip(site.writes, resultOfWrite)) {
+    write.replaceAllUsesWith(call.getResult(result));
     write.erase();
   }
 }

@@ -15,11 +15,11 @@ namespace {
 /// Computes single elements of tensors inside a kernel, by inlining their recipes down to loads.
 class Inliner {
  public:
-  explicit Inliner(KernelBody& body) : body_(body), builder_(body.builder()), extents_(body.space()) {}
+  explicit Inliner(KernelBody& body) : body_(body), builder_(body.builder()), ranges_(body.space()) {}
 
-  Ranges ranges() const { return {extents_}; }
+  const Ranges& ranges() const { return ranges_; }
   /// The position along an axis of the kernel's space.
-  Expr axis(int dim) const { return extents_[dim] == 1 ? 0 : Expr::dim(dim); }
+  Expr axis(int dim) const { return body_.space()[dim] == 1 ? 0 : Expr::dim(dim); }
 
   /// tensor[index]. Where `mask` is false the index may be out of range, and the result is meaningless.
   Value element(Value tensor, const Exprs& index, Value mask = {}) {
@@ -40,7 +40,7 @@ class Inliner {
       if (known != indirect_.end()) continue;
       indirect_.push_back(value);
       auto check = value.getDefiningOp<CheckIndexOp>();
-      extents_.push_back(check ? check.getSize()[0] : kUnknownExtent);
+      ranges_.add(check ? check.getSize()[0] : kUnknownExtent);
     }
     return index;
   }
@@ -48,7 +48,7 @@ class Inliner {
   /// Renumbers the indirect dimensions that `exprs` use, and returns the values that they stand for.
   SmallVector<Value> bind(Exprs& exprs) const {
     SmallVector<Value> operands;
-    Exprs dims = identityIndex(extents_.size());
+    Exprs dims = identityIndex(ranges_.extents().size());
     for (auto [i, value] : llvm::enumerate(indirect_)) {
       int dim = static_cast<int>(2 + i);
       if (llvm::none_of(exprs, [&](const Expr& expr) { return expr.uses(dim); })) continue;
@@ -93,10 +93,7 @@ class Inliner {
     }
     Operation* op = tensor.getDefiningOp();
     if (auto splat = dyn_cast<SplatOp>(op)) return number(splat.getValue());
-    if (auto reindex = dyn_cast<ReindexOp>(op)) {
-      Exprs dims = extend(index, reindex.getIndices(), mask);
-      return element(reindex.getSource(), ranges().substitute(reindex.getIndex(), dims), mask);
-    }
+    if (auto reindex = dyn_cast<ReindexOp>(op)) return computeReindex(reindex, index, mask);
     if (auto overlay = dyn_cast<OverlayOp>(op)) return computeOverlay(overlay, index, mask);
     if (isa<IndexOp, PhiloxOp>(op)) {
       Exprs exprs = ranges().substitute(indexExprs(op), index);
@@ -114,6 +111,19 @@ class Inliner {
     auto operands =
         llvm::map_to_vector(op->getOperands(), [&](Value operand) { return element(operand, index, mask); });
     return body_.share(cloneElementwise(builder_, op, operands, type));
+  }
+
+  Value computeReindex(ReindexOp reindex, const Exprs& index, Value mask) {
+    Exprs dims = extend(index, reindex.getIndices(), mask);
+    Value result = element(reindex.getSource(), ranges().substitute(reindex.getIndex(), dims), mask);
+    for (Value tensor : reindex.getIndices()) {
+      Value chosen = element(tensor, index, mask);
+      if (!chosen.use_empty()) continue;
+      // An index into equal elements must still be checked. This use keeps the check, and LLVM drops the use.
+      Value always = arith::CmpIOp::create(builder_, arith::CmpIPredicate::eq, chosen, chosen);
+      result = arith::SelectOp::create(builder_, always, result, result);
+    }
+    return result;
   }
 
   Value both(Value a, Value b) {
@@ -141,7 +151,7 @@ class Inliner {
 
   KernelBody& body_;
   ImplicitLocOpBuilder& builder_;
-  Exprs extents_;
+  Ranges ranges_;
   SmallVector<Value> indirect_;
   std::map<Key, Value> elements_;
   DenseMap<Value, Value> numbers_;

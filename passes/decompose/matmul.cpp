@@ -43,8 +43,9 @@ Results paddedMatmul(const Call& call) {
   SmallVector<Value> operands{pad("self", {padded[0], padded[1]}), pad("mat2", {padded[1], padded[2]})};
   Exprs strides = addLayout({padded[0], padded[2]}, false);
   AtenOp op = call.op();
-  auto product = CallOp::create(builder, TypeRange(tensorType(padded[0] * padded[2], call.dtype())), op.getCallee(),
-                                operands, builder.getTypeArrayAttr(layouts), ArrayRef<int32_t>(), op.getNode());
+  auto product =
+      CallOp::create(builder, TypeRange(tensorType(padded[0] * padded[2], call.dtype())), op.getCallee(), operands,
+                     builder.getTypeArrayAttr(layouts), ArrayRef<int32_t>(), op.getNode(), ArrayRef<int32_t>());
   return {Tensor(builder, product.getResult(0), call.dtype()).reindex(call.sizes(), dot(identityIndex(2), strides))};
 }
 
