@@ -46,7 +46,7 @@ def RunOp : Bide_Op<"run", [AttrSizedOperandSegments]> {
                    DictionaryAttr:$args, DefaultValuedAttr<DenseI32ArrayAttr, "{}">:$mutated, I64Attr:$node,
                    UnitAttr:$opaque);
   let assemblyFormat = [{
-    $callee `(` $inputs `)` `into` `(` $outputs `)` $args attr-dict `:` `(` type($inputs) `)` `,` `(` type($outputs) `)`
+    $callee `(` $inputs `)` `into` `(` $outputs `)` $args attr-dict `:` functional-type($inputs, $outputs)
   }];
 }
 
@@ -162,14 +162,15 @@ def ReduceOp : Bide_Op<"reduce", [Pure]> {
   let description = [{ Max and min pass NaN on, and treat integers as signed. On `i1` they are any and all. }];
   let arguments = (ins ReduceKindAttr:$kind, AnyRankedTensor:$source, DenseI64ArrayAttr:$dims);
   let results = (outs AnyRankedTensor:$result);
-  let assemblyFormat = "$kind $source `over` $dims attr-dict `:` type($source) `->` type($result)";
+  let assemblyFormat = "`` $kind $source `over` $dims attr-dict `:` type($source) `->` type($result)";
 }
 
 def PartialReduceOp : Bide_Op<"partial_reduce", [Pure, InMemory]> {
   let summary = "Reduces each run of `chunk` rows of a matrix to one row";
-  let arguments = (ins ReduceKindAttr:$kind, TensorRankOf<[AnyType], [2]>:$source, ConfinedAttr<I64Attr, [IntPositive]>:$chunk);
+  let arguments = (ins ReduceKindAttr:$kind, TensorRankOf<[AnyType], [2]>:$source,
+                   ConfinedAttr<I64Attr, [IntPositive]>:$chunk);
   let results = (outs FlatTensor:$result);
-  let assemblyFormat = "$kind $source `chunk` $chunk attr-dict `:` type($source) `->` type($result)";
+  let assemblyFormat = "`` $kind $source `chunk` $chunk attr-dict `:` type($source) `->` type($result)";
 }
 
 // These three work on whole tensors in a graph, and on single elements in a kernel.
@@ -223,7 +224,8 @@ def LoadOp : Bide_Op<"load", [InKernel, AttrSizedOperandSegments]> {
                    Optional<I1>:$mask);
   let results = (outs Number:$result);
   let assemblyFormat = [{
-    $buffer `` custom<ExprList>($address) (`(` $indices^ `)`)? (`if` $mask^)? attr-dict `:` type($buffer) `->` type($result)
+    $buffer `` custom<ExprList>($address) (`(` $indices^ `)`)? (`if` $mask^)? attr-dict
+    `:` type($buffer) `->` type($result)
   }];
 }
 
@@ -247,14 +249,14 @@ def RowReduceOp : Bide_Op<"row_reduce", [Pure, InKernel, AllTypesMatch<["value",
   let summary = "`value` combined over all columns of this row";
   let arguments = (ins ReduceKindAttr:$kind, Number:$value);
   let results = (outs Number:$result);
-  let assemblyFormat = "$kind $value attr-dict `:` type($value)";
+  let assemblyFormat = "`` $kind $value attr-dict `:` type($value)";
   let hasVerifier = 0;
 }
 
 def ColumnReduceOp : Bide_Op<"column_reduce", [InKernel]> {
   let summary = "Stores `value`, combined over the rows of this chunk, at chunk * columns + d1";
   let arguments = (ins ReduceKindAttr:$kind, Number:$value, Arg<BufferType, "", [MemWrite]>:$buffer);
-  let assemblyFormat = "$kind $value `,` $buffer attr-dict `:` type($value) `,` type($buffer)";
+  let assemblyFormat = "`` $kind $value `,` $buffer attr-dict `:` type($value) `,` type($buffer)";
 }
 
 #endif

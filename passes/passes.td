@@ -19,7 +19,9 @@ def Functionalize : GraphPass<"bide-functionalize"> {
 
 def Decompose : GraphPass<"bide-decompose"> {
   let summary = "Replaces ATen ops by primitives, or by calls of their eager kernels";
-  let description = [{ The rules are in `passes/decompose`. An op with no rule, or whose rule declines, becomes a call. }];
+  let description = [{
+    The rules are in `passes/decompose`. An op with no rule, or whose rule declines, becomes a call.
+  }];
   let options = [
     Option<"cuda", "cuda", "bool", "false", "follow eager's CUDA arithmetic">,
     Option<"residentThreads", "resident-threads", "int64_t", "270336", "threads that the GPU holds at once">,
@@ -64,7 +66,9 @@ def FormKernels : GraphPass<"bide-form-kernels"> {
 
 def Fuse : GraphPass<"bide-fuse"> {
   let summary = "Merges kernels that pass values on or share inputs, most bytes saved first";
-  let description = [{ A value that only its own kernel reads is never stored. With `explain`, each refusal is a remark. }];
+  let description = [{
+    A value that only its own kernel reads is never stored. With `explain`, each refusal is a remark.
+  }];
   let options = [
     Option<"gpu", "gpu", "bool", "false", "respect the limits of a GPU's registers">,
     Option<"explain", "explain", "bool", "false", "say why kernels stay apart">,

@@ -73,6 +73,7 @@ class Shaper {
     Value columns = reindex(matrix, {sizes[1], sizes[0]}, {Expr::dim(1), Expr::dim(0)});
     Type type = tensorType(chunks * sizes[0], getElementTypeOrSelf(matrix));
     Value partial = PartialReduceOp::create(builder_, type, kind_, columns, chunk);
+    if (chunks == 1) return partial;
     finishing_ = processors_ != 0 || !chunks.isConstant();
     return reduce(reindex(partial, {sizes[0], chunks}, Expr::dim(1) * sizes[0] + Expr::dim(0)), false);
   }
