@@ -67,8 +67,7 @@ class GraphTest : public testing::TestWithParam<Target::Kind> {
   std::mt19937 random{1};
 };
 
-#define BIDE_GRAPH_SUITE(name)                                                                    \
-  using name = GraphTest;                                                                         \
+#define BIDE_ON_EACH_TARGET(name)                                                                 \
   INSTANTIATE_TEST_SUITE_P(On, name, testing::Values(Target::Kind::Cpu, Target::Kind::Simulator), \
                            [](const auto& info) { return info.param == Target::Kind::Cpu ? "Cpu" : "Gpu"; })
 

@@ -4,7 +4,8 @@
 namespace bide::test {
 namespace {
 
-BIDE_GRAPH_SUITE(Indexing);
+using Indexing = GraphTest;
+BIDE_ON_EACH_TARGET(Indexing);
 
 TEST_P(Indexing, SelectsRows) {
   for (int columns : {1, 5, 64, 131}) {

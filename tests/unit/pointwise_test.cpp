@@ -3,7 +3,8 @@
 namespace bide::test {
 namespace {
 
-BIDE_GRAPH_SUITE(Pointwise);
+using Pointwise = GraphTest;
+BIDE_ON_EACH_TARGET(Pointwise);
 
 double f32(double value) { return roundTo(DType::Float32, value); }
 double bf16(double value) { return roundTo(DType::BFloat16, value); }

@@ -3,7 +3,8 @@
 namespace bide::test {
 namespace {
 
-BIDE_GRAPH_SUITE(Reductions);
+using Reductions = GraphTest;
+BIDE_ON_EACH_TARGET(Reductions);
 
 using Ints = std::vector<int>;
 using Sizes = std::initializer_list<std::pair<int, int>>;

@@ -4,7 +4,8 @@
 namespace bide::test {
 namespace {
 
-BIDE_GRAPH_SUITE(Views);
+using Views = GraphTest;
+BIDE_ON_EACH_TARGET(Views);
 
 TEST_P(Views, ReadsTransposesAndSlices) {
   for (DType dtype : {DType::Float32, DType::BFloat16}) {

@@ -1,0 +1,103 @@
+// RUN: bide-opt %s --bide-form-kernels --bide-fuse | FileCheck %s --implicit-check-not=bide.kernel
+// RUN: bide-opt %s --bide-form-kernels --bide-fuse="gpu explain" -o /dev/null 2>&1 | FileCheck %s --check-prefix=WHY
+
+!t = tensor<4096xf32>
+!rows = tensor<64xf32>
+!matrix = tensor<64x64xf32>
+!all = !bide.view<f32 [4096] strides [1] offset 0>
+
+// CHECK-LABEL: @value_passed_on_is_not_stored
+// CHECK: bide.kernel {{.*}} -> tensor<4096xf32>
+// CHECK: %[[E:.*]] = math.exp
+// CHECK-NEXT: arith.negf %[[E]]
+func.func @value_passed_on_is_not_stored(%x: !t) -> !t {
+  %e = math.exp %x : !t
+  %stored = bide.pack %e strides [1] : !t -> !t
+  %negated = arith.negf %stored : !t
+  %y = bide.pack %negated strides [1] : !t -> !t
+  return %y : !t
+}
+
+// CHECK-LABEL: @row_and_column_sums_share_a_load
+// CHECK: bide.kernel [64, 64]
+// CHECK: %[[X:.*]] = bide.load
+// CHECK: bide.row_reduce sum %[[X]]
+// CHECK: bide.column_reduce sum %[[X]]
+func.func @row_and_column_sums_share_a_load(%flat: !t) -> (!rows, !rows) {
+  %x = bide.reindex %flat[d0 * 64 + d1] : !t -> !matrix
+  %sum = bide.reduce sum %x over [1] : !matrix -> !rows
+  %y = bide.pack %sum strides [1] : !rows -> !rows
+  %z = bide.partial_reduce sum %x chunk 64 : !matrix -> !rows
+  return %y, %z : !rows, !rows
+}
+
+// CHECK-LABEL: @row_result_is_used_along_its_row
+// CHECK: bide.kernel [64, 64]
+// CHECK: %[[MAX:.*]] = bide.row_reduce max %[[X:.*]] :
+// CHECK: arith.subf %[[X]], %[[MAX]]
+func.func @row_result_is_used_along_its_row(%flat: !t) -> !t {
+  %x = bide.reindex %flat[d0 * 64 + d1] : !t -> !matrix
+  %max = bide.reduce max %x over [1] : !matrix -> !rows
+  %stored = bide.pack %max strides [1] : !rows -> !rows
+  %wide = bide.reindex %stored[d0] : !rows -> !matrix
+  %shifted = arith.subf %x, %wide : !matrix
+  %y = bide.pack %shifted strides [64, 1] : !matrix -> !t
+  return %y : !t
+}
+
+// CHECK-LABEL: @broadcast_gets_rows_without_divisions
+// CHECK: bide.kernel [64, 64]
+// CHECK: bide.load %{{.*}}[d1]
+func.func @broadcast_gets_rows_without_divisions(%x: !rows) -> !t {
+  %wide = bide.reindex %x[d1] : !rows -> !matrix
+  %y = bide.pack %wide strides [64, 1] : !matrix -> !t
+  return %y : !t
+}
+
+// CHECK-LABEL: @reversed_read
+// CHECK-COUNT-2: bide.kernel
+// WHY: remark: not fused: a value is read elsewhere than where it is computed
+func.func @reversed_read(%x: !t) -> !t {
+  %e = math.exp %x : !t
+  %stored = bide.pack %e strides [1] : !t -> !t
+  %reversed = bide.reindex %stored[4095 - d0] : !t -> !t
+  %y = bide.pack %reversed strides [1] : !t -> !t
+  return %y : !t
+}
+
+// CHECK-LABEL: @call_between
+// CHECK: bide.kernel
+// CHECK: bide.call
+// CHECK: bide.kernel
+// WHY: remark: not fused: another step must run between them
+func.func @call_between(%x: !t) -> !t {
+  %e = math.exp %x : !t
+  %stored = bide.pack %e strides [1] : !t -> !t
+  %sorted = bide.call "sort"(%stored) {layouts = [!all, !all], node = 0} : (!t) -> !t
+  %sum = arith.addf %stored, %sorted : !t
+  %y = bide.pack %sum strides [1] : !t -> !t
+  return %y : !t
+}
+
+// CHECK-LABEL: @different_rows
+// CHECK-COUNT-2: bide.kernel
+// WHY: remark: not fused: they reduce over different rows
+func.func @different_rows(%flat: !t) -> (!rows, !rows) {
+  %x = bide.reindex %flat[d0 * 64 + d1] : !t -> !matrix
+  %sum = bide.reduce sum %x over [1] : !matrix -> !rows
+  %y = bide.pack %sum strides [1] : !rows -> !rows
+  %tall = bide.reindex %flat[d0 * 32 + d1] : !t -> tensor<128x32xf32>
+  %z = bide.partial_reduce sum %tall chunk 64 : tensor<128x32xf32> -> !rows
+  return %y, %z : !rows, !rows
+}
+
+// CHECK-LABEL: @column_sums_finish_first
+// CHECK-COUNT-2: bide.kernel
+// WHY: remark: not fused: a column reduction must finish first
+func.func @column_sums_finish_first(%flat: !t) -> !t {
+  %x = bide.reindex %flat[d0 * 64 + d1] : !t -> !matrix
+  %sums = bide.partial_reduce sum %x chunk 64 : !matrix -> !rows
+  %wide = bide.reindex %sums[d0] : !rows -> !matrix
+  %y = bide.pack %wide strides [64, 1] : !matrix -> !t
+  return %y : !t
+}

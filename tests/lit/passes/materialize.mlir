@@ -1,0 +1,65 @@
+// RUN: bide-opt %s --bide-materialize | FileCheck %s
+
+!t = tensor<1024xf32>
+!matrix = tensor<64x1024xf32>
+
+// CHECK-LABEL: @reduction_is_stored
+// CHECK: %[[SUM:.*]] = bide.reduce
+// CHECK: %[[STORED:.*]] = bide.pack %[[SUM]]
+// CHECK: %[[READ:.*]] = bide.reindex %[[STORED]]
+// CHECK: math.sqrt %[[READ]]
+func.func @reduction_is_stored(%flat: !t) -> tensor<4xf32> {
+  %x = bide.reindex %flat[d0 * 256 + d1] : !t -> tensor<4x256xf32>
+  %sum = bide.reduce sum %x over [1] : tensor<4x256xf32> -> tensor<4xf32>
+  %root = math.sqrt %sum : tensor<4xf32>
+  %y = bide.pack %root strides [1] : tensor<4xf32> -> tensor<4xf32>
+  return %y : tensor<4xf32>
+}
+
+// CHECK-LABEL: @costly_broadcast_is_stored
+// CHECK: %[[E:.*]] = math.exp
+// CHECK-NEXT: bide.pack %[[E]]
+func.func @costly_broadcast_is_stored(%x: !t) -> tensor<65536xf32> {
+  %e = math.exp %x : !t
+  %wide = bide.reindex %e[d1] : !t -> !matrix
+  %y = bide.pack %wide strides [1024, 1] : !matrix -> tensor<65536xf32>
+  return %y : tensor<65536xf32>
+}
+
+// CHECK-LABEL: @shared_value_of_many_inputs_is_stored
+// CHECK: %[[SUM:.*]] = math.fma
+// CHECK-NEXT: bide.pack %[[SUM]]
+func.func @shared_value_of_many_inputs_is_stored(%a: !t, %b: !t, %c: !t) -> (!t, !t) {
+  %sum = math.fma %a, %b, %c : !t
+  %negated = arith.negf %sum : !t
+  %size = math.absf %sum : !t
+  %y = bide.pack %negated strides [1] : !t -> !t
+  %z = bide.pack %size strides [1] : !t -> !t
+  return %y, %z : !t, !t
+}
+
+// CHECK-LABEL: @value_is_stored_before_its_input_changes
+// CHECK: %[[OLD:.*]] = arith.negf %arg0
+// CHECK-NEXT: bide.pack %[[OLD]]
+func.func @value_is_stored_before_its_input_changes(%x: !t) -> (!t {bide.home = 0}, !t) {
+  %old = arith.negf %x : !t
+  %size = math.absf %x : !t
+  %updated = bide.pack %size strides [1] : !t -> !t
+  %late = math.sqrt %old : !t
+  %y = bide.pack %late strides [1] : !t -> !t
+  return %updated, %y : !t, !t
+}
+
+// CHECK-LABEL: @cheap_shared_value_is_recomputed
+// CHECK: %[[CHEAP:.*]] = arith.negf %arg0
+// CHECK-NOT: bide.pack %[[CHEAP]]
+// CHECK: math.exp %[[CHEAP]]
+// CHECK: math.sqrt %[[CHEAP]]
+func.func @cheap_shared_value_is_recomputed(%x: !t) -> (!t, !t) {
+  %cheap = arith.negf %x : !t
+  %e = math.exp %cheap : !t
+  %root = math.sqrt %cheap : !t
+  %y = bide.pack %e strides [1] : !t -> !t
+  %z = bide.pack %root strides [1] : !t -> !t
+  return %y, %z : !t, !t
+}

@@ -1,0 +1,47 @@
+// RUN: bide-opt %s --bide-shape-reductions | FileCheck %s
+// RUN: bide-opt %s --bide-shape-reductions=gpu-processors=132 | FileCheck %s
+
+// CHECK-LABEL: @inner_dimensions_become_a_row
+// CHECK: bide.reduce sum %{{.*}} over [1] : tensor<6x128xf32> -> tensor<6xf32>
+func.func @inner_dimensions_become_a_row(%flat: tensor<768xf32>) -> tensor<6xf32> {
+  %x = bide.reindex %flat[d0 * 128 + d1 * 16 + d2] : tensor<768xf32> -> tensor<6x8x16xf32>
+  %y = bide.reduce sum %x over [1, 2] : tensor<6x8x16xf32> -> tensor<6xf32>
+  return %y : tensor<6xf32>
+}
+
+// What counts is the layout in memory: these rows are columns there.
+// CHECK-LABEL: @columns_go_in_chunks
+// CHECK: bide.partial_reduce max %{{.*}} chunk {{[0-9]+}} : tensor<8192x512xf32>
+func.func @columns_go_in_chunks(%flat: tensor<4194304xf32>) -> tensor<512xf32> {
+  %x = bide.reindex %flat[d0 + d1 * 512] : tensor<4194304xf32> -> tensor<512x8192xf32>
+  %y = bide.reduce max %x over [1] : tensor<512x8192xf32> -> tensor<512xf32>
+  return %y : tensor<512xf32>
+}
+
+// CHECK-LABEL: @long_row_is_split
+// CHECK: bide.reduce sum %{{.*}} over [1] : tensor<[[PIECES:[0-9]+]]x{{[0-9]+}}xf32>
+// CHECK: bide.reduce sum %{{.*}} over [1] : tensor<1x[[PIECES]]xf32>
+func.func @long_row_is_split(%x: tensor<4194304xf32>) -> tensor<f32> {
+  %y = bide.reduce sum %x over [0] : tensor<4194304xf32> -> tensor<f32>
+  return %y : tensor<f32>
+}
+
+// CHECK-LABEL: @tiny_is_unrolled
+// CHECK-NOT: bide.reduce
+// CHECK-COUNT-2: arith.muli {{.*}} : tensor<50xi64>
+// CHECK-NOT: bide.reduce
+func.func @tiny_is_unrolled(%flat: tensor<100xi64>) -> tensor<50xi64> {
+  %x = bide.reindex %flat[d0 * 2 + d1] : tensor<100xi64> -> tensor<50x2xi64>
+  %y = bide.reduce product %x over [1] : tensor<50x2xi64> -> tensor<50xi64>
+  return %y : tensor<50xi64>
+}
+
+// CHECK-LABEL: @rows_stay
+// CHECK-NEXT: %[[X:.*]] = bide.reindex %arg0[d0 * 512 + d1]
+// CHECK-NEXT: %[[Y:.*]] = bide.reduce sum %[[X]] over [1]
+// CHECK-NEXT: return %[[Y]]
+func.func @rows_stay(%flat: tensor<4194304xf32>) -> tensor<8192xf32> {
+  %x = bide.reindex %flat[d0 * 512 + d1] : tensor<4194304xf32> -> tensor<8192x512xf32>
+  %y = bide.reduce sum %x over [1] : tensor<8192x512xf32> -> tensor<8192xf32>
+  return %y : tensor<8192xf32>
+}
