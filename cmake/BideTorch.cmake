@@ -22,10 +22,3 @@ target_link_options(bide_torch PRIVATE LINKER:--no-undefined LINKER:--as-needed 
 # Python loads PyTorch's libraries first, so only Bide's own folder is searched.
 set_target_properties(bide_torch PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${BIDE_PACKAGE_DIR}/lib
                       BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "$ORIGIN")
-
-if(BIDE_LIBDEVICE AND EXISTS ${BIDE_TORCH_DIR}/lib/libc10_cuda.so)
-  set(BIDE_WITH_CUDA ON)
-  target_compile_definitions(bide_torch PRIVATE BIDE_WITH_CUDA)
-  target_include_directories(bide_torch SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
-  target_link_libraries(bide_torch PRIVATE ${BIDE_TORCH_DIR}/lib/libc10_cuda.so)
-endif()

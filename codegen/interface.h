@@ -187,6 +187,8 @@ struct Plan {
   std::vector<int> results;
   /// The node of each index check.
   std::vector<int> checks;
+  /// The steps before this one leave the inputs as they were.
+  size_t firstInputWrite = 0;
   int kernelsCompiled = 0;
 };
 

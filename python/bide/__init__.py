@@ -1,0 +1,15 @@
+"""Bide makes existing PyTorch code faster by deferring, fusing and compiling it: `with bide.scope(): ...`."""
+
+import os
+
+import torch  # The extension needs PyTorch's libraries to be loaded.
+
+from bide import _C, _guards
+from bide._report import explain, metrics, reset_metrics
+from bide._scope import eager, scope, sync
+
+__all__ = ["eager", "explain", "metrics", "reset_metrics", "scope", "sync"]
+__version__ = "0.1.0"
+
+_C.connect([os.path.join(os.path.dirname(path), "") for path in (torch.__file__, __file__)])
+_guards.install()

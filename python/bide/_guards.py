@@ -1,0 +1,144 @@
+"""Guards for the parts of PyTorch that reach memory, or the GPU's queue, without calling an op."""
+
+import functools
+import gc
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from bide import _C
+
+_Function = Callable[..., Any]
+
+_STORAGE_METHODS = (
+    "__getitem__ __setitem__ _byteswap _set_from_file _share_cuda_ _share_fd_cpu_ _share_filename_cpu_ _write_file "
+    "copy_ fill_ new resize_"
+)
+
+
+def _replace(owner: Any, names: str, wrap: Callable[[_Function], _Function]) -> None:
+    """Wraps those of the functions that this build of PyTorch has."""
+    for name in names.split():
+        original = getattr(owner, name, None)
+        if original is None:
+            continue
+        wrapper = functools.wraps(original)(wrap(original))
+        try:
+            setattr(owner, name, wrapper)
+        except TypeError:  # A type written in C refuses, but its dictionary can be reached.
+            gc.get_referents(owner.__dict__)[0][name] = wrapper
+            _C.type_modified(owner)
+
+
+def _reads_first(lends: bool = False) -> Callable[[_Function], _Function]:
+    """For a function that reads the memory of its tensor and storage arguments."""
+
+    def wrap(original: _Function) -> _Function:
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            for value in () if torch.compiler.is_compiling() else args:
+                if isinstance(value, torch.Tensor):
+                    with torch._C.DisableTorchFunction():
+                        _C.make_tensor_current(value._cdata, lends)
+                elif isinstance(value, torch.UntypedStorage):
+                    _C.make_storage_current(value._cdata, lends)
+            return original(*args, **kwargs)
+
+        return guarded
+
+    return wrap
+
+
+def _flushes_first(reason: str, wait: bool = False) -> Callable[[_Function], _Function]:
+    def wrap(original: _Function) -> _Function:
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_compiling():
+                _C.sync(wait, reason)
+            return original(*args, **kwargs)
+
+        return guarded
+
+    return wrap
+
+
+def _runs_at_once(guard: Callable[[_Function], _Function]) -> Callable[[_Function], _Function]:
+    """For a function that also reads the results of its own ops."""
+
+    def wrap(original: _Function) -> _Function:
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling():
+                return original(*args, **kwargs)
+            before = _C.exchange_eager(True)
+            try:
+                return original(*args, **kwargs)
+            finally:
+                _C.exchange_eager(before)
+
+        return guard(guarded)
+
+    return wrap
+
+
+def _begins_capture(original: _Function) -> _Function:
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        _C.set_capturing(True)
+        try:
+            return original(*args, **kwargs)
+        except BaseException:
+            _C.set_capturing(False)
+            raise
+
+    return guarded
+
+
+def _ends_capture(original: _Function) -> _Function:
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(*args, **kwargs)
+        finally:
+            _C.set_capturing(False)
+
+    return guarded
+
+
+def _guard_memory() -> None:
+    _replace(torch.Tensor, "tolist", _runs_at_once(_reads_first()))
+    _replace(torch.Tensor, "numpy const_data_ptr", _reads_first())
+    _replace(torch.UntypedStorage, _STORAGE_METHODS, _reads_first())
+    for owner, names in (
+        (torch._C, "_to_dlpack _to_dlpack_versioned"),
+        (torch.utils.dlpack, "to_dlpack"),
+        (torch, "to_dlpack"),
+    ):
+        _replace(owner, names, _reads_first(lends=True))
+    interface = torch.Tensor.__dict__["__cuda_array_interface__"].fget
+    lend = _reads_first(lends=True)(interface)
+    # hasattr() asks CPU tensors too, which have nothing to lend.
+    guarded = property(lambda tensor: lend(tensor) if tensor.is_cuda else interface(tensor), doc=interface.__doc__)
+    setattr(torch.Tensor, "__cuda_array_interface__", guarded)  # noqa: B010
+    saving = _flushes_first("tensors were saved", wait=True)
+    _replace(torch.serialization, "_save _legacy_save", _runs_at_once(saving))
+    _replace(torch._C.ScriptModule, "save save_to_buffer", _runs_at_once(saving))
+    _replace(torch._C.ScriptFunction, "save save_to_buffer", _runs_at_once(saving))
+
+
+def _guard_queues() -> None:
+    ordering = _flushes_first("a stream or an event was used")
+    _replace(torch._C, "_cuda_synchronize _accelerator_synchronizeDevice", _flushes_first("the GPU was awaited", True))
+    _replace(torch.cuda.Stream, "synchronize query", ordering)
+    _replace(torch.cuda.Event, "record", ordering)
+    _replace(torch.Stream, "synchronize query record_event wait_stream", ordering)
+    _replace(torch.Event, "record", ordering)
+    _replace(torch.cuda.CUDAGraph, "replay", _flushes_first("a CUDA graph was replayed"))
+    _replace(torch.cuda.CUDAGraph, "capture_begin", _begins_capture)
+    _replace(torch.cuda.CUDAGraph, "capture_end", _ends_capture)
+
+
+def install() -> None:
+    _guard_memory()
+    _guard_queues()
+    _replace(torch, "set_flush_denormal", _flushes_first("the denormal mode changed"))
+    os.register_at_fork(
+        before=_C.before_fork, after_in_parent=lambda: _C.after_fork(False), after_in_child=lambda: _C.after_fork(True)
+    )

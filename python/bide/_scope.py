@@ -1,0 +1,116 @@
+"""Opening scopes, and stepping out of them."""
+
+import contextlib
+import os
+import threading
+import warnings
+from collections.abc import Iterator
+from types import TracebackType
+
+import torch
+
+from bide import _C, _report
+
+POLICIES = ("auto", "always", "never")
+
+
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
+def _device_type(device: torch.device | str | int | None) -> str:
+    if device is None:
+        return "cuda" if _C.supports_cuda() and torch.cuda.is_available() else "cpu"
+    kind = torch.device(device).type
+    if kind not in ("cpu", "cuda"):
+        raise ValueError(f"bide.scope defers ops on 'cpu' or 'cuda', not on {kind!r}")
+    if kind == "cuda" and not torch.cuda.is_available():
+        raise RuntimeError("bide.scope('cuda') needs a CUDA GPU, and PyTorch finds none")
+    if kind == "cuda" and not _C.supports_cuda():
+        raise RuntimeError("this Bide was built without CUDA: install the CUDA toolkit and build it again")
+    return kind
+
+
+def _policy(value: str, origin: str) -> int:
+    if value not in POLICIES:
+        raise ValueError(f"{origin} must be 'auto', 'always' or 'never', not {value!r}")
+    return POLICIES.index(value)
+
+
+def _fallbacks() -> list[str]:
+    """The ops in BIDE_FALLBACK, which may be written as add, aten::add, aten.add or add.Tensor."""
+    words = [word.strip() for word in os.environ.get("BIDE_FALLBACK", "").split(",")]
+    names = [word.removeprefix("aten::").removeprefix("aten.").removesuffix(".default") for word in words if word]
+    for name in names:
+        packet, _, overload = name.partition(".")
+        if not hasattr(getattr(torch.ops.aten, packet, None), overload or "overloads"):
+            raise ValueError(f"BIDE_FALLBACK names {name!r}, which is not an ATen op")
+    return names
+
+
+class scope(contextlib.ContextDecorator):  # noqa: N801 - reads like torch.no_grad
+    """Defers the ops on a device, in the whole process, and runs them as fused kernels.
+
+    It is a context manager and a decorator, and may nest. Leaving it launches what is pending.
+
+    Args:
+        device: "cuda" or "cpu". The default is CUDA if there is a GPU.
+        compile: "auto" runs a graph op by op until it repeats or is big enough to repay compiling, "always" compiles
+            every graph, and "never" none. The default is BIDE_COMPILE, or else "auto".
+        check: also runs each compiled graph op by op, and warns of the first value that differs.
+    """
+
+    def __init__(
+        self, device: torch.device | str | int | None = None, *, compile: str | None = None, check: bool = False
+    ) -> None:
+        if callable(device):
+            raise TypeError("write @bide.scope(), with the parentheses")
+        self._device = None if device is None else _device_type(device)
+        self._policy = None if compile is None else _policy(compile, "compile")
+        self._check = bool(check)
+        self._entries: dict[int, list[tuple[int, str, int] | None]] = {}
+
+    def __enter__(self) -> None:
+        entry = None
+        if not _is_set("BIDE_DISABLE"):
+            device = self._device or _device_type(None)
+            policy = self._policy
+            if policy is None:
+                policy = _policy(os.environ.get("BIDE_COMPILE") or "auto", "BIDE_COMPILE")
+            dump = os.environ.get("BIDE_DUMP", "")
+            folder = os.fsencode(os.path.abspath(dump) if dump else "")
+            simulate = device == "cpu" and _is_set("BIDE_SIMULATE_GPU")
+            activity = _report.activity()
+            entry = _C.open_scope(device == "cuda", policy, self._check, simulate, _fallbacks(), folder), device, activity
+        self._entries.setdefault(threading.get_ident(), []).append(entry)
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        # A generator may be resumed on another thread than the one that it began on.
+        thread = threading.get_ident() if threading.get_ident() in self._entries else next(iter(self._entries))
+        entry = self._entries[thread].pop()
+        if not self._entries[thread]:
+            del self._entries[thread]
+        if entry is None:
+            return
+        token, device, activity = entry
+        _C.close_scope(token)
+        if kind is None and _report.activity() == activity:
+            warnings.warn(f"bide.scope recorded nothing: no op ran on {device!r} tensors inside it", stacklevel=2)
+
+
+def sync(wait: bool = False) -> None:
+    """Launches what is pending. With `wait`, also waits for it, and raises if an index was out of range."""
+    _C.sync(wait, "bide.sync() was called")
+
+
+@contextlib.contextmanager
+def eager() -> Iterator[None]:
+    """Launches what is pending, then lets this thread's ops run at once."""
+    _C.sync(False, "bide.eager() was entered")
+    before = _C.exchange_eager(True)
+    try:
+        yield
+    finally:
+        _C.exchange_eager(before)

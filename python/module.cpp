@@ -1,0 +1,209 @@
+// The extension module bide._C. It uses only Python's stable ABI, so tensors and storages come as addresses.
+#include <c10/util/FunctionRef.h>
+
+#include <array>
+
+#include "python/interpreter.h"
+#include "runtime/ambient.h"
+#include "runtime/metrics.h"
+#include "tracer/journal.h"
+#include "tracer/scope.h"
+
+namespace bide::python {
+namespace {
+
+class Warnings final : public c10::WarningHandler {
+ public:
+  void process(const c10::Warning& warning) override { messages.push_back(warning.msg()); }
+  std::vector<std::string> messages;
+};
+
+void setError(const std::exception_ptr& exception) {
+  try {
+    std::rethrow_exception(exception);
+  } catch (const c10::IndexError& error) {
+    PyErr_SetString(PyExc_IndexError, error.what_without_backtrace());
+  } catch (const c10::OutOfMemoryError& error) {
+    Object torch(PyImport_ImportModule("torch"));
+    Object type(torch ? PyObject_GetAttrString(torch.get(), "OutOfMemoryError") : nullptr);
+    if (type) PyErr_SetString(type.get(), error.what_without_backtrace());
+  } catch (const c10::Error& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what_without_backtrace());
+  } catch (const std::exception& error) {
+    Object message(PyUnicode_DecodeUTF8(error.what(), static_cast<Py_ssize_t>(std::strlen(error.what())), "replace"));
+    PyErr_SetObject(PyExc_RuntimeError, message.get());
+  }
+}
+
+/// Runs `action` without the GIL, and passes its warnings and errors on to Python.
+bool callTracer(c10::function_ref<void()> action) {
+  Warnings warnings;
+  std::exception_ptr exception;
+  PyThreadState* state = PyEval_SaveThread();
+  try {
+    c10::WarningUtils::WarningHandlerGuard collect(&warnings);
+    action();
+  } catch (const std::exception&) {
+    exception = std::current_exception();
+  }
+  PyEval_RestoreThread(state);
+  for (const std::string& message : warnings.messages) {
+    if (!exception && PyErr_WarnEx(PyExc_UserWarning, message.c_str(), 2) != 0) return false;
+  }
+  if (exception) setError(exception);
+  return !exception;
+}
+
+PyObject* noneIf(bool succeeded) { return succeeded ? Py_BuildValue("") : nullptr; }
+
+std::optional<std::vector<std::string>> toStrings(PyObject* list) {
+  std::vector<std::string> strings;
+  for (Py_ssize_t i = 0; i < PyList_Size(list); ++i) {
+    Object bytes(PyUnicode_EncodeFSDefault(PyList_GetItem(list, i)));
+    if (!bytes) return std::nullopt;
+    strings.emplace_back(PyBytes_AsString(bytes.get()));
+  }
+  return strings;
+}
+
+PyObject* toDict(const std::map<std::string, int64_t>& counts) {
+  PyObject* dict = PyDict_New();
+  for (const auto& [name, count] : counts)
+    PyDict_SetItemString(dict, name.c_str(), Object(PyLong_FromLongLong(count)).get());
+  return dict;
+}
+
+PyObject* connect(PyObject* /*module*/, PyObject* args) {
+  PyObject* list = nullptr;
+  if (PyArg_ParseTuple(args, "O!", &PyList_Type, &list) == 0) return nullptr;
+  std::optional<std::vector<std::string>> folders = toStrings(list);
+  if (folders) connectInterpreter(*folders);
+  return noneIf(folders.has_value());
+}
+
+PyObject* open(PyObject* /*module*/, PyObject* args) {
+  int cuda = 0;
+  int policy = 0;
+  int check = 0;
+  int simulate = 0;
+  PyObject* list = nullptr;
+  const char* dumpFolder = nullptr;
+  if (PyArg_ParseTuple(args, "pippO!y", &cuda, &policy, &check, &simulate, &PyList_Type, &list, &dumpFolder) == 0)
+    return nullptr;
+  std::optional<std::vector<std::string>> fallbacks = toStrings(list);
+  if (!fallbacks) return nullptr;
+  Settings settings{.device = cuda != 0 ? c10::kCUDA : c10::kCPU,
+                    .policy = static_cast<Policy>(policy),
+                    .check = check != 0,
+                    .simulateGpu = simulate != 0,
+                    .fallbacks = {fallbacks->begin(), fallbacks->end()},
+                    .dumpFolder = dumpFolder};
+  int64_t scope = 0;
+  return callTracer([&] { scope = openScope(settings); }) ? PyLong_FromLongLong(scope) : nullptr;
+}
+
+PyObject* close(PyObject* /*module*/, PyObject* args) {
+  Py_ssize_t scope = 0;
+  return noneIf(PyArg_ParseTuple(args, "n", &scope) != 0 && callTracer([&] { closeScope(scope); }));
+}
+
+PyObject* syncPending(PyObject* /*module*/, PyObject* args) {
+  int wait = 0;
+  const char* reason = nullptr;
+  return noneIf(PyArg_ParseTuple(args, "ps", &wait, &reason) != 0 && callTracer([&] { sync(wait != 0, reason); }));
+}
+
+template <void (*Action)(bool)>
+PyObject* withFlag(PyObject* /*module*/, PyObject* args) {
+  int flag = 0;
+  return noneIf(PyArg_ParseTuple(args, "p", &flag) != 0 && callTracer([&] { Action(flag != 0); }));
+}
+
+template <void (*Action)()>
+PyObject* withNothing(PyObject* /*module*/, PyObject* /*args*/) {
+  return noneIf(callTracer(Action));
+}
+
+template <typename Impl>
+PyObject* makeCurrentAt(PyObject* /*module*/, PyObject* args) {
+  Py_ssize_t address = 0;
+  int lends = 0;
+  return noneIf(PyArg_ParseTuple(args, "np", &address, &lends) != 0 &&
+                callTracer([&] { makeCurrent(*std::bit_cast<Impl*>(address), lends != 0); }));
+}
+
+PyObject* exchangeEager(PyObject* /*module*/, PyObject* args) {
+  int eager = 0;
+  if (PyArg_ParseTuple(args, "p", &eager) == 0) return nullptr;
+  return PyBool_FromLong(
+      exchangeThreadMode(eager != 0 ? ThreadMode::AtOnce : ThreadMode::Record) != ThreadMode::Record ? 1 : 0);
+}
+
+PyObject* metrics(PyObject* /*module*/, PyObject* /*args*/) {
+  Metrics all = readMetrics();
+  return Py_BuildValue("NN", toDict(all.totals), toDict(all.fallbacks));
+}
+
+PyObject* journal(PyObject* /*module*/, PyObject* /*args*/) {
+  PyObject* list = PyList_New(0);
+  for (const JournalEntry& entry : readJournal()) {
+    Object row(Py_BuildValue("issnd", static_cast<int>(entry.kind), entry.cause.c_str(), entry.source.str().c_str(),
+                             static_cast<Py_ssize_t>(entry.count), entry.seconds));
+    if (row) PyList_Append(list, row.get());
+  }
+  return list;
+}
+
+void reset() {
+  resetMetrics();
+  clearJournal();
+}
+
+PyObject* inspectGraph(PyObject* /*module*/, PyObject* args) {
+  std::array<const char*, 4> strings{};
+  Py_ssize_t size = 0;
+  if (PyArg_ParseTuple(args, "s#sss", strings.data(), &size, &strings[1], &strings[2], &strings[3]) == 0)
+    return nullptr;
+  std::string text;
+  if (!callTracer([&] { text = inspect(std::string(strings[0], size), strings[1], strings[2], strings[3]); }))
+    return nullptr;
+  return PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace");
+}
+
+PyObject* hasCuda(PyObject* /*module*/, PyObject* /*args*/) { return PyBool_FromLong(supportsCuda() ? 1 : 0); }
+
+PyObject* typeModified(PyObject* /*module*/, PyObject* args) {
+  PyTypeObject* type = nullptr;
+  if (PyArg_ParseTuple(args, "O!", &PyType_Type, &type) == 0) return nullptr;
+  PyType_Modified(type);
+  return noneIf(true);
+}
+
+std::array methods{
+    PyMethodDef{"connect", connect, METH_VARARGS},
+    PyMethodDef{"open_scope", open, METH_VARARGS},
+    PyMethodDef{"close_scope", close, METH_VARARGS},
+    PyMethodDef{"sync", syncPending, METH_VARARGS},
+    PyMethodDef{"set_capturing", withFlag<setCapturing>, METH_VARARGS},
+    PyMethodDef{"before_fork", withNothing<beforeFork>, METH_NOARGS},
+    PyMethodDef{"after_fork", withFlag<afterFork>, METH_VARARGS},
+    PyMethodDef{"make_tensor_current", makeCurrentAt<c10::TensorImpl>, METH_VARARGS},
+    PyMethodDef{"make_storage_current", makeCurrentAt<c10::StorageImpl>, METH_VARARGS},
+    PyMethodDef{"exchange_eager", exchangeEager, METH_VARARGS},
+    PyMethodDef{"metrics", metrics, METH_NOARGS},
+    PyMethodDef{"journal", journal, METH_NOARGS},
+    PyMethodDef{"reset_metrics", withNothing<reset>, METH_NOARGS},
+    PyMethodDef{"inspect", inspectGraph, METH_VARARGS},
+    PyMethodDef{"supports_cuda", hasCuda, METH_NOARGS},
+    PyMethodDef{"type_modified", typeModified, METH_VARARGS},
+    PyMethodDef{},
+};
+
+PyModuleDef definition{PyModuleDef_HEAD_INIT, "bide._C", nullptr, -1, methods.data()};
+
+}  // namespace
+}  // namespace bide::python
+
+PyMODINIT_FUNC PyInit__C() {  // NOLINT(readability-identifier-naming, bugprone-reserved-identifier)
+  return PyModule_Create(&bide::python::definition);
+}

@@ -1,0 +1,73 @@
+// The settings that an eager kernel reads besides its arguments.
+#pragma once
+
+#include <c10/core/ScalarType.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+#include <cstdint>
+
+namespace bide {
+
+/// Grad mode, the default dtype, determinism and, for library ops, the settings of cuBLAS, cuDNN and oneDNN.
+class Ambient {
+ public:
+  static Ambient capture(bool withLibraries);
+
+  uint64_t bits() const { return bits_; }
+  c10::ScalarType defaultDtype() const;
+  bool isDeterministic() const;
+
+ private:
+  friend class AmbientGuard;
+
+  uint64_t bits_ = 0;
+  bool withLibraries_ = false;
+};
+
+/// Puts recorded settings in force. Most are global, so only those that have changed since are touched.
+class AmbientGuard {
+ public:
+  explicit AmbientGuard(const Ambient& wanted);
+  ~AmbientGuard();
+  AmbientGuard(const AmbientGuard&) = delete;
+  AmbientGuard& operator=(const AmbientGuard&) = delete;
+
+ private:
+  uint64_t wanted_;
+  uint64_t before_;
+};
+
+/// What the tracer does with this thread's ops.
+enum class ThreadMode : uint8_t {
+  Record,
+  /// They run at once, after the pending work that they need.
+  AtOnce,
+  /// They are Bide's own, on tensors that are never pending.
+  Bypass,
+};
+
+ThreadMode threadMode();
+ThreadMode exchangeThreadMode(ThreadMode mode);
+
+class ThreadModeGuard {
+ public:
+  explicit ThreadModeGuard(ThreadMode mode) : before_(exchangeThreadMode(mode)) {}
+  ~ThreadModeGuard() { exchangeThreadMode(before_); }
+  ThreadModeGuard(const ThreadModeGuard&) = delete;
+  ThreadModeGuard& operator=(const ThreadModeGuard&) = delete;
+
+ private:
+  ThreadMode before_;
+};
+
+/// Keeps Bide's own ops away from the tracer and from whatever the thread is in: autograd, autocast, vmap, modes.
+class CleanDispatch {
+ public:
+  CleanDispatch();
+
+ private:
+  ThreadModeGuard mode_{ThreadMode::Bypass};
+  c10::impl::ForceDispatchKeyGuard keys_;
+};
+
+}  // namespace bide

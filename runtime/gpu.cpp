@@ -1,0 +1,171 @@
+#include "runtime/gpu.h"
+
+#include <absl/container/flat_hash_map.h>
+#include <dlfcn.h>
+
+#include <array>
+#include <future>
+#include <mutex>
+#include <thread>
+
+namespace bide::gpu {
+namespace {
+
+// The driver is opened at run time, so that one build serves machines with and without it. Handles are pointers.
+using Handle = void*;
+
+/// CUdevice_attribute.
+enum Attribute : uint8_t { kProcessors = 16, kThreadsPerProcessor = 39, kMajor = 75, kMinor = 76 };
+/// CUjit_option.
+enum JitOption : int { kErrorLog = 5, kErrorLogBytes = 6 };  // NOLINT(performance-enum-size): the driver's size.
+
+void* driverSymbol(const char* name) {
+  static void* const kLibrary = dlopen("libcuda.so.1", RTLD_NOW);
+  void* symbol = kLibrary != nullptr ? dlsym(kLibrary, name) : nullptr;
+  TORCH_CHECK(symbol != nullptr, "bide: the CUDA driver is missing, or too old to have ", name);
+  return symbol;
+}
+
+template <typename... Args>
+class DriverCall {
+ public:
+  explicit DriverCall(const char* name)
+      : name_(name), function_(reinterpret_cast<int (*)(Args...)>(driverSymbol(name))) {}
+
+  int attempt(Args... args) const { return function_(args...); }
+
+  void operator()(Args... args) const {
+    int status = attempt(args...);
+    if (status == 0) return;
+    const char* text = "unknown error";
+    DriverCall<int, const char**>("cuGetErrorString").attempt(status, &text);
+    TORCH_CHECK(false, "CUDA error: ", text, " (in ", name_, ")");
+  }
+
+ private:
+  const char* name_;
+  int (*function_)(Args...);
+};
+
+struct Driver {
+  DriverCall<int*, int, int> attribute{"cuDeviceGetAttribute"};
+  DriverCall<size_t*, int> totalMemory{"cuDeviceTotalMem_v2"};
+  DriverCall<Handle*, int> primaryContext{"cuDevicePrimaryCtxRetain"};
+  DriverCall<Handle> setContext{"cuCtxSetCurrent"};
+  DriverCall<Handle> pushContext{"cuCtxPushCurrent_v2"};
+  DriverCall<Handle*> popContext{"cuCtxPopCurrent_v2"};
+  DriverCall<> synchronize{"cuCtxSynchronize"};
+  DriverCall<Handle*, const void*, unsigned, JitOption*, void**> loadModule{"cuModuleLoadDataEx"};
+  DriverCall<Handle> unloadModule{"cuModuleUnload"};
+  DriverCall<Handle*, Handle, const char*> getFunction{"cuModuleGetFunction"};
+  DriverCall<Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Handle, void**, void**>
+      launch{"cuLaunchKernel"};
+  DriverCall<void*, const void*, size_t, Handle> copy{"cuMemcpyDtoDAsync_v2"};
+};
+
+const Driver& driver() {
+  static const Driver kDriver;
+  return kDriver;
+}
+
+Handle contextOf(c10::DeviceIndex device) {
+  static std::array<std::atomic<Handle>, std::numeric_limits<c10::DeviceIndex>::max()> contexts;
+  Handle context = contexts.at(device);
+  if (context == nullptr) {
+    driver().primaryContext(&context, device);
+    contexts.at(device) = context;
+  }
+  return context;
+}
+
+}  // namespace
+
+struct Function {
+  Function(const compiler::Kernel& kernel, c10::DeviceIndex device) : context(contextOf(device)) {
+    driver().setContext(context);
+    std::array<char, 1024> log{};
+    std::array options{kErrorLog, kErrorLogBytes};
+    std::array values{static_cast<void*>(log.data()), std::bit_cast<void*>(log.size() - 1)};
+    int status =
+        driver().loadModule.attempt(&module, kernel.ptx.c_str(), options.size(), options.data(), values.data());
+    TORCH_CHECK(status == 0, "the CUDA driver refused ", kernel.name, " with error ", status, ": ", log.data());
+    driver().getFunction(&handle, module, kernel.name.c_str());
+  }
+
+  ~Function() {
+    // Errors mean that the context is gone, and the module with it.
+    if (driver().pushContext.attempt(context) != 0) return;
+    driver().synchronize.attempt();
+    driver().unloadModule.attempt(module);
+    driver().popContext.attempt(&context);
+  }
+
+  Function(const Function&) = delete;
+  Function& operator=(const Function&) = delete;
+
+  Handle context;
+  Handle module = nullptr;
+  Handle handle = nullptr;
+};
+
+compiler::Target describe(c10::DeviceIndex device) {
+  auto read = [&](Attribute attribute) {
+    int value = 0;
+    driver().attribute(&value, attribute, device);
+    return value;
+  };
+  return {.kind = compiler::Target::Kind::Cuda,
+          .architecture = (read(kMajor) * 10) + read(kMinor),
+          .processors = read(kProcessors),
+          .threadsPerProcessor = read(kThreadsPerProcessor)};
+}
+
+int64_t totalMemory(c10::DeviceIndex device) {
+  size_t bytes = 0;
+  driver().totalMemory(&bytes, device);
+  return static_cast<int64_t>(bytes);
+}
+
+std::vector<std::shared_ptr<Function>> load(std::span<const compiler::Kernel* const> kernels, c10::DeviceIndex device) {
+  using Loaded = absl::flat_hash_map<std::pair<std::string, c10::DeviceIndex>, std::weak_ptr<Function>>;
+  static std::mutex mutex;
+  static auto* const kLoaded = new Loaded;
+  std::scoped_lock lock(mutex);
+
+  absl::flat_hash_map<const compiler::Kernel*, std::shared_ptr<Function>> functions;
+  std::vector<const compiler::Kernel*> missing;
+  for (const compiler::Kernel* kernel : kernels) {
+    auto [entry, isNew] = functions.try_emplace(kernel, (*kLoaded)[{kernel->name, device}].lock());
+    if (isNew && !entry->second) missing.push_back(kernel);
+  }
+  std::atomic<size_t> next = 0;
+  auto work = [&] {
+    for (size_t i = next++; i < missing.size(); i = next++) {
+      functions.at(missing[i]) = std::make_shared<Function>(*missing[i], device);
+    }
+  };
+  std::vector<std::future<void>> workers;
+  while (workers.size() < std::min<size_t>(missing.size(), std::max(1U, std::thread::hardware_concurrency()))) {
+    workers.push_back(std::async(std::launch::async, work));
+  }
+  for (std::future<void>& worker : workers) worker.get();
+  for (const compiler::Kernel* kernel : missing) (*kLoaded)[{kernel->name, device}] = functions.at(kernel);
+  if (!missing.empty()) absl::erase_if(*kLoaded, [](const auto& entry) { return entry.second.expired(); });
+
+  std::vector<std::shared_ptr<Function>> result;
+  for (const compiler::Kernel* kernel : kernels) result.push_back(functions.at(kernel));
+  return result;
+}
+
+Queue::Queue(c10::Stream stream) : stream_(stream.native_handle()) {
+  driver().setContext(contextOf(stream.device_index()));
+}
+
+void Queue::launch(const Function& function, int64_t blocks, int count, int threads, int64_t* words) const {
+  void* parameters = words;
+  driver().launch(function.handle, blocks, count, 1, threads, 1, 1, 0, stream_, &parameters, nullptr);
+}
+
+void Queue::copy(void* to, const void* from, int64_t bytes) const { driver().copy(to, from, bytes, stream_); }
+
+}  // namespace bide::gpu

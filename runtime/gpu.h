@@ -1,0 +1,35 @@
+// Loads and launches generated kernels through the CUDA driver.
+#pragma once
+
+#include <c10/core/Stream.h>
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "codegen/interface.h"
+
+namespace bide::gpu {
+
+compiler::Target describe(c10::DeviceIndex device);
+int64_t totalMemory(c10::DeviceIndex device);
+
+/// A kernel in a device's context.
+struct Function;
+
+/// Loads those that are not loaded yet, in parallel.
+std::vector<std::shared_ptr<Function>> load(std::span<const compiler::Kernel* const> kernels, c10::DeviceIndex device);
+
+/// Work for one stream. Making one makes the device's context this thread's.
+class Queue {
+ public:
+  explicit Queue(c10::Stream stream);
+  /// `words` are the kernel's whole parameter block.
+  void launch(const Function& function, int64_t blocks, int count, int threads, int64_t* words) const;
+  void copy(void* to, const void* from, int64_t bytes) const;
+
+ private:
+  void* stream_;
+};
+
+}  // namespace bide::gpu

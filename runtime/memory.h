@@ -1,0 +1,39 @@
+// Device memory, and tensors over it.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "codegen/interface.h"
+
+namespace bide {
+
+/// The shape of a tensor, apart from where it starts.
+struct Layout {
+  static Layout of(const at::TensorBase& tensor);
+  /// The elements from the first to the last, gaps included.
+  int64_t span() const;
+  int64_t numel() const { return c10::multiply_integers(sizes); }
+  int64_t itemSize() const { return static_cast<int64_t>(c10::elementSize(dtype)); }
+  bool operator==(const Layout&) const = default;
+
+  c10::ScalarType dtype;
+  c10::DimVector sizes;
+  c10::DimVector strides;
+};
+
+std::optional<compiler::DType> toCompilerType(c10::ScalarType dtype);
+c10::ScalarType toTorchType(compiler::DType dtype);
+
+/// PyTorch's allocator. It serves the current device and stream.
+c10::Allocator* allocatorFor(c10::DeviceType type);
+c10::DataPtr allocate(c10::Device device, int64_t bytes);
+
+c10::Storage storageOver(c10::DataPtr data, int64_t bytes, c10::Allocator* allocator = nullptr);
+at::Tensor tensorOver(c10::Storage storage, const Layout& layout, int64_t offset);
+/// A tensor that does not own its memory.
+at::Tensor tensorOver(void* address, int64_t bytes, c10::Device device, const Layout& layout, int64_t offset);
+
+/// Takes the memory of an eager kernel's result, which is copied if the kernel did not lay it out as foreseen.
+c10::DataPtr takeMemory(at::Tensor result, int64_t bytes, const Layout& layout, int64_t offset);
+
+}  // namespace bide

@@ -1,0 +1,49 @@
+#include "runtime/metrics.h"
+
+#include <array>
+#include <mutex>
+
+namespace bide {
+namespace {
+
+/// In the order of Metric.
+constexpr std::array kNames{"recorded_ops",    "reused_nodes",  "flushes",         "compiles", "kernels_compiled",
+                            "kernel_launches", "library_calls", "disk_cache_hits", "host_ops"};
+
+struct Counters {
+  std::array<Counter, kNames.size()> totals{};
+  std::mutex mutex;
+  std::map<std::string, Counter> fallbacks;
+};
+
+Counters& counters() {
+  static auto* const kInstance = new Counters;
+  return *kInstance;
+}
+
+}  // namespace
+
+Counter& counterOf(Metric metric) { return counters().totals[static_cast<size_t>(metric)]; }
+
+Counter& fallbackCounter(const std::string& op) {
+  std::scoped_lock lock(counters().mutex);
+  return counters().fallbacks[op];
+}
+
+Metrics readMetrics() {
+  Metrics metrics;
+  for (size_t i = 0; i < kNames.size(); ++i) metrics.totals[kNames[i]] = counters().totals[i];
+  std::scoped_lock lock(counters().mutex);
+  for (const auto& [op, counter] : counters().fallbacks) {
+    if (counter != 0) metrics.fallbacks[op] = counter;
+  }
+  return metrics;
+}
+
+void resetMetrics() {
+  for (Counter& counter : counters().totals) counter = 0;
+  std::scoped_lock lock(counters().mutex);
+  for (auto& [op, counter] : counters().fallbacks) counter = 0;
+}
+
+}  // namespace bide

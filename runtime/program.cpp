@@ -1,0 +1,70 @@
+#include "runtime/program.h"
+
+namespace bide {
+
+using compiler::Plan;
+using compiler::Trace;
+
+namespace {
+
+std::vector<std::shared_ptr<gpu::Function>> loadKernels(const Plan& plan, c10::DeviceIndex device) {
+  std::vector<const compiler::Kernel*> kernels;
+  for (const Plan::Step& step : plan.steps) {
+    if (const auto* launch = std::get_if<Plan::Launch>(&step.action)) kernels.push_back(launch->kernel.get());
+  }
+  std::vector<std::shared_ptr<gpu::Function>> loaded = gpu::load(kernels, device);
+  std::vector<std::shared_ptr<gpu::Function>> functions;
+  auto next = loaded.begin();
+  for (const Plan::Step& step : plan.steps) {
+    functions.push_back(std::holds_alternative<Plan::Launch>(step.action) ? *next++ : nullptr);
+  }
+  return functions;
+}
+
+std::vector<int> countNodesNeeded(const Trace& trace, const Plan& plan) {
+  auto nodeCount = static_cast<int>(trace.nodes.size());
+  std::vector<int> firstUse(plan.slotBytes.size(), -1);
+  std::vector<int> nodeOfScalar(trace.scalars.size());
+  for (int node = nodeCount - 1; node >= 0; --node) {
+    for (const compiler::View& view : trace.nodes[node].operands) {
+      if (trace.buffers[view.buffer].input) firstUse[view.buffer] = node;
+    }
+    size_t end = node + 1 < nodeCount ? trace.nodes[node + 1].firstScalar : trace.scalars.size();
+    for (size_t scalar = trace.nodes[node].firstScalar; scalar < end; ++scalar) nodeOfScalar[scalar] = node;
+  }
+  std::vector<int> needed;
+  int last = -1;
+  for (const Plan::Step& step : plan.steps) {
+    if (const auto* launch = std::get_if<Plan::Launch>(&step.action)) {
+      for (const Plan::Word& word : launch->words) {
+        if (word.kind == Plan::Word::Kind::Slot) last = std::max(last, firstUse[word.index]);
+        if (word.kind == Plan::Word::Kind::Scalar) last = std::max(last, nodeOfScalar[word.index]);
+        if (word.kind == Plan::Word::Kind::ErrorCode) last = std::max(last, plan.checks[word.index]);
+      }
+    } else if (const auto* call = std::get_if<Plan::Call>(&step.action)) {
+      last = std::max(last, call->node);
+      for (const compiler::View& view : call->operands) last = std::max(last, firstUse[view.buffer]);
+    } else {
+      last = std::max(last, firstUse[std::get<Plan::Copy>(step.action).from]);
+    }
+    needed.push_back(last + 1);
+  }
+  return needed;
+}
+
+}  // namespace
+
+Program::Program(const Trace& trace, std::span<const std::shared_ptr<const EagerOp>> ops,
+                 const compiler::Target& target, c10::Device device)
+    : target(target),
+      device(device),
+      plan(compiler::compile(trace, target)),
+      scalarCount(trace.scalars.size()),
+      nodesNeeded(countNodesNeeded(trace, plan)) {
+  for (size_t i = 0; i < ops.size(); ++i) nodes.push_back({ops[i], trace.nodes[i].firstScalar});
+  if (device.is_cuda()) functions = loadKernels(plan, device.index());
+  count(Metric::Compiles);
+  count(Metric::KernelsCompiled, plan.kernelsCompiled);
+}
+
+}  // namespace bide

@@ -1,0 +1,31 @@
+// A compiled graph, ready to run any number of times.
+#pragma once
+
+#include "codegen/interface.h"
+#include "runtime/eager_op.h"
+#include "runtime/gpu.h"
+
+namespace bide {
+
+struct Program {
+  struct Node {
+    std::shared_ptr<const EagerOp> op;
+    int firstScalar;
+  };
+
+  /// Throws if the graph cannot be compiled. `ops` are those of the trace's nodes.
+  Program(const compiler::Trace& trace, std::span<const std::shared_ptr<const EagerOp>> ops,
+          const compiler::Target& target, c10::Device device);
+
+  compiler::Target target;
+  c10::Device device;
+  compiler::Plan plan;
+  std::vector<Node> nodes;
+  size_t scalarCount;
+  /// For each step, on CUDA: its kernel, if it has one.
+  std::vector<std::shared_ptr<gpu::Function>> functions;
+  /// For each step: how many nodes supply what it and the steps before it need.
+  std::vector<int> nodesNeeded;
+};
+
+}  // namespace bide

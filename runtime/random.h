@@ -1,0 +1,31 @@
+// Places in the Philox streams of CUDA generators.
+#pragma once
+
+#include <ATen/core/Generator.h>
+
+namespace bide {
+
+struct PhiloxState {
+  uint64_t seed;
+  uint64_t offset;
+};
+
+/// Moves the generator on, as a kernel that draws `increment` numbers a thread would, and returns where it stood.
+PhiloxState reserveDraws(at::Generator generator, uint64_t increment);
+
+/// Puts a generator in a saved state for one eager kernel, and then back.
+class PhiloxGuard {
+ public:
+  PhiloxGuard(at::Generator generator, PhiloxState state);
+  ~PhiloxGuard();
+  PhiloxGuard(const PhiloxGuard&) = delete;
+  PhiloxGuard& operator=(const PhiloxGuard&) = delete;
+
+ private:
+  PhiloxState exchange(PhiloxState state);
+
+  at::Generator generator_;
+  PhiloxState before_;
+};
+
+}  // namespace bide

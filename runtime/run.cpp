@@ -1,0 +1,122 @@
+#include "runtime/run.h"
+
+#include <ATen/core/CachingHostAllocator.h>
+#include <torch/csrc/stable/c/shim.h>
+
+#include "runtime/memory.h"
+
+namespace bide {
+
+using compiler::Plan;
+
+namespace {
+
+Layout layoutOf(const compiler::View& view, std::span<const int64_t> symbols) {
+  Layout layout{.dtype = toTorchType(view.dtype)};
+  for (const compiler::Size& size : view.sizes) layout.sizes.push_back(size.evaluate(symbols));
+  for (const compiler::Size& stride : view.strides) layout.strides.push_back(stride.evaluate(symbols));
+  return layout;
+}
+
+void runOnHost(const compiler::Kernel& kernel, const int64_t* words, int64_t tasks) {
+  if (kernel.grain == 0 || tasks <= kernel.grain) return kernel.function(words, 0, tasks);
+  auto part = [&](int64_t first, int64_t end) { kernel.function(words, first, end); };
+  auto callPart = [](int64_t first, int64_t end, void* closure) {
+    (*static_cast<decltype(part)*>(closure))(first, end);
+  };
+  TORCH_CHECK(torch_parallel_for(0, tasks, kernel.grain, callPart, &part) == 0, "bide: PyTorch's thread pool failed");
+}
+
+}  // namespace
+
+ErrorFlags::ErrorFlags(c10::Device device, size_t checks) {
+  if (checks == 0) return;
+  size_t bytes = checks + 1;
+  memory_ = (device.is_cuda() ? at::getHostAllocator(c10::kCUDA) : allocatorFor(c10::kCPU))->allocate(bytes);
+  std::memset(memory_.get(), 0, bytes);
+}
+
+Run::Run(std::shared_ptr<const Program> program)
+    : program_(std::move(program)),
+      addresses_(program_->plan.slotBytes.size()),
+      owned_(addresses_.size()),
+      scalars_(program_->scalarCount),
+      flags_(program_->device, program_->plan.checks.size()) {}
+
+void Run::own(int slot, c10::DataPtr memory) {
+  addresses_[slot] = memory.get();
+  owned_[slot] = std::move(memory);
+}
+
+void Run::donate(int slot, c10::DataPtr memory) { owned_[slot] = std::move(memory); }
+
+void Run::advance(size_t end, c10::Stream stream) {
+  std::optional<gpu::Queue> queue;
+  if (program_->device.is_cuda()) queue.emplace(stream);
+  c10::Allocator* allocator = allocatorFor(program_->device.type());
+  for (; next_ < end; ++next_) {
+    const Plan::Step& step = program_->plan.steps[next_];
+    for (int slot : step.allocate) own(slot, allocator->allocate(bytesOf(slot)));
+    if (const auto* kernel = std::get_if<Plan::Launch>(&step.action)) {
+      launch(*kernel, queue);
+    } else if (const auto* eager = std::get_if<Plan::Call>(&step.action)) {
+      call(*eager);
+    } else if (auto [from, to] = std::get<Plan::Copy>(step.action); queue) {
+      queue->copy(addresses_[to], addresses_[from], bytesOf(to));
+    } else if (bytesOf(to) != 0) {
+      std::memcpy(addresses_[to], addresses_[from], bytesOf(to));
+    }
+    for (int slot : step.release) owned_[slot].clear();
+  }
+}
+
+int64_t Run::valueOf(const Plan::Word& word) const {
+  switch (word.kind) {
+    case Plan::Word::Kind::Slot: return reinterpret_cast<int64_t>(addresses_[word.index]) + word.value;
+    case Plan::Word::Kind::Scalar: return scalars_[word.index];
+    case Plan::Word::Kind::Symbol: return symbols_[word.index];
+    case Plan::Word::Kind::ErrorFlags: return reinterpret_cast<int64_t>(flags_.data());
+    case Plan::Word::Kind::ErrorCode: break;
+  }
+  return word.index + 1;
+}
+
+void Run::launch(const Plan::Launch& launch, const std::optional<gpu::Queue>& queue) {
+  const compiler::Kernel& kernel = *launch.kernel;
+  words_.resize(launch.words.size() / launch.count * kernel.batch);
+  for (size_t i = 0; i < launch.words.size(); ++i) words_[i] = valueOf(launch.words[i]);
+  int64_t tasks = kernel.tasks.evaluate(symbols_);
+  if (tasks == 0) return;
+  count(Metric::KernelLaunches);
+  if (queue) {
+    queue->launch(*program_->functions[next_], tasks, launch.count, kernel.threadsPerBlock, words_.data());
+  } else if (program_->target.isGpu()) {
+    compiler::simulate(kernel, words_.data(), tasks, launch.count);
+  } else {
+    runOnHost(kernel, words_.data(), tasks);
+  }
+}
+
+void Run::call(const Plan::Call& call) {
+  const Program::Node& node = program_->nodes[call.node];
+  Tensors operands;
+  for (const compiler::View& view : call.operands) {
+    operands.push_back(tensorOver(addresses_[view.buffer], bytesOf(view.buffer), program_->device,
+                                  layoutOf(view, symbols_), view.offset.evaluate(symbols_)));
+  }
+  count(*node.op->counter);
+  Tensors results = node.op->call(operands, scalars_.data() + node.firstScalar, program_->device);
+  for (size_t i = 0; i < call.results.size(); ++i) {
+    const compiler::View& view = call.results[i];
+    own(view.buffer, takeMemory(std::move(results[i]), bytesOf(view.buffer), layoutOf(view, symbols_),
+                                view.offset.evaluate(symbols_)));
+  }
+}
+
+c10::DataPtr Run::takeResult(int buffer) {
+  int slot = program_->plan.results[buffer];
+  // No step touches a result that has no elements, or whose contents are undefined.
+  return owned_[slot] ? std::move(owned_[slot]) : allocate(program_->device, bytesOf(slot));
+}
+
+}  // namespace bide

@@ -1,0 +1,60 @@
+// One execution of a program, which can be taken forward a few steps at a time.
+#pragma once
+
+#include "runtime/program.h"
+
+namespace bide {
+
+/// Host memory, which a GPU can write too, with a flag for each index check. Flag 0 says whether any has failed.
+class ErrorFlags {
+ public:
+  ErrorFlags() = default;
+  ErrorFlags(c10::Device device, size_t checks);
+
+  uint8_t* data() const { return static_cast<uint8_t*>(memory_.get()); }
+  bool any() const { return data() != nullptr && data()[0] != 0; }
+  bool failed(size_t check) const { return data()[check + 1] != 0; }
+
+ private:
+  c10::DataPtr memory_;
+};
+
+class Run {
+ public:
+  explicit Run(std::shared_ptr<const Program> program);
+
+  const Program& program() const { return *program_; }
+  void bind(int slot, void* address) { addresses_[slot] = address; }
+  /// Hands over an input that nothing else needs, to be freed after its last use.
+  void donate(int slot, c10::DataPtr memory);
+  std::vector<int64_t>& scalars() { return scalars_; }
+  std::vector<int64_t>& symbols() { return symbols_; }
+
+  /// Takes the steps before `end`. The stream must be the current one.
+  void advance(size_t end, c10::Stream stream);
+  size_t stepsTaken() const { return next_; }
+
+  /// The memory of a buffer that the program made and that is live.
+  c10::DataPtr takeResult(int buffer);
+  /// Gives back a donated input, or null if it has been freed.
+  c10::DataPtr reclaim(int slot) { return std::move(owned_[slot]); }
+  ErrorFlags takeErrorFlags() { return std::move(flags_); }
+
+ private:
+  int64_t bytesOf(int slot) const { return program_->plan.slotBytes[slot].evaluate(symbols_); }
+  void own(int slot, c10::DataPtr memory);
+  int64_t valueOf(const compiler::Plan::Word& word) const;
+  void launch(const compiler::Plan::Launch& launch, const std::optional<gpu::Queue>& queue);
+  void call(const compiler::Plan::Call& call);
+
+  std::shared_ptr<const Program> program_;
+  std::vector<void*> addresses_;
+  std::vector<c10::DataPtr> owned_;
+  std::vector<int64_t> scalars_;
+  std::vector<int64_t> symbols_;
+  std::vector<int64_t> words_;
+  ErrorFlags flags_;
+  size_t next_ = 0;
+};
+
+}  // namespace bide

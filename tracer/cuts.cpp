@@ -1,0 +1,50 @@
+#include "tracer/cuts.h"
+
+#include <torch/csrc/autograd/graph_task.h>
+
+namespace bide {
+namespace {
+
+struct Lengths {
+  /// From here on, the graph ends when its first op comes round again, so that a loop falls into equal graphs.
+  size_t enough;
+  size_t most;
+};
+
+constexpr Lengths kInference{256, 4096};
+/// A forward pass waits for its backward, since whatever autograd has saved would have to be stored at a cut.
+constexpr Lengths kTraining{8192, 16384};
+constexpr int64_t kMostDeadBytesOnCpu = int64_t{192} << 20;
+constexpr int64_t kMostDeadBytesOnGpu = int64_t{2} << 30;
+
+bool inBackward() { return torch::autograd::get_current_graph_task_id() != -1; }
+
+bool buildsAutogradGraph(const Invocation& call) {
+  return c10::GradMode::is_enabled() && std::ranges::any_of(call.operands, &at::Tensor::requires_grad);
+}
+
+}  // namespace
+
+const char* Cuts::reasonBefore(const Graph& graph, const Invocation& call, const Signature& signature) {
+  if (graph.nodes.empty()) return nullptr;
+  if (sawBackward_ && buildsAutogradGraph(call) && !inBackward()) return "a training step ended";
+  Lengths lengths = tracksGradients_ ? kTraining : kInference;
+  if (graph.nodes.size() >= lengths.enough && &signature == &graph.nodes.front().signature())
+    return "a loop came round";
+  if (graph.nodes.size() >= lengths.most) return "the graph reached its greatest length";
+
+  int64_t limit = call.device.is_cpu() ? kMostDeadBytesOnCpu : kMostDeadBytesOnGpu;
+  if (unscannedBytes_ < limit / 4) return nullptr;
+  unscannedBytes_ = 0;
+  int64_t dead = 0;
+  for (const Buffer* buffer : graph.buffers) dead += buffer->input && !buffer->isLive() ? buffer->bytes : 0;
+  return dead > limit ? "the graph held too many inputs that had been dropped" : nullptr;
+}
+
+void Cuts::note(const Invocation& call, int64_t inputBytes) {
+  sawBackward_ = sawBackward_ || inBackward();
+  tracksGradients_ = tracksGradients_ || sawBackward_ || buildsAutogradGraph(call);
+  unscannedBytes_ += inputBytes;
+}
+
+}  // namespace bide

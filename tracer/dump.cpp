@@ -1,0 +1,34 @@
+#include "tracer/dump.h"
+
+#include <cstdio>
+#include <cstdlib>
+
+namespace bide {
+
+std::filesystem::path saveTrace(const compiler::Trace& trace, const std::filesystem::path& folder) {
+  std::string text = compiler::print(trace);
+  std::filesystem::create_directories(folder);
+  static std::filesystem::path lastFolder;
+  static int number = 0;
+  if (std::exchange(lastFolder, folder) != folder) number = 0;
+  while (true) {
+    std::string digits = std::to_string(number++);
+    std::filesystem::path path =
+        folder / ("graph-" + std::string(4 - std::min<size_t>(4, digits.size()), '0') + digits + ".mlir");
+    std::FILE* file = std::fopen(path.c_str(), "wx");
+    if (file == nullptr && errno == EEXIST) continue;
+    bool written = file != nullptr && std::fwrite(text.data(), 1, text.size(), file) == text.size();
+    if (file != nullptr) written &= std::fclose(file) == 0;
+    if (!written) throw std::system_error(errno, std::generic_category(), "cannot write " + path.string());
+    return path;
+  }
+}
+
+std::filesystem::path saveTraceTemporarily(const compiler::Trace& trace) {
+  std::string folder = std::filesystem::temp_directory_path() / "bide-XXXXXX";
+  if (mkdtemp(folder.data()) == nullptr)
+    throw std::system_error(errno, std::generic_category(), "cannot make " + folder);
+  return saveTrace(trace, folder);
+}
+
+}  // namespace bide

@@ -1,0 +1,105 @@
+// Casts, copies and constants are an `empty` and then a write. With the allocation put off, they fuse away.
+#include <ATen/EmptyTensor.h>
+#include <ATen/ops/empty_ops.h>
+#include <ATen/ops/empty_strided_ops.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <unistd.h>
+
+#include "tracer/intercept.h"
+#include "tracer/registration.h"
+#include "tracer/tracer.h"
+
+namespace bide {
+namespace {
+
+class NoMemory final : public c10::Allocator {
+ public:
+  explicit NoMemory(c10::Device device) : device_(device) {}
+  c10::DataPtr allocate(size_t /*bytes*/) override { return {nullptr, device_}; }
+  void copy_data(void* /*to*/, const void* /*from*/, size_t /*bytes*/) const override {}
+
+ private:
+  c10::Device device_;
+};
+
+/// A request that cannot be met fails at the call.
+bool couldFit(int64_t bytes, c10::Device device) {
+  constexpr int64_t kSurelyFits = int64_t{1} << 30;
+  if (bytes <= kSurelyFits) return true;
+  return bytes <
+         (device.is_cuda() ? gpu::totalMemory(device.index()) : sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
+}
+
+using MakeTensor = c10::function_ref<at::TensorBase(c10::Allocator*, c10::DispatchKeySet, c10::ScalarType)>;
+
+/// Undefined if the tensor should get its memory now.
+at::Tensor promised(const c10::TensorOptions& options, MakeTensor make) {
+  c10::Device device = options.device();
+  c10::ScalarType dtype = options.dtype().toScalarType();
+  if (!mayDefer(device.type()) || options.layout() != c10::kStrided || options.pinned_memory() ||
+      !toCompilerType(dtype) || at::globalContext().deterministicAlgorithms()) {
+    return {};
+  }
+  if (device.is_cuda()) {
+    at::globalContext().lazyInitDevice(c10::kCUDA);
+    c10::impl::VirtualGuardImpl devices(c10::kCUDA);
+    if (!device.has_index()) device = devices.getDevice();
+    if (device.index() >= devices.deviceCount()) return {};
+  } else {
+    device = c10::kCPU;
+  }
+  NoMemory none(device);
+  at::Tensor tensor = make(&none, c10::DispatchKeySet(options.computeDispatchKey()), dtype);
+  c10::StorageImpl& storage = *tensor.storage().unsafeGetStorageImpl();
+  storage.set_allocator(allocatorFor(device.type()));
+  auto bytes = static_cast<int64_t>(storage.nbytes());
+  if (bytes == 0 || !couldFit(bytes, device)) return {};
+  TracerLock lock;
+  if (!Tracer::get().defersOn(device.type())) return {};
+  Tracer::get().promise(storage, bytes);
+  return tensor;
+}
+
+c10::TensorOptions optionsOf(std::optional<c10::ScalarType> dtype, std::optional<c10::Layout> layout,
+                             std::optional<c10::Device> device, std::optional<bool> pinned) {
+  return c10::TensorOptions().dtype(dtype).layout(layout).device(device).pinned_memory(pinned);
+}
+
+at::Tensor empty(c10::SymIntArrayRef sizes, std::optional<c10::ScalarType> dtype, std::optional<c10::Layout> layout,
+                 std::optional<c10::Device> device, std::optional<bool> pinned,
+                 std::optional<c10::MemoryFormat> format) {
+  if (std::optional<c10::IntArrayRef> known = c10::asIntArrayRefSlowOpt(sizes)) {
+    at::Tensor tensor = promised(optionsOf(dtype, layout, device, pinned), [&](auto* allocator, auto keys, auto type) {
+      return at::detail::empty_generic(*known, allocator, keys, type, format);
+    });
+    if (tensor.defined()) return tensor;
+  }
+  c10::DispatchKeySet keys(c10::computeDispatchKey(dtype, layout, device));
+  return at::_ops::empty_memory_format::redispatch(keys, sizes, dtype, layout, device, pinned, format);
+}
+
+at::Tensor emptyStrided(c10::SymIntArrayRef sizes, c10::SymIntArrayRef strides, std::optional<c10::ScalarType> dtype,
+                        std::optional<c10::Layout> layout, std::optional<c10::Device> device,
+                        std::optional<bool> pinned) {
+  std::optional<c10::IntArrayRef> knownSizes = c10::asIntArrayRefSlowOpt(sizes);
+  std::optional<c10::IntArrayRef> knownStrides = c10::asIntArrayRefSlowOpt(strides);
+  if (knownSizes && knownStrides) {
+    at::Tensor tensor = promised(optionsOf(dtype, layout, device, pinned), [&](auto* allocator, auto keys, auto type) {
+      return at::detail::empty_strided_generic(*knownSizes, *knownStrides, allocator, keys, type);
+    });
+    if (tensor.defined()) return tensor;
+  }
+  c10::DispatchKeySet keys(c10::computeDispatchKey(dtype, layout, device));
+  return at::_ops::empty_strided::redispatch(keys, sizes, strides, dtype, layout, device, pinned);
+}
+
+}  // namespace
+
+void registerFactories() {
+  static auto* const kLibrary =
+      new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::BackendSelect, __FILE__, __LINE__);
+  kLibrary->impl("empty.memory_format", TORCH_FN(empty));
+  kLibrary->impl("empty_strided", TORCH_FN(emptyStrided));
+}
+
+}  // namespace bide

@@ -1,0 +1,148 @@
+#include "tracer/intercept.h"
+
+#include <ATen/Parallel.h>
+
+#include "tracer/tracer.h"
+
+namespace bide {
+namespace {
+
+using torch::jit::Stack;
+
+/// The tensors among an op's arguments.
+struct Touched {
+  void add(const c10::IValue& value, bool written) {
+    if (value.isList()) {
+      for (const c10::IValue& item : value.toListRef()) add(item, written);
+    }
+    // Objects, dictionaries and tuples may hold tensors too.
+    hidden |= value.isObject() || value.isGenericDict() || value.isTuple() || value.isPyObject() || value.isStorage();
+    if (!value.isTensor() || !value.toTensor().defined()) return;
+    const at::Tensor& tensor = value.toTensor();
+    bool hasMemory = tensor.has_storage() && !tensor.is_nested();
+    hidden |= !hasMemory;
+    if (tensor.is_cuda()) gpu = tensor.device();
+    onHost |= tensor.is_cpu();
+    small &= hasMemory && tensor.dim() == 0;
+    if (hasMemory) storages.emplace_back(tensor.storage().unsafeGetStorageImpl(), written);
+  }
+
+  c10::SmallVector<std::pair<c10::StorageImpl*, bool>, 8> storages;
+  std::optional<c10::Device> gpu;
+  bool onHost = false;
+  bool small = true;
+  /// Some memory that the op may reach is not in `storages`.
+  bool hidden = false;
+};
+
+bool isRelevant(c10::DispatchKeySet keys) {
+  const Tracer& tracer = Tracer::get();
+  return (tracer.defersOn(c10::kCUDA) && keys.has_backend(c10::BackendComponent::CUDABit)) ||
+         (tracer.defersOn(c10::kCPU) && keys.has_backend(c10::BackendComponent::CPUBit));
+}
+
+/// Returns the reason if the op has to run at once after all.
+const char* defer(const OpInfo& op, Stack& stack, RunKernel run) {
+  Tracer& tracer = Tracer::get();
+  std::span<c10::IValue> arguments = std::span(stack).last(op.arguments.size());
+  c10::DeviceType scope = tracer.defersOn(c10::kCPU) ? c10::kCPU : c10::kCUDA;
+  for (bool isRetry = false;; isRetry = true) {
+    Invocation call(op, {arguments.data(), arguments.size()}, scope);
+    if (!call.deferrable) return "cannot wait with these arguments";
+    Signature::Values returns;
+    Tracer::Verdict verdict{};
+    bool probes = false;
+    {
+      TracerLock lock;
+      verdict = tracer.record(call, arguments, returns);
+      // A first run for real costs nothing extra. On a GPU it would let a bad index end the context.
+      probes = tracer.settings().policy != Policy::Auto || isRetry || op.random || (op.indexes && scope == c10::kCUDA);
+    }
+    if (verdict == Tracer::Verdict::AtOnce) return "cannot wait with these operands";
+    if (verdict == Tracer::Verdict::TryAgain) continue;
+    if (verdict == Tracer::Verdict::Recorded) {
+      torch::jit::drop(stack, arguments.size());
+      for (c10::IValue& value : returns) stack.push_back(std::move(value));
+      return nullptr;
+    }
+    auto runForReal = [&](Stack& real) { runAtOnce(op, real, run, "was new for these shapes"); };
+    std::unique_ptr<Signature> signature = probes ? learnByProbing(call, run) : nullptr;
+    bool probed = signature != nullptr;
+    if (!probed) signature = learnByRunning(call, stack, runForReal);
+    // What fails on zeros and not on the real values depends on values.
+    if (probes && !probed) signature->deferrable = false;
+    TracerLock lock;
+    tracer.learn(std::move(signature));
+    if (!probed) return nullptr;
+  }
+}
+
+bool answerFromHost(Stack& stack) {
+  std::optional<c10::Scalar> value;
+  {
+    TracerLock lock;
+    value = Tracer::get().peek(stack.back().toTensor());
+  }
+  if (value) stack.back() = *value;
+  return value.has_value();
+}
+
+}  // namespace
+
+bool mayDefer(c10::DeviceType type) {
+  return threadMode() == ThreadMode::Record && Tracer::get().defersOn(type) && !at::in_parallel_region();
+}
+
+void runAtOnce(const OpInfo& op, Stack& stack, RunKernel run, const char* reason) {
+  Tracer& tracer = Tracer::get();
+  Touched touched;
+  for (size_t i = 0; i < op.arguments.size(); ++i) {
+    touched.add(torch::jit::peek(stack, i, op.arguments.size()), op.arguments[i].written);
+  }
+  bool transfers = op.family == "copy" && touched.gpu && touched.onHost;
+  bool computes = op.counter != nullptr && !transfers;
+  bool isOutermost = threadMode() == ThreadMode::Record;
+  bool watchesErrors = false;
+  {
+    TracerLock lock;
+    if (touched.gpu && tracer.defersOn(c10::kCUDA)) tracer.enterStream(*touched.gpu);
+    Cause cause{computes ? reason : "read a value", &op};
+    if (touched.hidden) tracer.settleAll(cause);
+    for (auto [storage, written] : touched.storages) {
+      Buffer* buffer = Buffer::of(*storage);
+      if (buffer != nullptr && (written || buffer->written || !buffer->input)) tracer.settle(*buffer, cause);
+    }
+    watchesErrors = !tracer.errors().empty();
+    if (watchesErrors) {
+      for (auto [storage, written] : touched.storages) tracer.errors().raiseFor(storage);
+      if (computes) tracer.errors().noteUse();
+    }
+  }
+  std::optional<JournalEvent> event;
+  if (isOutermost && computes) {
+    bool hostWork = !touched.gpu && (op.random || touched.small);
+    count(hostWork ? counterOf(Metric::HostOps) : *op.counter);
+    if (!hostWork && !op.library) event.emplace(EventKind::Fallback, Cause{reason, &op}.str());
+  }
+  {
+    ThreadModeGuard atOnce(ThreadMode::AtOnce);
+    run(stack);
+  }
+  // A read has waited for the GPU, whose checks are known only now.
+  if (!watchesErrors || !touched.gpu) return;
+  TracerLock lock;
+  for (auto [storage, written] : touched.storages) tracer.errors().raiseFor(storage);
+}
+
+void intercept(const OpInfo& op, c10::DispatchKeySet keys, Stack& stack, RunKernel run) {
+  ThreadMode mode = threadMode();
+  if (mode == ThreadMode::Bypass || !isRelevant(keys) || at::in_parallel_region()) return run(stack);
+  const char* reason = "is not an op that can wait";
+  if (mode == ThreadMode::Record) {
+    if (op.readsValue && answerFromHost(stack)) return;
+    if (op.deferrable) reason = defer(op, stack, run);
+  }
+  if (reason != nullptr) runAtOnce(op, stack, run, reason);
+}
+
+}  // namespace bide

@@ -1,0 +1,175 @@
+#include "tracer/invocation.h"
+
+#include <ATen/ops/_local_scalar_dense_native.h>
+
+#include <bit>
+#include <cfloat>
+
+#include "runtime/memory.h"
+
+namespace bide {
+namespace {
+
+enum class Tag : uint8_t { None, Operand, Scalar, Bool, Int, Double, Text, List, Device };
+
+int64_t tagged(Tag tag, int64_t payload = 0) { return static_cast<int64_t>(tag) | (payload << 8); }
+
+bool isConstant(NumberUse use, const c10::Scalar& number) {
+  if (use == NumberUse::Constant || number.isBoolean()) return true;
+  double value = number.toDouble();
+  if (use == NumberUse::ConstantIfOne) return value == 1;
+  constexpr double kLargestRound = 8;
+  return use == NumberUse::ConstantIfRound &&
+         (std::isinf(value) || (std::abs(value) <= kLargestRound && std::fmod(value, 0.5) == 0));
+}
+
+/// The magnitudes at which a number stops fitting some dtype, if it is positive. Integers go one further below zero.
+constexpr std::array kLimits{127.0,      255.0,          32767.0, 65504.0, 2147483647.0, 0x1.fffffffffffffp62,
+                             0x1.fep127, double{FLT_MAX}};
+
+size_t firstLimitOf(c10::ScalarType dtype) {
+  switch (dtype) {
+    case c10::kHalf: return 3;
+    case c10::kInt: return 4;
+    case c10::kLong: return 5;
+    case c10::kBFloat16:
+    case c10::kFloat:
+    case c10::kDouble: return 6;
+    default: return 0;
+  }
+}
+
+}  // namespace
+
+bool isPlain(const at::Tensor& tensor) {
+  constexpr c10::DispatchKeySet kIrrelevant =
+      c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::default_excluded_set;
+  c10::DispatchKeySet keys = tensor.key_set() - kIrrelevant;
+  return keys == c10::DispatchKeySet(c10::DispatchKey::CPU) || keys == c10::DispatchKeySet(c10::DispatchKey::CUDA);
+}
+
+Invocation::Invocation(const OpInfo& op, c10::ArrayRef<c10::IValue> arguments, c10::DeviceType scope)
+    : op(op), arguments(arguments), ambient(Ambient::capture(op.library)), scope_(scope) {
+  // Foreach kernels bump version counters through nested ops, unless the caller has turned that off.
+  bool bumps = !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::ADInplaceOrView);
+  key_ = {0, reinterpret_cast<int64_t>(&op), static_cast<int64_t>(ambient.bits()), 0};
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (!add(arguments[i], static_cast<int>(i), Hole::kWhole)) return;
+  }
+  if (operands.empty() || mayFailByValue()) return;
+  key_[0] = classifyScalars();
+  key_[3] = tagged(Tag::Device, (device.index() * 2) + int{bumps});
+  deferrable = !op.random || device.is_cuda();
+}
+
+bool Invocation::add(const c10::IValue& value, int argument, int item) {
+  if (value.isTensor() && value.toTensor().defined()) return addTensor(value.toTensor(), argument, item);
+  if (value.isNone() || value.isTensor() || value.isGenerator()) {
+    key_.push_back(tagged(Tag::None));
+  } else if (value.isInt() || value.isDouble() || value.isBool()) {
+    addNumber(value.toScalar(), argument, item);
+  } else if (value.isString()) {
+    key_.push_back(tagged(Tag::Text, std::ssize(value.toStringView())));
+    key_.append(value.toStringView().begin(), value.toStringView().end());
+  } else if (value.isList() && item == Hole::kWhole) {
+    c10::ArrayRef<c10::IValue> items = value.toListRef();
+    key_.push_back(tagged(Tag::List, std::ssize(items)));
+    for (size_t i = 0; i < items.size(); ++i) {
+      if (!add(items[i], argument, static_cast<int>(i))) return false;
+    }
+  } else {
+    return false;
+  }
+  return !value.isGenerator() || value.toGenerator().device().type() == scope_;
+}
+
+bool Invocation::addTensor(const at::Tensor& tensor, int argument, int item) {
+  c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  c10::ScalarType dtype = tensor.scalar_type();
+  if (!isPlain(tensor) || !toCompilerType(dtype)) return false;
+  if (impl.is_wrapped_number() || (impl.device_type() != scope_ && impl.is_cpu() && impl.dim() == 0)) {
+    if (op.arguments[argument].written || dtype == c10::kUInt64) return false;
+    c10::Scalar value = at::native::_local_scalar_dense_cpu(tensor);
+    if (impl.is_wrapped_number() && dtype == c10::kBool) {
+      key_.push_back(tagged(Tag::Bool, value.toLong()));
+      return true;
+    }
+    addScalar({impl.is_wrapped_number() ? Hole::Kind::WrappedNumber : Hole::Kind::HostTensor, dtype, argument, item},
+              toWord(value));
+    return true;
+  }
+  if (impl.device_type() != scope_ || (!operands.empty() && impl.device() != device)) return false;
+  device = impl.device();
+  operands.push_back(&tensor);
+  operandHoles.push_back({Hole::Kind::Operand, dtype, argument, item});
+  // How many numbers a random kernel draws can depend on whether it may use vectors.
+  constexpr int64_t kVectorBytes = 16;
+  int64_t misalignment = op.random ? impl.storage_offset() * static_cast<int64_t>(impl.itemsize()) % kVectorBytes : 0;
+  key_.push_back(tagged(Tag::Operand, static_cast<int64_t>(dtype) | (misalignment << 8) |
+                                          (int64_t{impl.is_inference()} << 16) | (impl.dim() << 24)));
+  key_.append(impl.sizes().begin(), impl.sizes().end());
+  key_.append(impl.strides().begin(), impl.strides().end());
+  return true;
+}
+
+void Invocation::addNumber(const c10::Scalar& number, int argument, int item) {
+  if (!isConstant(op.arguments[argument].numbers, number)) {
+    return addScalar({Hole::Kind::Number, number.type(), argument, item}, toWord(number));
+  }
+  key_.push_back(tagged(number.isFloatingPoint() ? Tag::Double : Tag::Int, int64_t{number.isBoolean()}));
+  key_.push_back(toWord(number));
+}
+
+void Invocation::addScalar(const Hole& hole, int64_t word) {
+  key_.push_back(tagged(Tag::Scalar, static_cast<int64_t>(hole.dtype) | (static_cast<int64_t>(hole.kind) << 8)));
+  scalarHoles.push_back(hole);
+  scalars.push_back(word);
+}
+
+bool Invocation::mayFailByValue() const {
+  auto isInteger = [](const Hole& hole) { return !c10::isFloatingType(hole.dtype); };
+  if (op.divides && device.is_cpu() && std::ranges::all_of(operandHoles, isInteger)) {
+    bool byTensor = std::ranges::any_of(operandHoles, [](const Hole& hole) { return hole.argument == 1; });
+    bool rounds = op.family != "div" || (arguments.size() > 2 && arguments[2].isString());
+    if (byTensor && rounds) return true;
+  }
+  // A mask among a list of indices selects as many elements as it has set.
+  return op.indexes && std::ranges::any_of(operandHoles, [](const Hole& hole) {
+           return hole.item != Hole::kWhole && (hole.dtype == c10::kBool || hole.dtype == c10::kByte);
+         });
+}
+
+int64_t Invocation::classifyScalars() const {
+  if (scalars.empty()) return 0;
+  size_t firstLimit = kLimits.size();
+  bool hasIntegers = false;
+  for (const Hole& hole : operandHoles) {
+    // Masks and indices do not receive numbers.
+    if (hole.argument != 0 && (hole.dtype == c10::kBool || op.indexes)) continue;
+    firstLimit = std::min(firstLimit, firstLimitOf(hole.dtype));
+    hasIntegers |= !c10::isFloatingType(hole.dtype);
+  }
+  uint64_t classes = 0;
+  for (size_t i = 0; i < scalars.size(); ++i) {
+    bool isFloat = c10::isFloatingType(scalarHoles[i].dtype);
+    double value = isFloat ? std::bit_cast<double>(scalars[i]) : static_cast<double>(scalars[i]);
+    // Attention's backward gets its random seed like this.
+    if (op.library && scalarHoles[i].kind == Hole::Kind::HostTensor) continue;
+    uint64_t bits = 0;
+    for (size_t limit = firstLimit; limit < kLimits.size(); ++limit) {
+      bits |= uint64_t{std::abs(value) > kLimits[limit]} << limit;
+      if (value < 0) bits |= uint64_t{-value == kLimits[limit] + 1} << 11;
+    }
+    bits |= uint64_t{!std::isfinite(value)} << 8;
+    if (hasIntegers) bits |= (uint64_t{value < 0} << 9) | (uint64_t{op.divides && value == 0} << 10);
+    classes |= std::rotl(bits, 12 * scalarHoles[i].argument);
+  }
+  return static_cast<int64_t>(classes);
+}
+
+at::Generator Invocation::generator() const {
+  if (op.generator && arguments[*op.generator].isGenerator()) return arguments[*op.generator].toGenerator();
+  return at::globalContext().defaultGenerator(device);
+}
+
+}  // namespace bide

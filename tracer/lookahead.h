@@ -1,0 +1,42 @@
+// Starts the program that a steady loop is about to need, while its graph is still being recorded.
+//
+// The program is the one for the whole step, so nothing is lost to a cut. It goes only as far as the recorded nodes
+// bear out, and stops before it overwrites an input. If the step then turns out otherwise, the work is dropped.
+#pragma once
+
+#include "runtime/run.h"
+#include "tracer/program_cache.h"
+
+namespace bide {
+
+/// Gives a run the graph's inputs and numbers, as they arrive.
+class Binding {
+ public:
+  explicit Binding(std::shared_ptr<const Program> program) : run(std::move(program)) {}
+  void catchUp(const Graph& graph);
+
+  Run run;
+
+ private:
+  size_t buffers_ = 0;
+  size_t scalars_ = 0;
+};
+
+class Lookahead {
+ public:
+  /// Called after each node.
+  void follow(const Graph& graph);
+  /// The run that is under way, if it is one of this program for this variant.
+  std::unique_ptr<Binding> claim(const Variant& variant, const Program* program);
+  /// Notes which variant was flushed, and expects the one that came after it before.
+  void expectAfter(const std::shared_ptr<Variant>& flushed);
+  void drop();
+
+ private:
+  std::weak_ptr<Variant> last_;
+  std::shared_ptr<Variant> expected_;
+  std::unique_ptr<Binding> binding_;
+  size_t operandsMatched_ = 0;
+};
+
+}  // namespace bide

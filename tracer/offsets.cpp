@@ -1,0 +1,75 @@
+#include "tracer/offsets.h"
+
+#include <numeric>
+
+namespace bide {
+namespace {
+
+/// Knowing that an offset is a multiple of more than this many elements gains nothing.
+constexpr int64_t kLargestFactor = 16;
+/// After this many, offsets are no longer expected to keep moving together, except within an op.
+constexpr int kHopefulGeneralizations = 2;
+
+}  // namespace
+
+Offsets::Offsets(const Graph& graph) {
+  for (const Graph::Operand& operand : graph.operands) offsets_.push_back({operand.offset, operand.offset});
+}
+
+std::optional<std::vector<int64_t>> Offsets::match(const Graph& graph) const {
+  std::vector<int64_t> symbols(factors_.size(), -1);
+  for (size_t i = 0; i < offsets_.size(); ++i) {
+    int64_t rest = graph.operands[i].offset - offsets_[i].base;
+    if (int symbol = offsets_[i].symbol; symbol >= 0 && rest >= 0) {
+      if (symbols[symbol] < 0) symbols[symbol] = rest / factors_[symbol];
+      rest -= symbols[symbol] * factors_[symbol];
+    }
+    if (rest != 0) return std::nullopt;
+  }
+  return symbols;
+}
+
+void Offsets::generalize(const Graph& graph) {
+  bool hopeful = ++generalizations_ <= kHopefulGeneralizations;
+  absl::flat_hash_map<std::tuple<int, int, int64_t, int, int64_t>, int> symbols;
+  std::vector<int64_t> factors;
+  std::vector<int64_t> lowest;
+  for (const Graph::Node& node : graph.nodes) {
+    for (size_t i = node.firstOperand; i < node.firstOperand + graph.operandsOf(node).size(); ++i) {
+      auto [buffer, now] = graph.operands[i];
+      Offset& offset = offsets_[i];
+      int64_t move = now - std::exchange(offset.sample, now);
+      if (offset.symbol < 0 && move == 0) continue;
+      auto [entry, isNew] =
+          symbols.try_emplace({buffer, offset.symbol, move, hopeful ? 0 : node.firstOperand, hopeful ? 0 : now},
+                              static_cast<int>(factors.size()));
+      if (isNew) {
+        factors.push_back(std::gcd(offset.symbol < 0 ? kLargestFactor : factors_[offset.symbol], move));
+        lowest.push_back(now);
+      }
+      offset.symbol = entry->second;
+      lowest[offset.symbol] = std::min(lowest[offset.symbol], now);
+    }
+  }
+  factors_ = std::move(factors);
+  for (Offset& offset : offsets_) {
+    if (offset.symbol >= 0)
+      offset.base = offset.sample - (lowest[offset.symbol] / factors_[offset.symbol] * factors_[offset.symbol]);
+  }
+}
+
+compiler::Size Offsets::of(size_t operand) const {
+  using Kind = compiler::Size::Token::Kind;
+  const Offset& offset = offsets_[operand];
+  if (offset.symbol < 0) return offset.base;
+  compiler::Size size = compiler::Size::symbol(offset.symbol, factors_[offset.symbol]);
+  size.program.insert(size.program.end(), {{Kind::Constant, offset.base}, {Kind::Add}});
+  return size;
+}
+
+void Offsets::appendTo(std::vector<int64_t>& key) const {
+  for (const Offset& offset : offsets_) key.insert(key.end(), {offset.base, offset.symbol});
+  key.insert(key.end(), factors_.begin(), factors_.end());
+}
+
+}  // namespace bide

@@ -1,0 +1,35 @@
+// Where a graph's operands start in their buffers. An offset is a constant of the program until it is seen to change.
+#pragma once
+
+#include "codegen/interface.h"
+#include "tracer/graph.h"
+
+namespace bide {
+
+class Offsets {
+ public:
+  explicit Offsets(const Graph& graph);
+
+  /// The values of the symbols that give this graph's offsets, if there are any such.
+  std::optional<std::vector<int64_t>> match(const Graph& graph) const;
+  /// Makes this graph match too. Offsets that have moved together share a symbol, so that their distance stays known.
+  void generalize(const Graph& graph);
+
+  compiler::Size of(size_t operand) const;
+  bool hasSymbols() const { return !factors_.empty(); }
+  void appendTo(std::vector<int64_t>& key) const;
+
+ private:
+  /// `base + factor * symbol`.
+  struct Offset {
+    int64_t base;
+    int64_t sample;
+    int symbol = -1;
+  };
+
+  std::vector<Offset> offsets_;
+  std::vector<int64_t> factors_;
+  int generalizations_ = 0;
+};
+
+}  // namespace bide

@@ -1,0 +1,167 @@
+#include "tracer/op_table.h"
+
+#include <fnmatch.h>
+
+#include <sstream>
+
+#include "codegen/interface.h"
+
+namespace bide {
+namespace {
+
+/// Op families, or patterns for them, separated by spaces.
+class Families {
+ public:
+  explicit Families(const char* words) {
+    std::istringstream stream(words);
+    for (std::string word; stream >> word;) {
+      if (word.find('*') == std::string::npos) {
+        names_.insert(word);
+      } else {
+        patterns_.push_back(word);
+      }
+    }
+  }
+
+  bool contains(const std::string& family) const {
+    auto matches = [&](const std::string& pattern) { return fnmatch(pattern.c_str(), family.c_str(), 0) == 0; };
+    return names_.contains(family) || std::ranges::any_of(patterns_, matches);
+  }
+
+ private:
+  absl::flat_hash_set<std::string> names_;
+  std::vector<std::string> patterns_;
+};
+
+struct Table {
+  Families library{
+      "mm addmm bmm baddbmm addbmm mv addmv _addmm_activation _int_mm convolution convolution_backward "
+      "_scaled_dot_product_flash_attention* _scaled_dot_product_efficient_attention* "
+      "_scaled_dot_product_cudnn_attention*"};
+  /// Eager kernels that can wait: the shapes of their results and their errors do not depend on values.
+  Families eagerNodes{
+      "sort topk cumsum cumprod _logcumsumexp searchsorted bucketize linalg_cross trace addr renorm linspace logspace "
+      "upsample_* _upsample_* adaptive_* _adaptive_* avg_pool3d* max_pool3d_with_indices grid_sampler_2d* "
+      "grid_sampler_3d* im2col col2im unfold_backward reflection_pad* replication_pad* channel_shuffle special_* "
+      "lgamma digamma polygamma erfinv i0 igamma igammac hypot gcd lcm nextafter logaddexp2 frexp angle logit_backward "
+      "log_sigmoid_* _cdist_* _pdist_* _weight_norm_interface* _thnn_fused_* _fused_adam _fused_adamw _fused_sgd "
+      "_foreach_lgamma uniform normal bernoulli random exponential"};
+  /// Composites that reach memory only through other ops, and ops that touch no elements.
+  Families transparent{
+      "_unsafe_view unsafe_split* resize resize_as set is_same_size is_set_to _has_same_storage_numel dense_dim "
+      "sparse_dim is_coalesced is_pinned _fused_sdp_choice _assert_scalar _assert_tensor_metadata sym_* lift "
+      "empty_like zeros_like ones_like full_like rand_like randn_like randint_like new_* zeros ones full rand randn "
+      "randint _new_zeros_with_same_feature_meta embedding stack _stack repeat rot90 block_diag constant_pad_nd "
+      "diag_embed select_backward slice_backward diagonal_backward select_scatter diagonal_scatter _reshape_copy "
+      "logsumexp logcumsumexp _safe_softmax softmax log_softmax linear celu deg2rad rad2deg ldexp mvlgamma dist "
+      "_euclidean_dist _trilinear binary_cross_entropy_with_logits soft_margin_loss* rrelu_with_noise_backward "
+      "_unsafe_index _unsafe_index_put _unsafe_masked_index* _is_all_true _is_any_true allclose "
+      "_batch_norm_no_update _native_batch_norm_legit_no_training affine_grid_generator"};
+  /// Of those, the ones whose backend kernels are as harmless as their composite ones.
+  Families transparentKernels{"resize set is_set_to _fused_sdp_choice _stack"};
+  Families hostReaders{
+      "tensor_split ctc_loss _use_cudnn_ctc_loss _pad_packed_sequence _pack_padded_sequence_backward lstm gru rnn_tanh "
+      "rnn_relu _nested_view_from_buffer _nested_view_from_jagged _validate_sparse_* sparse_*_tensor "
+      "_sparse_*_tensor_unsafe _sparse_coo_tensor_with_dims_and_tensors fbgemm_* choose_qparams_optimized "
+      "_rowwise_prune _saturate_weight_to_fp16"};
+  Families computesNothing{"_local_scalar_dense record_stream _pin_memory _assert_async _linalg_check_errors _print"};
+  Families indexing{"index index_select gather take index_fill nll_loss*"};
+  Families scattering{"scatter scatter_add index_put _index_put_impl index_add index_copy embedding_dense_backward"};
+  Families elementwise{"_foreach_* _fused_* copy fill masked_fill"};
+  Families dividing{"div floor_divide fmod remainder _foreach_div"};
+  Families hiddenStatistics{"native_batch_norm cudnn_batch_norm"};
+  /// Their numbers choose an algorithm, or errors depend on them.
+  Families constantNumbers{"arange softshrink leaky_relu_backward elu_backward var std var_mean std_mean"};
+  Families powers{"pow _foreach_pow norm linalg_vector_norm _foreach_norm"};
+  Families changingFloats{"_fused_adam _fused_adamw _fused_sgd native_batch_norm cudnn_batch_norm"};
+};
+
+const Table& table() {
+  static const auto* const kTable = new Table;
+  return *kTable;
+}
+
+bool isAten(const c10::OperatorHandle& op) { return op.operator_name().name.starts_with("aten::"); }
+
+std::string withoutNamespace(const std::string& name) { return name.substr(name.rfind(':') + 1); }
+
+std::string familyOf(const c10::OperatorHandle& op) {
+  std::string name = withoutNamespace(op.operator_name().name);
+  if (name.ends_with('_') && !name.ends_with("__")) name.pop_back();
+  return name;
+}
+
+bool hasDenseKernel(const c10::OperatorHandle& op) {
+  return op.hasKernelForDispatchKey(c10::DispatchKey::CPU) || op.hasKernelForDispatchKey(c10::DispatchKey::CUDA);
+}
+
+bool holds(const c10::TypePtr& type, c10::TypeKind kind) {
+  return type->kind() == kind ||
+         std::ranges::any_of(type->containedTypes(), [&](const auto& inner) { return holds(inner, kind); });
+}
+
+NumberUse numberUse(const OpInfo& op, const c10::Argument& argument) {
+  if (holds(argument.type(), c10::TypeKind::FloatType)) {
+    bool changes = table().changingFloats.contains(op.family) && !argument.name().starts_with("eps");
+    return changes ? NumberUse::RunTime : NumberUse::Constant;
+  }
+  if (!holds(argument.type(), c10::TypeKind::NumberType) || table().constantNumbers.contains(op.family) ||
+      !(op.library || compiler::hasRule(op.name))) {
+    return NumberUse::Constant;
+  }
+  if (table().powers.contains(op.family) && argument.name() != "self") return NumberUse::ConstantIfRound;
+  return argument.name() == "alpha" || argument.name() == "beta" ? NumberUse::ConstantIfOne : NumberUse::RunTime;
+}
+
+bool returnsView(const c10::FunctionSchema& schema) {
+  return std::ranges::any_of(schema.returns(), [](const c10::Argument& result) {
+    return result.alias_info() != nullptr && !result.alias_info()->isWrite();
+  });
+}
+
+}  // namespace
+
+OpInfo::OpInfo(const c10::OperatorHandle& handle)
+    : handle(handle),
+      name(withoutNamespace(c10::toString(handle.operator_name()))),
+      family(familyOf(handle)),
+      foreign(!isAten(handle)) {
+  if (!foreign) {
+    library = table().library.contains(family);
+    deferrable = library || table().eagerNodes.contains(family) || compiler::hasRule(name);
+    elementwise = handle.hasTag(at::Tag::pointwise) || table().elementwise.contains(family);
+    random = handle.hasTag(at::Tag::nondeterministic_seeded);
+    scatters = table().scattering.contains(family);
+    indexes = scatters || table().indexing.contains(family);
+    divides = table().dividing.contains(family);
+    readsValue = family == "_local_scalar_dense";
+  }
+  if (library) {
+    counter = &counterOf(Metric::LibraryCalls);
+  } else if (!table().computesNothing.contains(family)) {
+    counter = &fallbackCounter(handle.operator_name().name);
+  }
+  for (const c10::Argument& argument : handle.schema().arguments()) {
+    bool written = argument.alias_info() != nullptr && argument.alias_info()->isWrite();
+    written |= argument.name().starts_with("running_") && table().hiddenStatistics.contains(family);
+    if (holds(argument.type(), c10::TypeKind::GeneratorType)) generator = arguments.size();
+    arguments.push_back({written || foreign, deferrable ? numberUse(*this, argument) : NumberUse::Constant});
+  }
+}
+
+bool isTransparent(const c10::OperatorHandle& op) {
+  if (!isAten(op)) return false;
+  if (returnsView(op.schema()) || op.hasTag(at::Tag::inplace_view)) return true;
+  std::string family = familyOf(op);
+  if (hasDenseKernel(op)) return table().transparentKernels.contains(family);
+  return op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) || op.hasTag(at::Tag::generated) ||
+         op.hasTag(at::Tag::view_copy) || table().transparent.contains(family);
+}
+
+bool readsHostMemory(const c10::OperatorHandle& op) {
+  if (!isAten(op) || !table().hostReaders.contains(familyOf(op))) return false;
+  static const absl::flat_hash_set<std::string> kHarmlessOverloads{"input", "sections", "indices"};
+  return !kHarmlessOverloads.contains(op.operator_name().overload_name) || familyOf(op) == "sparse_coo_tensor";
+}
+
+}  // namespace bide

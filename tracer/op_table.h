@@ -1,0 +1,51 @@
+// How the tracer treats each op. Schemas cannot be trusted to say that, so an op is deferred only if it is listed.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include "runtime/metrics.h"
+
+namespace bide {
+
+/// Whether a number is part of the program, or an argument of each run.
+enum class NumberUse : uint8_t { Constant, RunTime, ConstantIfOne, ConstantIfRound };
+
+struct OpInfo {
+  struct Argument {
+    bool written;
+    NumberUse numbers;
+  };
+
+  explicit OpInfo(const c10::OperatorHandle& handle);
+
+  c10::OperatorHandle handle;
+  /// Such as "add.Tensor", and "add" for both it and "add_.Scalar".
+  std::string name;
+  std::string family;
+  std::vector<Argument> arguments;
+  std::optional<int> generator;
+  /// Counts its eager kernel's runs. Null for ops that compute nothing.
+  Counter* counter = nullptr;
+
+  bool deferrable = false;
+  /// Not PyTorch's own, so it may write any argument.
+  bool foreign = false;
+  bool library = false;
+  /// Each result depends on the same element of each operand, so a result may be an operand.
+  bool elementwise = false;
+  bool random = false;
+  /// Reads or writes at positions that a tensor gives.
+  bool indexes = false;
+  bool scatters = false;
+  /// Fails on the CPU if an integer divisor is zero.
+  bool divides = false;
+  /// What `item()` comes down to.
+  bool readsValue = false;
+};
+
+/// Whether an op only makes views or calls other ops, so that the tracer can leave it alone.
+bool isTransparent(const c10::OperatorHandle& op);
+/// Whether a composite op, which is not seen below autograd, reads its arguments' host memory itself.
+bool readsHostMemory(const c10::OperatorHandle& op);
+
+}  // namespace bide

@@ -1,0 +1,135 @@
+#include "tracer/registration.h"
+
+#include "tracer/intercept.h"
+#include "tracer/private_access.h"
+#include "tracer/tracer.h"
+
+namespace bide {
+
+BIDE_EXPOSE_MEMBER(definitionOf, c10::OperatorHandle, operatorDef_);
+
+namespace {
+
+using c10::DispatchKey;
+using c10::impl::OperatorEntry;
+using torch::jit::Stack;
+
+constexpr c10::DispatchKeySet kBelow(c10::DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect);
+
+OperatorEntry& entryOf(c10::OperatorHandle op) { return definitionOf(op)->op; }
+
+class TracingKernel final : public c10::OperatorKernel {
+ public:
+  explicit TracingKernel(const c10::OperatorHandle& op) : op_(op) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+    intercept(op_, keys, *stack, [&](Stack& arguments) { op.redispatchBoxed(keys & kBelow, &arguments); });
+  }
+
+ private:
+  OpInfo op_;
+};
+
+/// Stands before the kernel of an op that reads host memory without asking for it.
+class GuardKernel final : public c10::OperatorKernel {
+ public:
+  GuardKernel(const c10::OperatorHandle& op, DispatchKey key) : op_(op) {
+    op_.counter = nullptr;
+    if (key != DispatchKey::BackendSelect || op.hasKernelForDispatchKey(key))
+      guarded_ = op.getComputedKernelForDispatchKey(key);
+  }
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+    auto run = [&](Stack& arguments) {
+      guarded_ ? guarded_->callBoxed(op, keys, &arguments) : op.redispatchBoxed(keys & kBelow, &arguments);
+    };
+    bool inScope = Tracer::get().defersOn(c10::kCPU) || Tracer::get().defersOn(c10::kCUDA);
+    if (!inScope || threadMode() == ThreadMode::Bypass) return run(*stack);
+    runAtOnce(op_, *stack, run, "reads host memory");
+  }
+
+ private:
+  OpInfo op_;
+  std::optional<c10::SafeKernelFunction> guarded_;
+};
+
+/// PyTorch warns, once, when a kernel takes the place of another.
+class Silence final : public c10::WarningHandler {
+  void process(const c10::Warning& /*warning*/) override {}
+};
+
+/// Hears of every op, also of those that are defined later. The dispatcher is locked then, hence the use of its
+/// entries.
+class Registrar final : public c10::OpRegistrationListener {
+ public:
+  void onOperatorRegistered(const c10::OperatorHandle& op) override {
+    if (readsHostMemory(op)) {
+      if (op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd) &&
+          !op.hasKernelForDispatchKey(DispatchKey::BackendSelect)) {
+        add(op, DispatchKey::AutogradCPU, std::make_unique<GuardKernel>(op, DispatchKey::AutogradCPU));
+      }
+      add(op, DispatchKey::BackendSelect, std::make_unique<GuardKernel>(op, DispatchKey::BackendSelect));
+    } else if (!op.hasKernelForDispatchKey(DispatchKey::BackendSelect) && !isTransparent(op)) {
+      auto kernel = add(op, DispatchKey::BackendSelect, std::make_unique<TracingKernel>(op));
+      std::scoped_lock lock(mutex_);
+      kernels_.emplace(&entryOf(op), kernel);
+      apply(entryOf(op));
+    }
+  }
+
+  void onOperatorDeregistered(const c10::OperatorHandle& op) override {
+    std::scoped_lock lock(mutex_);
+    if (auto kernel = kernels_.extract(&entryOf(op))) {
+      entryOf(op).deregisterKernel_(c10::Dispatcher::singleton(), DispatchKey::BackendSelect, kernel.mapped());
+    }
+  }
+
+  void setOn(bool on) {
+    std::scoped_lock lock(mutex_);
+    if (std::exchange(on_, on) == on) return;
+    for (auto& [entry, kernel] : kernels_) apply(*entry);
+  }
+
+ private:
+  using Registered = OperatorEntry::AnnotatedKernelContainerIterator;
+
+  template <typename Kernel>
+  static Registered add(const c10::OperatorHandle& op, DispatchKey key, std::unique_ptr<Kernel> kernel) {
+    return entryOf(op).registerKernel(c10::Dispatcher::singleton(), key,
+                                      c10::KernelFunction::makeFromBoxedFunctor(std::move(kernel)), std::nullopt,
+                                      nullptr, "registered by bide");
+  }
+
+  void apply(OperatorEntry& entry) const {
+    // A library may have put a kernel of its own on top, which has to run in any case.
+    if (!on_ && entry.kernelForDispatchKey(DispatchKey::BackendSelect).isValidUnboxed()) return;
+    const_cast<c10::DispatchKeyExtractor&>(entry.dispatchKeyExtractor())
+        .setOperatorHasFallthroughForKey(DispatchKey::BackendSelect, !on_);
+  }
+
+  std::mutex mutex_;
+  absl::flat_hash_map<OperatorEntry*, Registered> kernels_;
+  bool on_ = true;
+};
+
+Registrar& registerKernels() {
+  Silence silence;
+  c10::WarningUtils::WarningHandlerGuard quiet(&silence);
+  auto registrar = std::make_unique<Registrar>();
+  Registrar& result = *registrar;
+  // The kernels stay for as long as the process.
+  static const auto* const kRegistration =
+      new c10::RegistrationHandleRAII(c10::Dispatcher::singleton().addRegistrationListener(std::move(registrar)));
+  std::ignore = kRegistration;
+  registerFactories();
+  return result;
+}
+
+}  // namespace
+
+void setIntercepting(bool on) {
+  static Registrar& registrar = registerKernels();
+  registrar.setOn(on);
+}
+
+}  // namespace bide

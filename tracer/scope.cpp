@@ -1,0 +1,116 @@
+#include "tracer/scope.h"
+
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <charconv>
+
+#include "runtime/host_pool.h"
+#include "tracer/registration.h"
+#include "tracer/tracer.h"
+
+namespace bide {
+namespace {
+
+struct Scopes {
+  std::map<int64_t, Settings> open;
+  int64_t opened = 0;
+  int captures = 0;
+
+  void apply() {
+    const Settings* settings = open.empty() || captures > 0 ? nullptr : &open.rbegin()->second;
+    Tracer::get().configure(settings);
+    if (opened != 0) setIntercepting(settings != nullptr);
+    useHostPool(settings != nullptr && settings->device == c10::kCPU);
+  }
+};
+
+Scopes& scopes() {
+  static auto* const kInstance = new Scopes;
+  return *kInstance;
+}
+
+constexpr Cause kRawAccess{"raw memory was accessed"};
+
+}  // namespace
+
+int64_t openScope(Settings settings) {
+  TracerLock lock;
+  scopes().open.emplace(++scopes().opened, std::move(settings));
+  scopes().apply();
+  return scopes().opened;
+}
+
+void closeScope(int64_t scope) {
+  TracerLock lock;
+  if (scopes().open.erase(scope) == 0) return;
+  scopes().apply();
+  // Outside a scope, nothing would notice a spoiled tensor being read.
+  if (scopes().captures == 0) Tracer::get().errors().raiseAll();
+}
+
+void sync(bool wait, const char* reason) {
+  std::optional<c10::Stream> stream;
+  {
+    TracerLock lock;
+    if (scopes().captures > 0) return;
+    Tracer::get().settleAll({reason});
+    Tracer::get().errors().raiseFailures();
+    stream = Tracer::get().stream();
+  }
+  if (!wait) return;
+  if (stream->device_type() != c10::kCPU) stream->synchronize();
+  TracerLock lock;
+  Tracer::get().errors().raiseAll();
+}
+
+void setCapturing(bool capturing) {
+  TracerLock lock;
+  scopes().captures += capturing ? 1 : -1;
+  scopes().apply();
+}
+
+void makeCurrent(c10::TensorImpl& tensor, bool lends) {
+  if (tensor.has_storage()) return makeCurrent(*tensor.unsafe_storage().unsafeGetStorageImpl(), lends);
+  TracerLock lock;
+  Tracer::get().settleAll(kRawAccess);
+}
+
+void makeCurrent(c10::StorageImpl& storage, bool lends) {
+  TracerLock lock;
+  if (Buffer* buffer = Buffer::of(storage)) Tracer::get().settle(*buffer, kRawAccess);
+  Tracer::get().errors().raiseFor(&storage);
+  if (lends) markAsLent(storage);
+}
+
+void beforeFork() {
+  TracerLock::lock();
+  Tracer::get().settleAll({"the process forked"});
+}
+
+void afterFork(bool inChild) {
+  if (inChild) {
+    scopes().open.clear();
+    scopes().apply();
+  }
+  TracerLock::unlock();
+}
+
+bool supportsCuda() { return compiler::supportsCuda(); }
+
+std::string inspect(const std::string& text, const std::string& name, const std::string& stage,
+                    const std::string& target) {
+  constexpr std::array<std::string_view, 6> kStages{"trace", "functional", "fused", "kernel", "llvm", "ptx"};
+  const auto* found = std::ranges::find(kStages, stage);
+  TORCH_CHECK(found != kStages.end(), "unknown stage '", stage, "'");
+  compiler::Target machine;
+  if (target != "cpu") {
+    const char* end = target.data() + target.size();
+    TORCH_CHECK(target.starts_with("sm_") && target.size() > 3 &&
+                    std::from_chars(target.data() + 3, end, machine.architecture).ptr == end,
+                "unknown target '", target, "'");
+    machine.kind = compiler::Target::Kind::Cuda;
+  }
+  return compiler::inspect(text, name, static_cast<compiler::Stage>(found - kStages.begin()), machine);
+}
+
+}  // namespace bide

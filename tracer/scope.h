@@ -1,0 +1,33 @@
+// The tracer as a language binding sees it. These take the lock themselves.
+#pragma once
+
+#include <c10/core/TensorImpl.h>
+
+#include "tracer/settings.h"
+
+namespace bide {
+
+/// The scope that was opened last, on any thread, decides. Returns what `closeScope` takes.
+int64_t openScope(Settings settings);
+/// Launches what is pending, and raises the errors that it has left.
+void closeScope(int64_t scope);
+
+/// Launches what is pending. `wait` also waits for it, and raises what its index checks have found.
+void sync(bool wait, const char* reason);
+/// While a CUDA graph is being captured, all ops run at once.
+void setCapturing(bool capturing);
+
+/// For code that is about to reach the memory by a way that has no hook. `lends` if it keeps the pointer.
+void makeCurrent(c10::TensorImpl& tensor, bool lends);
+void makeCurrent(c10::StorageImpl& storage, bool lends);
+
+/// Flushes, and keeps the lock until `afterFork`.
+void beforeFork();
+/// The child starts outside any scope.
+void afterFork(bool inChild);
+
+bool supportsCuda();
+std::string inspect(const std::string& text, const std::string& name, const std::string& stage,
+                    const std::string& target);
+
+}  // namespace bide

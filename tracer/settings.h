@@ -1,0 +1,25 @@
+// What an open scope asks for.
+#pragma once
+
+#include <c10/core/DeviceType.h>
+
+#include <set>
+#include <string>
+
+namespace bide {
+
+enum class Policy : uint8_t { Auto, Always, Never };
+
+struct Settings {
+  c10::DeviceType device = c10::DeviceType::CPU;
+  Policy policy = Policy::Auto;
+  bool check = false;
+  /// Runs a GPU's kernels on CPU tensors, by simulation.
+  bool simulateGpu = false;
+  /// The ops that keep their eager kernels, such as "add" or "add.Tensor".
+  std::set<std::string> fallbacks;
+  /// Where to save each traced graph, if anywhere.
+  std::string dumpFolder;
+};
+
+}  // namespace bide

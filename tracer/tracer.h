@@ -1,0 +1,66 @@
+// Keeps the pending graph: adds ops to it, and flushes it when something needs their results.
+#pragma once
+
+#include "tracer/cuts.h"
+#include "tracer/executor.h"
+#include "tracer/journal.h"
+
+namespace bide {
+
+/// There is one for the process. All but `get` and `defersOn` need the TracerLock.
+class Tracer {
+ public:
+  enum class Verdict : uint8_t { Recorded, AtOnce, Unknown, TryAgain };
+
+  static Tracer& get();
+
+  bool defersOn(c10::DeviceType type) const { return deferredType_.load(std::memory_order_relaxed) == type; }
+  /// Flushes, then takes new settings or, given none, stops deferring.
+  void configure(const Settings* settings);
+  const Settings& settings() const { return settings_; }
+
+  /// If the op is recorded, `returns` gets what it returns.
+  Verdict record(const Invocation& call, std::span<c10::IValue> arguments, Signature::Values& returns);
+  void learn(std::unique_ptr<Signature> signature);
+  /// Puts off the allocation of a storage's memory, which fusion may make needless.
+  Buffer& promise(c10::StorageImpl& storage, int64_t bytes);
+  std::optional<c10::Scalar> peek(const at::Tensor& tensor) const;
+
+  /// Makes the buffer's storage an ordinary one, with its contents.
+  void settle(Buffer& buffer, Cause cause);
+  void settleAll(Cause cause);
+  /// Orders what comes next on the device's current stream after all that was recorded on another.
+  void enterStream(c10::Device device);
+  c10::Stream stream() const { return graph_.stream; }
+  LateErrors& errors() { return errors_; }
+
+ private:
+  struct Wiring {
+    c10::SmallVector<int64_t, 8> words;
+    int64_t inputBytes = 0;
+  };
+
+  void flush(Cause cause);
+  void settleBlank(Buffer& buffer);
+  void addBuffer(Buffer& buffer, c10::ScalarType dtype);
+  bool resizeOutputs(const Invocation& call, const Signature& signature);
+  Verdict wire(const Invocation& call, const Signature& signature, Wiring& wiring);
+  TrieNode* findPlace(const Signature& signature, const Wiring& wiring, std::span<const Graph::Operand> operands);
+  void unwire(size_t buffers, size_t operands);
+  TrieNode& cursor() { return graph_.nodes.empty() ? *trie_->root() : *graph_.nodes.back().place; }
+  void forgetPaths();
+
+  std::atomic<c10::DeviceType> deferredType_ = c10::kMeta;
+  Settings settings_;
+  std::unique_ptr<Trie> trie_ = std::make_unique<Trie>();
+  Graph graph_;
+  /// Promised buffers that no op has used yet.
+  std::vector<Buffer*> blanks_;
+  Cuts cuts_;
+  std::unique_ptr<Executor> executor_ = std::make_unique<Executor>();
+  LateErrors errors_;
+  /// Whether a graph has been launched on the graph's stream since that became the stream.
+  bool launchedOnStream_ = false;
+};
+
+}  // namespace bide
