@@ -7,11 +7,14 @@ if(BIDE_LIBDEVICE AND BIDE_PTXAS)
   set(ptxas ${BIDE_PTXAS})
 endif()
 
-add_executable(bide_compiler_tests unit/graph_test.cpp unit/indexing_test.cpp unit/interpreter.cpp
-               unit/pointwise_test.cpp unit/random_graph_test.cpp unit/reduction_test.cpp unit/views_test.cpp)
+add_executable(bide_compiler_tests
+  unit/expr_test.cpp unit/graph_test.cpp unit/indexing_test.cpp unit/interpreter.cpp unit/pointwise_test.cpp
+  unit/random_graph_test.cpp unit/reduction_test.cpp unit/views_test.cpp)
 target_compile_definitions(bide_compiler_tests PRIVATE BIDE_PTXAS="${ptxas}")
 # The tests' time goes into the kernels that they generate, so optimizing them would only slow the build.
 target_compile_options(bide_compiler_tests PRIVATE -O0)
-target_link_libraries(bide_compiler_tests PRIVATE bide_compiler GTest::gtest_main)
+target_link_libraries(bide_compiler_tests PRIVATE bide_compiler_objects GTest::gtest_main)
 
+# irdump is installed beside the interpreter.
+cmake_path(GET Python_EXECUTABLE PARENT_PATH python_scripts)
 configure_file(lit/lit.cfg.py.in lit/lit.cfg.py @ONLY)

@@ -92,6 +92,22 @@ TEST_P(Pointwise, ScalarsComeAtRunTime) {
   EXPECT_EQ(plan.kernelsCompiled, 0);
 }
 
+TEST_P(Pointwise, DropoutDrawsFromPhilox) {
+  // Philox4x32-10's published words for a key and a counter of zero.
+  const Values words{0x6627e8d5, 0xe169c58d, 0xbc57ac4c, 0x9b00dbd8};
+  for (double keep : {0.39, 0.40, 0.61, 0.74, 0.89}) {
+    reset();
+    View x = input({4096}), y = fresh({4096}), mask = fresh({4096}, DType::Bool);
+    Values a = read(x);
+    record("native_dropout", {{"input", x}, {"p", 1 - keep}, {"philox_seed", 0}, {"philox_offset", 0}}, {y, mask});
+    run({y, mask});
+    Values kept = read(mask);
+    expect(slice(mask, 0, 0, 4), [&](int64_t i) { return words[i] * 0x1p-32 < keep; });
+    expect(y, [&](int64_t i) { return a[i] * kept[i] / keep; }, 1e-6);
+    EXPECT_NEAR(static_cast<double>(std::ranges::count(kept, 1)) / 4096, keep, 0.03);
+  }
+}
+
 TEST_P(Pointwise, SymbolicSizes) {
   for (auto [rows, columns] : {std::pair(1, 1), {3, 50}, {2, 4500}}) {
     reset();
