@@ -1,7 +1,9 @@
 #include "tracer/check.h"
 
+#include <ATen/core/Formatting.h>
+
 #include "tracer/interpret.h"
-#include "tracer/lookahead.h"
+#include "runtime/run.h"
 #include "tracer/to_trace.h"
 
 namespace bide {
@@ -49,7 +51,10 @@ std::optional<std::string> firstDifference(const Graph& graph, const Variant& va
   Interpretation reference = interpret(graph, live, device, want, /*counted=*/false);
   Memory got = copyInputs(graph);
   Run run(std::move(program));
-  for (size_t i = 0; i < got.size(); ++i) run.bind(static_cast<int>(i), got[i].get());
+  for (int i = 0; i < std::ssize(got); ++i) {
+    run.bind(i, got[i].get());
+    if (!live[i]) run.donate(i, std::move(got[i]));
+  }
   run.scalars() = graph.scalars;
   run.symbols() = variant.offsets.match(graph).value();
   run.advance(run.program().plan.steps.size(), graph.stream);

@@ -47,7 +47,7 @@ const char* defer(const OpInfo& op, Stack& stack, RunKernel run) {
   std::span<c10::IValue> arguments = std::span(stack).last(op.arguments.size());
   c10::DeviceType scope = tracer.defersOn(c10::kCPU) ? c10::kCPU : c10::kCUDA;
   for (bool isRetry = false;; isRetry = true) {
-    Invocation call(op, {arguments.data(), arguments.size()}, scope);
+    Invocation call(op, torch::jit::last(stack, arguments.size()), scope);
     if (!call.deferrable) return "cannot wait with these arguments";
     Signature::Values returns;
     Tracer::Verdict verdict{};
