@@ -1,5 +1,6 @@
 """The public functions and the environment variables."""
 
+import re
 import threading
 import warnings
 
@@ -211,6 +212,20 @@ def test_metrics_are_a_snapshot_that_reset_clears(native):
     bide.reset_metrics()
     assert (before["recorded_ops"], before["library_calls"], len(before["fallback_ops"])) == (3, 1, 1)
     assert bide.metrics().items() >= (dict.fromkeys(COUNTERS, 0) | {"fallback_ops": {}}).items()
+
+
+def test_explain_gives_causes_and_source_lines(native):
+    def program(x):
+        return (x.abs() + 1).lgamma().sum().item()
+
+    x = native.sample(8)
+    with native.scope():
+        program(x)
+    flushes, _, fallbacks = re.split("Compiles:|Fallbacks:", bide.explain())
+    line = f"test_api.py:{program.__code__.co_firstlineno + 1}"
+    assert line in flushes
+    assert "lgamma" in fallbacks
+    assert line in fallbacks
 
 
 def test_bide_compile_is_a_default_that_the_argument_overrides(monkeypatch):

@@ -1,5 +1,4 @@
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -12,7 +11,7 @@ import bide
 from bide import irdump as tool
 
 IRDUMP = Path(sys.executable).with_name("irdump")
-needs_toolkit = pytest.mark.skipif(not shutil.which("ptxas"), reason="needs the CUDA toolkit")
+needs_toolkit = pytest.mark.skipif(not bide._C.supports_cuda(), reason="built without the CUDA toolkit")
 
 
 @pytest.fixture
@@ -153,6 +152,5 @@ def test_the_command_ends_quietly_when_its_reader_has_gone(graph):
     reader, writer = os.pipe()
     os.close(reader)
     with open(writer, "w") as pipe:
-        command = [IRDUMP] if IRDUMP.exists() else [sys.executable, "-m", "bide.irdump"]
-        result = subprocess.run([*command, graph], stdout=pipe, stderr=subprocess.PIPE, text=True)
+        result = subprocess.run([IRDUMP, graph], stdout=pipe, stderr=subprocess.PIPE, text=True)
     assert (result.returncode, result.stderr) == (128 + signal.SIGPIPE, "")

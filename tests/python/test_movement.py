@@ -8,7 +8,7 @@ from harness import EXACT, over_cases, over_dtypes, sample, whole
 
 FACTORIES = {
     "constants": lambda x: (torch.zeros_like(x), torch.ones_like(x.t()), x.new_full((3, 2), 7)),
-    "arange": lambda x: torch.arange(3, 17, 2, dtype=x.dtype, device=x.device) + x,
+    "arange": lambda x: (torch.arange(3, 17, 2, device=x.device) + x, torch.arange(7.0, device=x.device) * x),
     "eye": lambda x: torch.eye(5, 7, dtype=x.dtype, device=x.device) * x,
 }
 SHAPES = {
@@ -35,6 +35,11 @@ SHAPES = {
 @over_dtypes(torch.float32, torch.bfloat16, torch.int64)
 def test_shape_op(backend, case, dtype):
     backend.check(case, sample(5, 7, dtype=dtype), **EXACT)
+
+
+@over_dtypes(torch.float32, torch.bfloat16)
+def test_fractional_arange_rounds_as_in_eager(backend, dtype):
+    backend.compare(lambda x: torch.arange(0.1, 9, 0.13, dtype=dtype, device=x.device) * x, sample(1), **EXACT)
 
 
 @pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from harness import EXACT, FLOATS, INTEGERS, SPECIAL_VALUES, over_cases, over_dtypes, sample
+from harness import EXACT, FLOATS, INTEGERS, SPECIAL_VALUES, assert_generated, over_cases, over_dtypes, sample
 
 ALL = [*FLOATS, *INTEGERS, torch.bool]
 
@@ -47,7 +47,17 @@ def test_math(backend, case):
 
 @over_dtypes(torch.float64, torch.bfloat16, torch.float16, torch.int64, torch.bool)
 def test_math_in_other_dtypes(backend, dtype):
-    backend.check(each(MATH), values(dtype))
+    backend.check(each({name: MATH[name] for name in MATH if name != "logit"}), values(dtype))
+
+
+@over_dtypes(torch.float64, torch.bfloat16, torch.float16)
+def test_logit_against_float64(backend, dtype):
+    # Eager's CPU kernel rounds the odds to half precision, so near 0.5 it is the less accurate of the two.
+    x = torch.linspace(-0.25, 1.25, 61).to(backend.device, dtype)
+    with backend.scope():
+        y = x.logit()
+    torch.testing.assert_close(y, x.double().logit().to(dtype), equal_nan=True)
+    assert_generated()
 
 
 @over_cases(named("sin cos tan exp log log1p tanh sqrt"))
@@ -103,7 +113,7 @@ def test_binary_math(backend, dtype):
 
 @pytest.mark.parametrize("exponent", [0, 1, 2, 3, -1, -2, 0.5, -0.5, 1.7])
 def test_power_of_a_scalar(backend, exponent):
-    backend.check(lambda x: x**exponent, values(torch.float32))
+    backend.check(lambda x: (-x) ** exponent, values(torch.float32))
 
 
 @over_dtypes(*FLOATS)

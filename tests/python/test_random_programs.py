@@ -7,7 +7,7 @@ import torch
 
 import bide
 from harness import run_python
-from random_programs.definedness import is_defined
+from random_programs.definedness import is_defined, is_ordinary
 from random_programs.generator import generate
 from random_programs.program import as_script, difference, shrink
 
@@ -27,23 +27,27 @@ def pytest_generate_tests(metafunc):
 
 
 def check_program(backend, seed):
+    """Returns the number of kernels that the program launched."""
     policy = {7: "auto", 8: "never"}.get(seed % 10, "always")
 
     def differs(statements):
         return difference(statements, backend.device, lambda: backend.scope(compile=policy))
 
     statements = generate(seed)
+    bide.reset_metrics()
     if problem := differs(statements):
         smallest = shrink(statements, lambda shorter: is_defined(shorter) and differs(shorter))
         script = as_script(smallest, backend.device, policy)
         pytest.fail(f"--programs 1 --first-seed {seed}: {differs(smallest) or problem}\n\n{script}", pytrace=False)
+    if policy == "always" and is_ordinary(statements):
+        assert bide.metrics()["fallback_ops"].keys() <= EAGER_OPS, f"seed {seed}"
+    return bide.metrics()["kernel_launches"]
 
 
 def test_programs_agree_with_eager(backend, seeds):
-    for seed in seeds:
-        check_program(backend, seed)
-    assert bide.metrics()["fallback_ops"].keys() <= EAGER_OPS
-    assert bide.metrics()["kernel_launches"] > 0 or len(seeds) < BATCH
+    launches = sum(check_program(backend, seed) for seed in seeds)
+    # A few programs compute nothing, but never a whole batch.
+    assert launches > 0 or len(seeds) < BATCH
 
 
 def test_a_seed_always_gives_the_same_defined_program():

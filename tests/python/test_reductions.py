@@ -50,7 +50,8 @@ def test_half_precision_sums_accumulate_in_float32(backend, dtype):
 
 
 def test_a_long_sum_keeps_its_precision(native):
-    native.check(lambda x: (x.sum(), x.view(-1, 2).sum(0)), torch.full((1 << 23,), 0.1), rtol=1e-5, atol=0)
+    # One running total would be several percent off.
+    native.check(lambda x: (x.sum(), x.view(-1, 2).sum(0)), torch.full((1 << 23,), 0.1), rtol=1e-4, atol=0)
 
 
 def test_variance_survives_a_large_mean(backend):

@@ -171,7 +171,7 @@ FOREACH = {
     "unary": lambda xs, ys: (torch._foreach_exp(xs), torch._foreach_neg_(xs), torch._foreach_zero_(ys)),
     "ternary": lambda xs, ys: (torch._foreach_addcmul_(xs, ys, ys, 0.5), torch._foreach_lerp_(xs, ys, 0.1)),
     "norm": lambda xs, ys: (torch._foreach_norm(xs), torch._foreach_norm(ys, 1)),
-    "copy": lambda xs, ys: torch._foreach_copy_(xs, ys),
+    "copy": lambda xs, ys: torch._foreach_copy_(xs, [y.half() for y in ys]),
 }
 
 

@@ -1,5 +1,7 @@
 """Tells the programs that have one right answer from those whose result eager leaves to chance."""
 
+import re
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -48,6 +50,7 @@ class Referee(TorchDispatchMode):
     """Raises Undefined from an op that eager accepts but does not define."""
 
     wrote = False
+    saw_empty = False
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -60,6 +63,7 @@ class Referee(TorchDispatchMode):
             check_cast(args[1], args[0].dtype)
         self.wrote |= bool(names)
         result = op(*args, **kwargs)
+        self.saw_empty |= any(torch.is_tensor(value) and value.numel() == 0 for value in tree_leaves((given, result)))
         for name, shape in zip(names, shapes, strict=True):
             if given[name].shape != shape:
                 raise Undefined("resizing uncovers memory that was never written")
@@ -92,3 +96,10 @@ class Draft:
 def is_defined(statements):
     draft = Draft()
     return all(draft.add(statement) is None for statement in statements)
+
+
+def is_ordinary(statements):
+    """False if eager kernels have a say: on empty tensors, on errors, and on views that might overlap themselves."""
+    with Referee() as referee:
+        run(statements, new_variables("cpu"))
+    return not referee.saw_empty and not re.search("error_of|as_strided|unfold", "".join(statements))
