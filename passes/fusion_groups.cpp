@@ -13,6 +13,7 @@ constexpr int kMostReductions = 8;
 /// A GPU block keeps a whole row's column sums in registers.
 constexpr int64_t kMostColumnSums = 16384;
 constexpr size_t kSiblingsTried = 8;
+constexpr int64_t kLargestLateBytes = int64_t{64} << 10;
 
 FusionGroup::Read describe(KernelOp kernel, LoadOp load) {
   ExprRange space = kernel.getSpace();
@@ -33,6 +34,17 @@ void order(FusionGroup& earlier, FusionGroup& later) {
 
 FusionPlanner::FusionPlanner(func::FuncOp function, bool gpu, bool explain)
     : function_(function), gpu_(gpu), explain_(explain), homes_(findHomes(function)) {}
+
+void FusionPlanner::findLateUpdates() {
+  bool beforeCall = false;
+  for (Operation& op : llvm::reverse(function_.front().without_terminator())) {
+    beforeCall |= isa<CallOp>(op);
+    if (!beforeCall || !isa<KernelOp>(op) || op.getNumResults() != 1 || !homes_.contains(op.getResult(0))) continue;
+    auto isSmall = [](Value value) { return value.getType().isIntOrFloat() || bytesOf(value) <= kLargestLateBytes; };
+    bool unread = llvm::all_of(op.getUsers(), llvm::IsaPred<func::ReturnOp>);
+    if (unread && isSmall(op.getResult(0)) && llvm::all_of(op.getOperands(), isSmall)) late_.insert(&op);
+  }
+}
 
 FusionGroup& FusionPlanner::addGroup(Operation* op) {
   FusionGroup& group = groups_.emplace_back();
@@ -112,6 +124,9 @@ FusionPlanner::Fit FusionPlanner::fitSpaces(const FusionGroup& first, const Fusi
 }
 
 FusionPlanner::Fit FusionPlanner::fit(const FusionGroup& first, const FusionGroup& second) const {
+  if (late_.contains(first.members[0].op) != late_.contains(second.members[0].op)) {
+    return {.refusal = "an update of an argument waits until the end"};
+  }
   Fit fit = fitSpaces(first, second);
   if (!fit.refusal.empty()) return fit;
   size_t buffers = first.operands.size() + second.operands.size() + first.members.size() + second.members.size();
@@ -185,9 +200,14 @@ FusionGroup* FusionPlanner::tryMerge(FusionGroup* first, FusionGroup* second) {
 }
 
 SmallVector<FusionGroup*> FusionPlanner::plan() {
+  if (gpu_) findLateUpdates();
+  SmallVector<Operation*> ops;
   for (Operation& op : function_.front().without_terminator()) {
-    if (!op.hasTrait<InMemory>()) continue;
-    FusionGroup* group = &addGroup(&op);
+    if (op.hasTrait<InMemory>() && !late_.contains(&op)) ops.push_back(&op);
+  }
+  llvm::append_range(ops, llvm::reverse(late_));
+  for (Operation* op : ops) {
+    FusionGroup* group = &addGroup(op);
     if (group->closed) continue;
     for (FusionGroup* candidate : candidates(*group)) {
       if (candidate == group || candidate->members.empty()) continue;

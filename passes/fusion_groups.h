@@ -59,6 +59,7 @@ class FusionPlanner {
     bool secondPerRow = false;
   };
 
+  void findLateUpdates();
   FusionGroup& addGroup(mlir::Operation* op);
   llvm::SmallVector<FusionGroup*> candidates(const FusionGroup& group) const;
   Fit fitSpaces(const FusionGroup& first, const FusionGroup& second) const;
@@ -73,6 +74,9 @@ class FusionPlanner {
   llvm::DenseMap<mlir::Operation*, FusionGroup*> groupOf_;
   llvm::DenseMap<mlir::Value, llvm::SmallVector<mlir::Operation*>> readers_;
   llvm::DenseMap<mlir::Value, mlir::BlockArgument> homes_;
+  /// Small updates of arguments, such as running statistics. They go last, since a launch that overwrites an input
+  /// cannot be made before the whole graph is known.
+  llvm::SetVector<mlir::Operation*> late_;
   /// The outputs that are stored once for each row of their group.
   llvm::DenseSet<mlir::Value> perRowOutputs_;
 };

@@ -70,6 +70,13 @@ SourceLine currentLine() {
   return line;
 }
 
+void withGil(c10::function_ref<void()> action) {
+  if (Py_IsInitialized() == 0) return action();
+  PyGILState_STATE gil = PyGILState_Ensure();
+  action();
+  PyGILState_Release(gil);
+}
+
 }  // namespace
 
 void connectInterpreter(std::vector<std::string> libraryFolders) {
@@ -83,6 +90,7 @@ void connectInterpreter(std::vector<std::string> libraryFolders) {
           [](void* state) {
             if (state != nullptr) PyEval_RestoreThread(static_cast<PyThreadState*>(state));
           },
+      .exclusively = withGil,
   };
 }
 

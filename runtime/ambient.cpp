@@ -91,6 +91,12 @@ c10::ScalarType Ambient::defaultDtype() const { return static_cast<c10::ScalarTy
 
 bool Ambient::isDeterministic() const { return ((bits_ >> (2 * kBitsPerSetting)) & kSettingMask) != 0; }
 
+bool Ambient::agreesWith(const Ambient& other) const {
+  constexpr uint64_t kGradMode = kSettingMask << kBitsPerSetting;
+  uint64_t covered = withLibraries_ ? ~uint64_t{0} : (uint64_t{1} << (kCommonSettings * kBitsPerSetting)) - 1;
+  return ((bits_ ^ other.bits_) & covered & ~kGradMode) == 0;
+}
+
 AmbientGuard::AmbientGuard(const Ambient& wanted)
     : wanted_(wanted.bits_), before_(Ambient::capture(wanted.withLibraries_).bits_) {
   change(before_, wanted_);

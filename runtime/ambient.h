@@ -16,6 +16,9 @@ class Ambient {
   uint64_t bits() const { return bits_; }
   c10::ScalarType defaultDtype() const;
   bool isDeterministic() const;
+  bool coversLibraries() const { return withLibraries_; }
+  /// Whether `other` has the same values for those of these settings that all threads share.
+  bool agreesWith(const Ambient& other) const;
 
  private:
   friend class AmbientGuard;

@@ -62,9 +62,19 @@ Program::Program(const Trace& trace, std::span<const std::shared_ptr<const Eager
       scalarCount(trace.scalars.size()),
       nodesNeeded(countNodesNeeded(trace, plan)) {
   for (size_t i = 0; i < ops.size(); ++i) nodes.push_back({ops[i], trace.nodes[i].firstScalar});
+  auto firstLibrary = std::ranges::find_if(ops, [](const auto& op) { return op->ambient.coversLibraries(); });
+  const Ambient& usual = (firstLibrary != ops.end() ? *firstLibrary : ops.front())->ambient;
+  mixesSettings = std::ranges::any_of(ops, [&](const auto& op) { return !op->ambient.agreesWith(usual); });
   if (device.is_cuda()) functions = loadKernels(plan, device.index());
   count(Metric::Compiles);
   count(Metric::KernelsCompiled, plan.kernelsCompiled);
+}
+
+bool Program::touchesGlobalState(size_t step) const {
+  const auto* call = std::get_if<Plan::Call>(&plan.steps[step].action);
+  if (call == nullptr) return false;
+  const EagerOp& op = *nodes[call->node].op;
+  return op.drawsRandomly || !op.ambient.agreesWith(Ambient::capture(op.ambient.coversLibraries()));
 }
 
 }  // namespace bide

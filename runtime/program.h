@@ -17,11 +17,16 @@ struct Program {
   Program(const compiler::Trace& trace, std::span<const std::shared_ptr<const EagerOp>> ops,
           const compiler::Target& target, c10::Device device);
 
+  /// Whether a step borrows a generator, or needs other settings than are in force.
+  bool touchesGlobalState(size_t step) const;
+
   compiler::Target target;
   c10::Device device;
   compiler::Plan plan;
   std::vector<Node> nodes;
   size_t scalarCount;
+  /// Whether its ops were recorded under different global settings.
+  bool mixesSettings = false;
   /// For each step, on CUDA: its kernel, if it has one.
   std::vector<std::shared_ptr<gpu::Function>> functions;
   /// For each step: how many nodes supply what it and the steps before it need.

@@ -54,7 +54,7 @@ void Run::advance(size_t end, c10::Stream stream) {
   std::optional<gpu::Queue> queue;
   if (program_->device.is_cuda()) queue.emplace(stream);
   c10::Allocator* allocator = allocatorFor(program_->device.type());
-  for (; next_ < end; ++next_) {
+  for (; next_ < end; next_.store(next_ + 1, std::memory_order_release)) {
     const Plan::Step& step = program_->plan.steps[next_];
     for (int slot : step.allocate) own(slot, allocator->allocate(bytesOf(slot)));
     if (const auto* kernel = std::get_if<Plan::Launch>(&step.action)) {

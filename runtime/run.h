@@ -54,7 +54,7 @@ class Run {
   std::vector<int64_t> symbols_;
   std::vector<int64_t> words_;
   ErrorFlags flags_;
-  size_t next_ = 0;
+  std::atomic<size_t> next_ = 0;
 };
 
 }  // namespace bide

@@ -41,6 +41,14 @@ bool isRelevant(c10::DispatchKeySet keys) {
          (tracer.defersOn(c10::kCPU) && keys.has_backend(c10::BackendComponent::CPUBit));
 }
 
+/// Under `auto`, an op is learned from its first real run, which costs nothing extra, except in these cases.
+bool needsProbe(const Invocation& call) {
+  // A bad index would end the CUDA context.
+  if (call.op.random || (call.op.indexes && call.device.is_cuda())) return true;
+  // The ops that follow would find their operands ready and run at once, so each step would teach only one of them.
+  return std::ranges::all_of(call.operands, [](const at::Tensor* operand) { return operand->dim() == 0; });
+}
+
 /// Returns the reason if the op has to run at once after all.
 const char* defer(const OpInfo& op, Stack& stack, RunKernel run) {
   Tracer& tracer = Tracer::get();
@@ -55,8 +63,7 @@ const char* defer(const OpInfo& op, Stack& stack, RunKernel run) {
     {
       TracerLock lock;
       verdict = tracer.record(call, arguments, returns);
-      // A first run for real costs nothing extra. On a GPU it would let a bad index end the context.
-      probes = tracer.settings().policy != Policy::Auto || isRetry || op.random || (op.indexes && scope == c10::kCUDA);
+      probes = verdict == Tracer::Verdict::Unknown && (tracer.settings().policy != Policy::Auto || isRetry || needsProbe(call));
     }
     if (verdict == Tracer::Verdict::AtOnce) return "cannot wait with these operands";
     if (verdict == Tracer::Verdict::TryAgain) continue;

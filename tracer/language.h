@@ -2,6 +2,7 @@
 #pragma once
 
 #include <c10/core/Storage.h>
+#include <c10/util/FunctionRef.h>
 
 #include <string>
 
@@ -21,6 +22,8 @@ struct Language {
   /// Lets other threads run the interpreter while this one waits. The result is for `resume`.
   void* (*suspend)() = [] { return static_cast<void*>(nullptr); };
   void (*resume)(void*) = [](void*) {};
+  /// Runs something while no other thread runs the interpreter.
+  void (*exclusively)(c10::function_ref<void()>) = [](c10::function_ref<void()> action) { action(); };
 };
 
 Language& language();

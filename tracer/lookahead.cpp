@@ -1,14 +1,12 @@
 #include "tracer/lookahead.h"
 
-#include <c10/core/StreamGuard.h>
-
 namespace bide {
 namespace {
 
 /// A shorter graph is recorded in less time than the GPU would gain.
 constexpr size_t kFewestNodes = 32;
 /// Each visit has a fixed cost, so there is one for this many nodes.
-constexpr size_t kNodesPerVisit = 8;
+constexpr size_t kNodesPerVisit = 4;
 
 }  // namespace
 
@@ -31,24 +29,21 @@ void Lookahead::follow(const Graph& graph) {
     std::shared_ptr<const Program> program = expected_->program.lock();
     if (!program) return drop();
     binding_ = std::make_unique<Binding>(std::move(program));
+    launcher_ = &Launcher::get();
+    launcher_->start(binding_->run, graph.stream);
   }
   const Program& program = binding_->run.program();
-  size_t end = binding_->run.stepsTaken();
-  while (end < program.plan.firstInputWrite && std::cmp_less_equal(program.nodesNeeded[end], depth)) ++end;
-  if (end == binding_->run.stepsTaken()) return;
-  try {
-    CleanDispatch clean;
-    c10::StreamGuard stream(graph.stream);
-    binding_->catchUp(graph);
-    binding_->run.advance(end, graph.stream);
-  } catch (const std::exception&) {
-    // The flush meets the same error, if it is one, and knows what to do about it.
-    drop();
+  while (stepsAllowed_ < program.plan.firstInputWrite && std::cmp_less_equal(program.nodesNeeded[stepsAllowed_], depth)) {
+    ++stepsAllowed_;
   }
+  binding_->catchUp(graph);
+  launcher_->allow(stepsAllowed_);
 }
 
 std::unique_ptr<Binding> Lookahead::claim(const Variant& variant, const Program* program) {
-  bool foreseen = binding_ && expected_.get() == &variant && &binding_->run.program() == program;
+  // After an error the flush starts afresh. It meets the same error, if it was one, and knows what to do about it.
+  bool foreseen = binding_ && std::exchange(launcher_, nullptr)->stop() && expected_.get() == &variant &&
+                  &binding_->run.program() == program;
   std::unique_ptr<Binding> binding = foreseen ? std::move(binding_) : nullptr;
   drop();
   return binding;
@@ -67,8 +62,10 @@ void Lookahead::expectAfter(const std::shared_ptr<Variant>& flushed) {
 }
 
 void Lookahead::drop() {
+  if (launcher_ != nullptr) std::exchange(launcher_, nullptr)->stop();
   expected_.reset();
   binding_.reset();
+  stepsAllowed_ = 0;
   operandsMatched_ = 0;
 }
 

@@ -4,7 +4,7 @@
 // bear out, and stops before it overwrites an input. If the step then turns out otherwise, the work is dropped.
 #pragma once
 
-#include "runtime/run.h"
+#include "tracer/launcher.h"
 #include "tracer/program_cache.h"
 
 namespace bide {
@@ -24,6 +24,11 @@ class Binding {
 
 class Lookahead {
  public:
+  Lookahead() = default;
+  ~Lookahead() { drop(); }
+  Lookahead(const Lookahead&) = delete;
+  Lookahead& operator=(const Lookahead&) = delete;
+
   /// Called after each node.
   void follow(const Graph& graph);
   /// The run that is under way, if it is one of this program for this variant.
@@ -36,7 +41,10 @@ class Lookahead {
   std::weak_ptr<Variant> last_;
   std::shared_ptr<Variant> expected_;
   std::unique_ptr<Binding> binding_;
+  /// Has the run while it is not null.
+  Launcher* launcher_ = nullptr;
   size_t operandsMatched_ = 0;
+  size_t stepsAllowed_ = 0;
 };
 
 }  // namespace bide

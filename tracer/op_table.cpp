@@ -67,7 +67,7 @@ struct Table {
   Families computesNothing{"_local_scalar_dense record_stream _pin_memory _assert_async _linalg_check_errors _print"};
   Families indexing{"index index_select gather take index_fill nll_loss*"};
   Families scattering{"scatter scatter_add index_put _index_put_impl index_add index_copy embedding_dense_backward"};
-  Families elementwise{"_foreach_* _fused_* copy fill masked_fill"};
+  Families elementwise{"_foreach_* _fused_* copy fill masked_fill where"};
   Families dividing{"div floor_divide fmod remainder _foreach_div"};
   Families hiddenStatistics{"native_batch_norm cudnn_batch_norm"};
   /// Their numbers choose an algorithm, or errors depend on them.
@@ -130,7 +130,7 @@ OpInfo::OpInfo(const c10::OperatorHandle& handle)
     library = table().library.contains(family);
     deferrable = library || table().eagerNodes.contains(family) || compiler::hasRule(name);
     elementwise = handle.hasTag(at::Tag::pointwise) || table().elementwise.contains(family);
-    random = handle.hasTag(at::Tag::nondeterministic_seeded);
+    random = handle.hasTag(at::Tag::nondeterministic_seeded) && !family.ends_with("_for_cpu");
     scatters = table().scattering.contains(family);
     indexes = scatters || table().indexing.contains(family);
     divides = table().dividing.contains(family);

@@ -254,7 +254,10 @@ void Tracer::flush(Cause cause) {
   JournalEvent event(EventKind::Flush, cause.str());
   count(Metric::Flushes);
   executor_->execute(graph_, settings_, errors_);
-  for (Buffer* buffer : graph_.buffers) buffer->settle();
+  // PyTorch checks for the hook and calls it in two steps, between which a storage must not change.
+  language().exclusively([&] {
+    for (Buffer* buffer : graph_.buffers) buffer->settle();
+  });
   graph_.clear();
   cuts_ = {};
   launchedOnStream_ = graph_.stream.device_type() != c10::kCPU;

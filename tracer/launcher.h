@@ -1,0 +1,43 @@
+// A thread that issues a run's steps, so that the thread that runs Python does not pay for the launches.
+#pragma once
+
+#include <condition_variable>
+
+#include "runtime/run.h"
+
+namespace bide {
+
+/// Its methods need the TracerLock.
+class Launcher {
+ public:
+  static Launcher& get();
+
+  void start(Run& run, c10::Stream stream);
+  /// Lets the steps before `end` be taken. Those that touch global state are taken here, by the caller.
+  void allow(size_t end);
+  /// Waits for the step that is under way, and lets go of the run. False if a step has thrown.
+  bool stop();
+
+ private:
+  enum class State : uint8_t { Idle, Working, Stopping };
+
+  void serve();
+  void work();
+  void attempt(size_t step);
+
+  Run* run_ = nullptr;
+  std::optional<c10::Stream> stream_;
+  /// False where there is no core to spare, or where steps change settings that all threads share.
+  bool usesThread_ = false;
+  int threadsProcess_ = 0;
+  std::atomic<State> state_ = State::Idle;
+  std::atomic<size_t> allowed_ = 0;
+  /// The step that the thread has left to the caller.
+  std::atomic<size_t> handedBack_ = SIZE_MAX;
+  std::atomic<bool> failed_ = false;
+  std::atomic<bool> asleep_ = false;
+  std::mutex mutex_;
+  std::condition_variable wake_;
+};
+
+}  // namespace bide
