@@ -10,11 +10,6 @@ pytest.register_assert_rewrite("harness")
 from harness import Backend  # noqa: E402
 
 
-def pytest_addoption(parser):
-    parser.addoption("--programs", type=int, default=30, metavar="N", help="random programs to run on each backend")
-    parser.addoption("--first-seed", type=int, default=0, metavar="S", help="the seed of the first random program")
-
-
 @pytest.fixture(autouse=True)
 def _fresh_state(monkeypatch, tmp_path_factory):
     for name in [name for name in os.environ if name.startswith("BIDE_")]:
