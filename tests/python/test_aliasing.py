@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import bide
-from harness import EXACT, assert_generated, over_cases, sample, whole
+from harness import EXACT, assert_generated, over_cases, over_dtypes, sample, whole
 
 VIEWS = {
     "row": lambda x: x[2],
@@ -157,6 +157,18 @@ def test_one_program_under_each_aliasing_of_its_inputs(backend):
     x, y = whole(16), whole(16)
     for a, b in [(x[:8], y[:8]), (x[:8], x[:8]), (x[:8], x[8:]), (x[:8], x[4:12]), (x[:8], y[:8])]:
         backend.check(program, a, b, **EXACT)
+
+
+@over_dtypes(torch.float32, torch.float64)
+@pytest.mark.parametrize("width", [8, 16, 32])
+def test_shift_within_half_of_each_row(backend, dtype, width):
+    def program(x, y):
+        z = x / y
+        right = z[:, width // 2 :]
+        right[1:] = right[:-1].clone()
+        return z
+
+    backend.check(program, sample(3, width, dtype=dtype), sample(3, width, dtype=dtype), **EXACT)
 
 
 def test_view_as_another_dtype(backend):

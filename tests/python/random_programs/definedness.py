@@ -46,11 +46,16 @@ def check_cast(source, dtype):
             raise Undefined("a float is cast to an integer that cannot hold it")
 
 
+def is_left_to_eager(tensor):
+    """Empty tensors, and those that could be a CUDA generator's state."""
+    return tensor.numel() == 0 or (tensor.dtype == torch.uint8 and tensor.numel() == 16)
+
+
 class Referee(TorchDispatchMode):
     """Raises Undefined from an op that eager accepts but does not define."""
 
     wrote = False
-    saw_empty = False
+    saw_eager_tensor = False
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -63,7 +68,7 @@ class Referee(TorchDispatchMode):
             check_cast(args[1], args[0].dtype)
         self.wrote |= bool(names)
         result = op(*args, **kwargs)
-        self.saw_empty |= any(torch.is_tensor(value) and value.numel() == 0 for value in tree_leaves((given, result)))
+        self.saw_eager_tensor |= any(map(is_left_to_eager, filter(torch.is_tensor, tree_leaves((given, result)))))
         for name, shape in zip(names, shapes, strict=True):
             if given[name].shape != shape:
                 raise Undefined("resizing uncovers memory that was never written")
@@ -99,7 +104,7 @@ def is_defined(statements):
 
 
 def is_ordinary(statements):
-    """False if eager kernels have a say: on empty tensors, on errors, and on views that might overlap themselves."""
+    """Whether nothing should fall back. Errors do, and views that might overlap themselves, and cropping to nothing."""
     with Referee() as referee:
         run(statements, new_variables("cpu"))
-    return not referee.saw_empty and not re.search("error_of|as_strided|unfold", "".join(statements))
+    return not referee.saw_eager_tensor and not re.search(r"error_of|as_strided|unfold|\(1, -1\)", "".join(statements))
