@@ -108,7 +108,7 @@ GPU_GRAPHS = FUSED | {
 
 @pytest.mark.skipif(not (bide._C.supports_cuda() and shutil.which("ptxas")), reason="needs the CUDA toolkit")
 @over_cases(GPU_GRAPHS)
-@pytest.mark.parametrize(("target", "dtype"), [("sm_75", torch.float32), ("sm_90", torch.bfloat16)], ids=str)
+@pytest.mark.parametrize(("target", "dtype"), [("sm_80", torch.float32), ("sm_90", torch.bfloat16)], ids=str)
 def test_ptx_assembles(case, target, dtype, tmp_path, monkeypatch):
     monkeypatch.setenv("BIDE_DUMP", str(tmp_path))
     inputs = sample(300, 64, dtype=dtype), sample(64, dtype=dtype)
