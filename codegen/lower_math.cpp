@@ -124,7 +124,10 @@ Value selectAsIntegers(Lanes& lanes, arith::SelectOp op) {
 void lowerMathForGpu(ModuleOp module) {
   rewriteAll(module, [&](Lanes& lanes, Operation* op) {
     std::string name = libraryName(op);
-    return name.empty() ? Value() : callPerLane(lanes, module, "__nv_" + name, op);
+    if (name.empty()) return Value();
+    auto flags = dyn_cast<arith::ArithFastMathInterface>(op);
+    bool approximate = flags && bitEnumContainsAll(flags.getFastMathFlagsAttr().getValue(), arith::FastMathFlags::afn);
+    return callPerLane(lanes, module, (approximate ? "__nv_fast_" : "__nv_") + name, op);
   });
 }
 

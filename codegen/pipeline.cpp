@@ -91,6 +91,16 @@ std::string toText(ModuleOp module, bool withLocations) {
   return text + "\n";
 }
 
+/// Gives each kernel the name that it has in a profile.
+void nameKernels(ModuleOp module, const Target& target) {
+  module.walk([&](KernelOp op) {
+    OpBuilder builder(op);
+    OwningOpRef<KernelOp> copy = cast<KernelOp>(builder.clone(*op));
+    normalizeKernel(*copy);
+    op->setAttr("bide.name", builder.getStringAttr(kernelName(*copy, target)));
+  });
+}
+
 /// MLIR's parser recurses, so nesting is measured before it runs.
 void checkNesting(StringRef text, const std::string& name) {
   constexpr int kMostNesting = 256;
@@ -137,7 +147,10 @@ std::string compiler::inspect(const std::string& text, const std::string& name, 
   compilation.run(*module, target, addFunctionalPasses);
   if (stage == Stage::Functional) return toText(*module, false);
   compilation.run(*module, target, addFusionPasses);
-  if (stage == Stage::Fused) return toText(*module, false);
+  if (stage == Stage::Fused) {
+    nameKernels(*module, target);
+    return toText(*module, false);
+  }
   loadKernelDialects(compilation.context);
   OwningOpRef<ModuleOp> kernels = emitAllKernels(*module, target);
   if (stage == Stage::Kernel) return toText(*kernels, false);

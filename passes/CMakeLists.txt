@@ -5,4 +5,5 @@ target_sources(bide_compiler_objects PRIVATE
   materialize.cpp memory_flow.cpp resolve_views.cpp shape_reductions.cpp simplify.cpp update_in_place.cpp
   decompose/activation.cpp decompose/arithmetic.cpp decompose/foreach.cpp decompose/indexing.cpp decompose/loss.cpp
   decompose/math.cpp decompose/matmul.cpp decompose/norm.cpp decompose/pooling.cpp decompose/random.cpp
-  decompose/reduction.cpp decompose/rule.cpp decompose/shape.cpp decompose/tensor.cpp)
+  decompose/reduction.cpp decompose/rule.cpp decompose/shape.cpp decompose/tensor.cpp
+  decompose/order.cpp decompose/resample.cpp decompose/windows.cpp)

@@ -9,7 +9,7 @@ namespace bide {
 
 namespace {
 
-/// Dtypes that kernels compute with. The wider unsigned integers only pass through calls.
+/// Dtypes that kernels compute with. The wider unsigned integers are only moved and converted.
 bool isComputable(Type dtype) { return !dtype.isUnsignedInteger() || dtype.isUnsignedInteger(8); }
 
 /// An ATen op as functionalization left it, between the extracts of its inputs and the inserts of its results.
@@ -34,17 +34,25 @@ FailureOr<Site> findSite(AtenOp op) {
 }
 
 decompose::Results applyRule(ImplicitLocOpBuilder& builder, Site& site, const decompose::Options& options) {
-  auto rule = decompose::allRules().find(decompose::ruleName(site.op.getCallee()));
-  if (site.op.getOpaque() || rule == decompose::allRules().end() || site.writes.empty()) return {};
+  if (site.op.getOpaque() || site.writes.empty()) return {};
   auto outputs = llvm::map_to_vector(site.writes, [](InsertOp write) { return write.getLayout(); });
-  bool skipsEmpty = rule->first() == "cat" || rule->first() == "cudnn_batch_norm_backward";
-  for (ExtractOp read : site.reads) {
-    if (!isComputable(read.getLayout().getDtype()) || (numelOf(read) == 0 && !skipsEmpty)) return {};
+  auto isEmpty = [](ViewType view) { return product(view.getSizes()) == 0; };
+  decompose::Results results;
+  auto rule = decompose::allRules().find(decompose::ruleName(site.op.getCallee()));
+  if (llvm::all_of(outputs, isEmpty)) {
+    for (ViewType output : outputs) results.emplace_back(builder, Value(), output.getDtype());
+  } else if (rule != decompose::allRules().end() && !isEmpty(outputs[0])) {
+    StringRef name = rule->first();
+    bool skipsEmpty = llvm::is_contained(
+        {"cat", "cudnn_batch_norm_backward", "native_batch_norm_backward", "log_sigmoid_backward"}, name);
+    bool onlyMoves = llvm::is_contained({"copy", "clone", "cat", "fill", "zero"}, name);
+    auto suits = [&](ViewType view) {
+      return (onlyMoves || isComputable(view.getDtype())) && (skipsEmpty || !isEmpty(view));
+    };
+    bool suitsReads = llvm::all_of(site.reads, [&](ExtractOp read) { return suits(read.getLayout()); });
+    if (!suitsReads || !llvm::all_of(outputs, [&](ViewType view) { return isEmpty(view) || suits(view); })) return {};
+    results = rule->second(decompose::Call(builder, site.op, outputs, options));
   }
-  if (!llvm::all_of(outputs, [](ViewType view) { return isComputable(view.getDtype()); })) return {};
-  if (product(outputs[0].getSizes()) == 0) return {};
-
-  decompose::Results results = rule->second(decompose::Call(builder, site.op, outputs, options));
   if (results.size() != outputs.size()) return {};
   for (auto [result, output] : llvm::zip(results, outputs)) {
     ExprRange sizes = output.getSizes();

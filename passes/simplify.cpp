@@ -91,11 +91,11 @@ struct SameOperation : DenseMapInfo<Operation*> {
   }
 };
 
-/// Memory that starts out blank is cheaper to make twice than to copy when one user updates it.
+/// Memory that starts out blank is cheaper to make twice than to copy when one user updates it. So is a result.
 bool isWorthSharing(Operation* op) {
   auto pack = dyn_cast<PackOp>(op);
   return op->getNumResults() > 0 && op->getNumRegions() == 0 && !isa<UndefOp, CopyOp, AllocOp>(op) &&
-         !(pack && splatValue(pack.getValue()));
+         !(pack && (splatValue(pack.getValue()) || llvm::all_of(op->getUsers(), llvm::IsaPred<func::ReturnOp>)));
 }
 
 struct Simplify : impl::SimplifyBase<Simplify> {

@@ -62,6 +62,11 @@ Program::Program(const Trace& trace, std::span<const std::shared_ptr<const Eager
       scalarCount(trace.scalars.size()),
       nodesNeeded(countNodesNeeded(trace, plan)) {
   for (size_t i = 0; i < ops.size(); ++i) nodes.push_back({ops[i], trace.nodes[i].firstScalar});
+  for (const Plan::Step& step : plan.steps) {
+    const auto* call = std::get_if<Plan::Call>(&step.action);
+    if (call != nullptr && ops[call->node]->counter != &counterOf(Metric::LibraryCalls))
+      fallbacks.push_back(call->node);
+  }
   auto firstLibrary = std::ranges::find_if(ops, [](const auto& op) { return op->ambient.coversLibraries(); });
   const Ambient& usual = (firstLibrary != ops.end() ? *firstLibrary : ops.front())->ambient;
   mixesSettings = std::ranges::any_of(ops, [&](const auto& op) { return !op->ambient.agreesWith(usual); });

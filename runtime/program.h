@@ -24,6 +24,8 @@ struct Program {
   c10::Device device;
   compiler::Plan plan;
   std::vector<Node> nodes;
+  /// The nodes that eager kernels run, other than those of libraries.
+  std::vector<int> fallbacks;
   size_t scalarCount;
   /// Whether its ops were recorded under different global settings.
   bool mixesSettings = false;

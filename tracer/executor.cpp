@@ -6,6 +6,7 @@
 #include "tracer/check.h"
 #include "tracer/dump.h"
 #include "tracer/interpret.h"
+#include "tracer/journal.h"
 #include "tracer/to_trace.h"
 
 namespace bide {
@@ -58,6 +59,11 @@ bool runCompiled(const Graph& graph, const Variant& variant, Binding& binding, L
       buffer->memory = run.takeResult(buffer->index);
   }
   errors.watch(graph, run.takeErrorFlags(), plan.checks);
+  for (int node : run.program().fallbacks) {
+    const TrieNode& place = *graph.nodes[node].place;
+    JournalEvent event(EventKind::Fallback,
+                       Cause{"has no generated kernel for these arguments", place.signature->op}.str(), place.source);
+  }
   return true;
 }
 
@@ -107,6 +113,8 @@ void Executor::run(const Graph& graph, const std::vector<bool>& live, const Sett
     if (runCompiled(graph, *variant, *binding, errors)) return;
     binding.reset();
   }
+  JournalEvent event(EventKind::Fallback, variant->hopeless ? "a graph that could not be compiled ran op by op"
+                                                            : "a graph that was not compiled ran op by op");
   runOpByOp(graph, live, errors);
 }
 

@@ -19,6 +19,7 @@ void guardIndices(const Signature& signature, std::span<at::Tensor> operands, co
     const Hole& hole = op.holes[i];
     const std::string& name = schema.arguments()[hole.argument].name();
     if (name != "index" && name != "indices" && name != "target") continue;
+    if (hole.item != Hole::kWhole && (hole.dtype == c10::kBool || hole.dtype == c10::kByte)) continue;
     int64_t size = 0;
     if (hole.item != Hole::kWhole) {
       size = sizeOfSelf(hole.item);

@@ -63,7 +63,8 @@ const char* defer(const OpInfo& op, Stack& stack, RunKernel run) {
     {
       TracerLock lock;
       verdict = tracer.record(call, arguments, returns);
-      probes = verdict == Tracer::Verdict::Unknown && (tracer.settings().policy != Policy::Auto || isRetry || needsProbe(call));
+      probes = verdict == Tracer::Verdict::Unknown &&
+               (tracer.settings().policy != Policy::Auto || isRetry || needsProbe(call));
     }
     if (verdict == Tracer::Verdict::AtOnce) return "cannot wait with these operands";
     if (verdict == Tracer::Verdict::TryAgain) continue;
@@ -128,7 +129,7 @@ void runAtOnce(const OpInfo& op, Stack& stack, RunKernel run, const char* reason
   std::optional<JournalEvent> event;
   if (isOutermost && computes) {
     bool hostWork = !touched.gpu && (op.random || touched.small);
-    count(hostWork ? counterOf(Metric::HostOps) : *op.counter);
+    count(hostWork ? counterOf(Metric::HostOps) : *op.counterOn(touched.gpu.has_value()));
     if (!hostWork && !op.library) event.emplace(EventKind::Fallback, Cause{reason, &op}.str());
   }
   {

@@ -26,7 +26,7 @@ class Interpreter {
     }
     for (int node = 0; node < std::ssize(needed); ++node) {
       if (!needed[node]) continue;
-      if (counted) count(*graph_.nodes[node].signature().op->counter);
+      if (counted) count(*graph_.nodes[node].signature().eager->counter);
       attempt(node);
       for (int buffer : buffersOf(graph_.nodes[node])) {
         if (lastUse[buffer] == node && !wanted[buffer]) memory_[buffer].clear();

@@ -133,7 +133,11 @@ bool Invocation::mayFailByValue() const {
     bool rounds = op.family != "div" || (arguments.size() > 2 && arguments[2].isString());
     if (byTensor && rounds) return true;
   }
-  // A mask among a list of indices selects as many elements as it has set.
+  // A mask among a list of indices selects as many elements as it has set, which is no matter if all get one value.
+  if (op.scatters && std::ranges::count(operandHoles, 1, &Hole::argument) == 1 && arguments[2].isTensor() &&
+      arguments[2].toTensor().dim() == 0) {
+    return false;
+  }
   return op.indexes && std::ranges::any_of(operandHoles, [](const Hole& hole) {
            return hole.item != Hole::kWhole && (hole.dtype == c10::kBool || hole.dtype == c10::kByte);
          });

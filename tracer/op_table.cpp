@@ -40,12 +40,10 @@ struct Table {
       "_scaled_dot_product_cudnn_attention*"};
   /// Eager kernels that can wait: the shapes of their results and their errors do not depend on values.
   Families eagerNodes{
-      "sort topk cumsum cumprod _logcumsumexp searchsorted bucketize linalg_cross trace addr renorm linspace logspace "
-      "upsample_* _upsample_* adaptive_* _adaptive_* avg_pool3d* max_pool3d_with_indices grid_sampler_2d* "
-      "grid_sampler_3d* im2col col2im unfold_backward reflection_pad* replication_pad* channel_shuffle special_* "
-      "lgamma digamma polygamma erfinv i0 igamma igammac hypot gcd lcm nextafter logaddexp2 frexp angle logit_backward "
-      "log_sigmoid_* _cdist_* _pdist_* _weight_norm_interface* _thnn_fused_* _fused_adam _fused_adamw _fused_sgd "
-      "_foreach_lgamma uniform normal bernoulli random exponential"};
+      "sort _logcumsumexp searchsorted renorm logspace _upsample_* adaptive_* avg_pool3d* max_pool3d_with_indices "
+      "grid_sampler_2d* grid_sampler_3d* special_* lgamma digamma polygamma erfinv i0 igamma igammac gcd lcm nextafter "
+      "frexp bucketize _cdist_* _pdist_* _weight_norm_interface* _thnn_fused_* _fused_adam _fused_adamw _fused_sgd "
+      "_foreach_lgamma exponential"};
   /// Composites that reach memory only through other ops, and ops that touch no elements.
   Families transparent{
       "_unsafe_view unsafe_split* resize resize_as set is_same_size is_set_to _has_same_storage_numel dense_dim "
@@ -56,7 +54,7 @@ struct Table {
       "logsumexp logcumsumexp _safe_softmax softmax log_softmax linear celu deg2rad rad2deg ldexp mvlgamma dist "
       "_euclidean_dist _trilinear binary_cross_entropy_with_logits soft_margin_loss* rrelu_with_noise_backward "
       "_unsafe_index _unsafe_index_put _unsafe_masked_index* _is_all_true _is_any_true allclose "
-      "_batch_norm_no_update _native_batch_norm_legit_no_training affine_grid_generator"};
+      "_batch_norm_no_update _native_batch_norm_legit_no_training affine_grid_generator bernoulli"};
   /// Of those, the ones whose backend kernels are as harmless as their composite ones.
   Families transparentKernels{"resize set is_set_to _fused_sdp_choice _stack"};
   Families hostReaders{
@@ -131,6 +129,9 @@ OpInfo::OpInfo(const c10::OperatorHandle& handle)
     deferrable = library || table().eagerNodes.contains(family) || compiler::hasRule(name);
     elementwise = handle.hasTag(at::Tag::pointwise) || table().elementwise.contains(family);
     random = handle.hasTag(at::Tag::nondeterministic_seeded) && !family.ends_with("_for_cpu");
+    // The other forms of random ops check their parameters' values, or only call these.
+    if (random && !library && family != "native_dropout") deferrable &= handle.operator_name().name.ends_with('_');
+    usesCub = family == "sort";
     scatters = table().scattering.contains(family);
     indexes = scatters || table().indexing.contains(family);
     divides = table().dividing.contains(family);

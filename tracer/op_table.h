@@ -24,6 +24,8 @@ struct OpInfo {
   std::string family;
   std::vector<Argument> arguments;
   std::optional<int> generator;
+  Counter* counterOn(bool cuda) const { return cuda && usesCub ? &counterOf(Metric::LibraryCalls) : counter; }
+
   /// Counts its eager kernel's runs. Null for ops that compute nothing.
   Counter* counter = nullptr;
 
@@ -31,6 +33,8 @@ struct OpInfo {
   /// Not PyTorch's own, so it may write any argument.
   bool foreign = false;
   bool library = false;
+  /// On CUDA, its eager kernel is a call of CUB.
+  bool usesCub = false;
   /// Each result depends on the same element of each operand, so a result may be an operand.
   bool elementwise = false;
   bool random = false;

@@ -5,6 +5,8 @@
 namespace bide {
 namespace {
 
+constexpr int kBudget = 64;
+
 /// A term `stride * k` of a sum, with `k` between two bounds.
 struct Term {
   int64_t stride;
@@ -40,10 +42,13 @@ bool mayOverlapItself(const Layout& layout) {
     if (layout.sizes[dim] > 1) dims.emplace_back(layout.strides[dim], layout.sizes[dim]);
   }
   std::ranges::sort(dims);
-  int64_t reach = 0;
+  // Two elements meet if some steps along one dimension can be undone along those with smaller strides.
+  c10::SmallVector<Term, 6> terms;
+  int budget = kBudget;
   for (auto [stride, size] : dims) {
-    if (stride <= reach) return true;
-    reach += stride * (size - 1);
+    terms.insert(terms.begin(), {stride, 1, size - 1});
+    if (stride == 0 || canReach(terms, 0, budget)) return true;
+    terms.front().low = 1 - size;
   }
   return false;
 }
@@ -57,7 +62,7 @@ bool mayOverlap(const Layout& a, int64_t aOffset, const Layout& b, int64_t bOffs
   for (const auto& [stride, term] : byStride) {
     if (stride != 0) terms.push_back({stride, term.low, term.high});
   }
-  int budget = 64;
+  int budget = kBudget;
   return canReach(terms, bOffset - aOffset, budget);
 }
 

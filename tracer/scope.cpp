@@ -108,6 +108,10 @@ std::string inspect(const std::string& text, const std::string& name, const std:
     TORCH_CHECK(target.starts_with("sm_") && target.size() > 3 &&
                     std::from_chars(target.data() + 3, end, machine.architecture).ptr == end,
                 "unknown target '", target, "'");
+    constexpr int kOldest = 80;
+    constexpr int kNewest = 121;
+    TORCH_CHECK(machine.architecture >= kOldest && machine.architecture <= kNewest, "unknown target '", target,
+                "': Bide generates code for sm_", kOldest, " to sm_", kNewest);
     machine.kind = compiler::Target::Kind::Cuda;
   }
   return compiler::inspect(text, name, static_cast<compiler::Stage>(found - kStages.begin()), machine);

@@ -28,8 +28,10 @@ Stack copyArguments(const Invocation& call) {
 }
 
 EagerOp describeCall(const Invocation& call) {
-  EagerOp eager{
-      .handle = call.op.handle, .arguments = copyArguments(call), .ambient = call.ambient, .counter = call.op.counter};
+  EagerOp eager{.handle = call.op.handle,
+                .arguments = copyArguments(call),
+                .ambient = call.ambient,
+                .counter = call.op.counterOn(call.device.is_cuda())};
   eager.holes.assign(call.operandHoles.begin(), call.operandHoles.end());
   eager.holes.insert(eager.holes.end(), call.scalarHoles.begin(), call.scalarHoles.end());
   for (const Hole& hole : eager.holes) setArgument(eager.arguments, hole, {});

@@ -159,6 +159,15 @@ void addActivationRules(Rules& rules) {
   rules["hardshrink"] = forward([](X x, P p) { return shrinkBackward(x, x, p); });
   rules["softshrink"] = forward([](X x, P p) { return shrinkBackward(x - sign(x) * p.rounded("lambd"), x, p); });
   rules["hardshrink_backward"] = rules["softshrink_backward"] = backward("self", shrinkBackward);
+  rules["log_sigmoid_forward"] = [](const Call& call) -> Results {
+    Tensor x = call["self"].widen();
+    Tensor saved = exp(-abs(x));
+    return {minimum(x, 0) - log1p(saved), saved};
+  };
+  rules["log_sigmoid_backward"] = backward("self", [](X g, X x, P) {
+    Tensor share = exp(-abs(x)) / (1 + exp(-abs(x)));
+    return g * where(x < 0, 1 - share, share);
+  });
   rules["glu"] = glu;
   rules["glu_backward"] = gluBackward;
   rules["_prelu_kernel"] = pointwise({"self", "weight"}, Promotion::Plain,

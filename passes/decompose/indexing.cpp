@@ -108,7 +108,16 @@ Results indexPut(const Call& call) {
       values = values.reshape(ExprRange(sizes).take_back(selection->sizes.size()));
     return update(call, *selection, values, call.flag("accumulate"));
   }
-  return {};
+  // One value for all that a mask selects.
+  SmallVector<Tensor> indices = call.list("indices");
+  auto isGiven = [](const Tensor& index) { return static_cast<bool>(index); };
+  if (llvm::count_if(indices, isGiven) != 1 || values.numel() != 1) return {};
+  const Tensor* mask = llvm::find_if(indices, isGiven);
+  Exprs sizes = mask->sizes();
+  sizes.append(x.rank() - mask->rank() - (mask - indices.begin()), 1);
+  values = values.reshape({}).to(x.dtype());
+  if (call.flag("accumulate")) values = (x.widen() + values.widen()).to(x.dtype());
+  return {where(mask->to(call.builder().getI1Type()).reshape(sizes), values, x)};
 }
 
 Results embeddingBackward(const Call& call) {

@@ -19,8 +19,12 @@ Rule binary(Tensor (*body)(const Tensor&, const Tensor&)) {
 template <typename Op>
 Rule rounding() {
   return pointwise({"self"}, Promotion::Plain, [](const Call& call, Operands x) {
-    if (call.flag("decimals")) return Tensor();
-    return x[0].isFloat() ? apply<Op>(x[0]) : x[0];
+    if (!x[0].isFloat()) return x[0];
+    if (!call.flag("decimals")) return apply<Op>(x[0]);
+    // In 16 bits, eager's kernels differ in where they round.
+    if (bytesPerElement(call.promote({"self"})) == 2) return Tensor();
+    double scale = std::pow(10, std::abs(call.integer("decimals")));
+    return call.integer("decimals") < 0 ? apply<Op>(x[0] / scale) * scale : apply<Op>(x[0] * scale) / scale;
   });
 }
 
@@ -46,6 +50,14 @@ Tensor logAddExp(const Tensor& a, const Tensor& b) {
 }
 
 Tensor xlogy(const Tensor& x, const Tensor& y) { return where(equal(x, 0) & ~isNan(y), 0, x * log(y)); }
+
+/// The squares of float32 numbers cannot overflow in float64.
+Tensor hypot(const Tensor& a, const Tensor& b) {
+  if (a.dtype().isF64()) return {};
+  Tensor x = a.to(a.builder().getF64Type());
+  Tensor y = b.to(x.dtype());
+  return where(equal(abs(a), kInfinity) | equal(abs(b), kInfinity), kInfinity, sqrt(x * x + y * y).to(a.dtype()));
+}
 
 Tensor sinc(const Tensor& x) {
   Tensor angle = x * std::numbers::pi;
@@ -102,6 +114,23 @@ void addMathRules(Rules& rules) {
   rules["copysign"] = binary(apply<math::CopySignOp, Tensor>);
   rules["logaddexp"] = binary(logAddExp);
   rules["xlogy"] = binary(xlogy);
+  rules["special_xlog1py"] =
+      binary([](const Tensor& x, const Tensor& y) { return where(equal(x, 0) & ~isNan(y), 0, x * log1p(y)); });
+  rules["special_entr"] =
+      unary([](const Tensor& x) { return where(x < 0, -kInfinity, where(equal(x, 0), 0, -x * log(x))); });
+  rules["logaddexp2"] = binary([](const Tensor& a, const Tensor& b) {
+    Tensor rest = log1p(apply<math::Exp2Op>(-abs(a - b))) * std::numbers::log2e;
+    return where(equal(a, b) & equal(abs(a), kInfinity), a, maximum(a, b) + rest);
+  });
+  rules["hypot"] = binary(hypot);
+  rules["angle"] =
+      unary([](const Tensor& x) { return where(isNan(x), x, where(x < 0, x.constant(std::numbers::pi), 0)); });
+  rules["logit_backward"] = pointwise({"grad_output", "self"}, Promotion::Plain, [](const Call& call, Operands x) {
+    Tensor slope = x[0] / (x[1] * (1 - x[1]));
+    double low = call.constant("eps").value_or(-1);
+    if (low < 0) return where((x[1] < 0) | (x[1] > 1), std::numeric_limits<double>::quiet_NaN(), slope);
+    return where((x[1] < low) | (x[1] > 1 - x[1].constant(low)), 0, slope);
+  });
 }
 
 }  // namespace bide::decompose

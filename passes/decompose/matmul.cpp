@@ -49,8 +49,31 @@ Results paddedMatmul(const Call& call) {
   return {Tensor(builder, product.getResult(0), call.dtype()).reindex(call.sizes(), dot(identityIndex(2), strides))};
 }
 
+Results addOuterProduct(const Call& call) {
+  if (!call.dtype().isF32() && !call.dtype().isF64()) return {};
+  Tensor beta = call.get("beta", call.dtype());
+  Tensor product =
+      call.get("alpha", call.dtype()) * call.get("vec1", call.dtype()).along(0, 2) * call.get("vec2", call.dtype());
+  return {where(equal(beta, 0), product, beta * call.get("self", call.dtype()) + product)};
+}
+
+Results cross(const Call& call) {
+  int64_t dim = call["self"].wrap(call.integer("dim"));
+  auto next = [&](StringRef name, int64_t steps) {
+    Exprs index = identityIndex(call.sizes().size());
+    index[dim] = Ranges(call.sizes()).mod(index[dim] + steps, 3);
+    return call[name].widen().expand(call.sizes()).reindex(call.sizes(), index);
+  };
+  if (call["self"].isFloat() && bytesPerElement(call.dtype()) == 2) return {};
+  return {next("self", 1) * next("other", 2) - next("self", 2) * next("other", 1)};
+}
+
 }  // namespace
 
-void addMatmulRules(Rules& rules) { rules["mm"] = paddedMatmul; }
+void addMatmulRules(Rules& rules) {
+  rules["mm"] = paddedMatmul;
+  rules["addr"] = addOuterProduct;
+  rules["linalg_cross"] = cross;
+}
 
 }  // namespace bide::decompose

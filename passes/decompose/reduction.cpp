@@ -159,6 +159,11 @@ void addReductionRules(Rules& rules) {
   rules["dot"] = rules["vdot"] = [](const Call& call) -> Results {
     return {(call["self"].widen() * call[call.has("other") ? "other" : "tensor"].widen()).sum(0)};
   };
+  rules["trace"] = [](const Call& call) -> Results {
+    Tensor x = accumulated(call);
+    Expr length = Ranges().isLess(x.size(0), x.size(1)) ? x.size(0) : x.size(1);
+    return {x.reindex(length, {Expr::dim(0), Expr::dim(0)}).sum(0)};
+  };
   rules["var"] = variance(false, false);
   rules["std"] = variance(true, false);
   rules["var_mean"] = variance(false, true);

@@ -140,9 +140,9 @@ StringRef ruleName(StringRef callee) {
 const Rules& allRules() {
   static const Rules kRules = [] {
     Rules rules;
-    for (auto* add :
-         {addActivationRules, addArithmeticRules, addIndexingRules, addLossRules, addMathRules, addMatmulRules,
-          addNormRules, addPoolingRules, addRandomRules, addReductionRules, addShapeRules}) {
+    for (auto* add : {addActivationRules, addArithmeticRules, addIndexingRules, addLossRules, addMathRules,
+                      addMatmulRules, addNormRules, addOrderRules, addPoolingRules, addResampleRules, addWindowRules,
+                      addRandomRules, addReductionRules, addShapeRules}) {
       add(rules);
     }
     addForeachRules(rules);

@@ -85,10 +85,13 @@ void addLossRules(Rules& rules);
 void addMathRules(Rules& rules);
 void addMatmulRules(Rules& rules);
 void addNormRules(Rules& rules);
+void addOrderRules(Rules& rules);
 void addPoolingRules(Rules& rules);
 void addRandomRules(Rules& rules);
 void addReductionRules(Rules& rules);
+void addResampleRules(Rules& rules);
 void addShapeRules(Rules& rules);
+void addWindowRules(Rules& rules);
 
 /// The dtype that eager computes in.
 mlir::Type widened(mlir::Type dtype);

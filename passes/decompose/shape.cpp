@@ -80,23 +80,29 @@ Results roll(const Call& call) {
   return {x.reindex(sizes, index)};
 }
 
-/// Pads the last dimensions by reading each outside position from a place inside.
-Rule pad(bool reflect) {
-  return [reflect](const Call& call) -> Results {
-    Tensor x = call["self"];
-    Dims padding = call.integers("padding");
-    Exprs index = identityIndex(x.rank());
-    SmallVector<Tensor> sources;
-    for (size_t i = 0; i < padding.size(); i += 2) {
-      auto dim = static_cast<int>(x.rank() - 1 - (i / 2));
-      if (padding[i] < 0 || padding[i + 1] < 0) return {};
-      Tensor position = Tensor::index(call.builder(), call.sizes(), Expr::dim(dim) - padding[i]);
-      Tensor last = position.count(x.size(dim) - 1);
-      index[dim] = Expr::dim(static_cast<int>(x.rank() + sources.size()));
-      sources.push_back(reflect ? last - abs(last - abs(position)) : minimum(maximum(position, 0), last));
-    }
-    return {x.reindex(call.sizes(), index, sources)};
-  };
+Results linspace(const Call& call) {
+  if (!isa<FloatType>(call.dtype()) || bytesPerElement(call.dtype()) == 2 || !call.isNumber("start") ||
+      !call.isNumber("end"))
+    return {};
+  Tensor start = call.get("start", call.dtype());
+  Tensor end = call.get("end", call.dtype());
+  Expr steps = product(call.sizes());
+  if (steps == 1) return {start};
+  // Each half counts from its own end, so that both ends are exact.
+  Tensor step = (end - start) / start.count(steps - 1);
+  Tensor at = Tensor::index(call.builder(), steps, Expr::dim(0));
+  Tensor fromEnd = (at.count(steps - 1) - at).to(call.dtype());
+  return {
+      where(at < at.count(Ranges().div(steps, 2)), fma(step, at.to(call.dtype()), start), fma(-step, fromEnd, end))};
+}
+
+Results channelShuffle(const Call& call) {
+  Tensor x = call["self"];
+  Ranges ranges(call.sizes());
+  Expr groups = call.integer("groups");
+  Exprs index = identityIndex(x.rank());
+  index[1] = ranges.mod(index[1], groups) * ranges.div(x.size(1), groups) + ranges.div(index[1], groups);
+  return {x.reindex(call.sizes(), index)};
 }
 
 Results pixelShuffle(const Call& call) {
@@ -148,8 +154,8 @@ void addShapeRules(Rules& rules) {
     index[dim] += call.integer("start") + (call.integer("start") < 0 ? x.size(dim) : 0);
     return {x.reindex(call.sizes(), index)};
   };
-  rules["reflection_pad1d"] = rules["reflection_pad2d"] = rules["reflection_pad3d"] = pad(true);
-  rules["replication_pad1d"] = rules["replication_pad2d"] = rules["replication_pad3d"] = pad(false);
+  rules["linspace"] = linspace;
+  rules["channel_shuffle"] = channelShuffle;
 }
 
 }  // namespace bide::decompose
