@@ -10,6 +10,10 @@ namespace bide {
 namespace {
 
 constexpr int64_t kTileColumns = 4096;
+/// A square of this side uses all of each cache line that it reads across.
+constexpr int64_t kTransposedTile = 32;
+/// A sum starts afresh after this many vectors, so that its rounding errors stay small.
+constexpr int64_t kVectorsPerPartialSum = 64;
 constexpr int64_t kElementsPerThread = 32768;
 constexpr int64_t kMostScratchBytes = int64_t{512} << 10;
 
@@ -20,15 +24,23 @@ class CpuEmitter {
         lanes_(lanes),
         builder_(lanes.builder()),
         elements_(analysis, lanes, /*gpu=*/false, words) {
-    bool tiled = analysis.stages.empty() && !Ranges().isLess(analysis.columns, kTileColumns + 1);
-    tiles_ = tiled ? Ranges().ceilDiv(analysis.columns, kTileColumns) : 1;
-    rowBlocks_ = Ranges().ceilDiv(analysis.rows, rowsPerTask());
+    auto isTransposed = [](Operation* access) {
+      return KernelAnalysis::stepOf(access, 0) == 1 && KernelAnalysis::stepOf(access, 1) >= kTransposedTile;
+    };
+    if (!analysis.columnReductions.empty()) {
+      rowsPerTask_ = analysis.chunk;
+    } else if (analysis.stages.empty() && !analysis.hasIndirectStores && llvm::any_of(analysis.accesses, isTransposed)) {
+      rowsPerTask_ = tileColumns_ = kTransposedTile;
+    }
+    bool tiled = analysis.stages.empty() && !Ranges().isLess(analysis.columns, tileColumns_ + 1);
+    tiles_ = tiled ? Ranges().ceilDiv(analysis.columns, tileColumns_) : 1;
+    rowBlocks_ = Ranges().ceilDiv(analysis.rows, rowsPerTask_);
     keepExpensiveValues();
   }
 
   Expr tasks() const { return rowBlocks_ * tiles_; }
   int64_t elementsPerTask() const {
-    return rowsPerTask() * (tiles_ == 1 ? analysis_.columns.estimate() : kTileColumns);
+    return rowsPerTask_ * (tiles_ == 1 ? analysis_.columns.estimate() : tileColumns_);
   }
 
   void emit(Value firstTask, Value endTask) {
@@ -36,7 +48,7 @@ class CpuEmitter {
       Expr task = lanes_.variable(number, tasks());
       tile_ = lanes_.ranges().mod(task, tiles_);
       Expr block = lanes_.ranges().div(task, tiles_);
-      if (analysis_.columnReductions.empty()) {
+      if (analysis_.columnReductions.empty() && rowsPerTask_ == 1) {
         emitRow(block, 0);
       } else {
         emitChunk(block);
@@ -54,7 +66,6 @@ class CpuEmitter {
     Value scratch;
   };
 
-  int64_t rowsPerTask() const { return analysis_.columnReductions.empty() ? 1 : analysis_.chunk; }
   Value least(const Expr& a, const Expr& b) { return lanes_.apply<arith::MinSIOp>(lanes_.index(a), lanes_.index(b)); }
 
   void keepExpensiveValues() {
@@ -84,17 +95,29 @@ class CpuEmitter {
   }
 
   /// Visits the whole vectors of this task's tile, and then the masked rest.
-  Lanes::Carried forEachColumn(RowPosition& row, ValueRange initial, Visitor visit) {
+  Lanes::Carried forEachColumn(RowPosition& row, ValueRange initial, Visitor visit, ArrayRef<RowReduceOp> reductions = {}) {
     int64_t width = lanes_.count();
     Expr whole = Ranges().div(analysis_.columns, width);
-    Expr perTile = tiles_ == 1 ? whole + 1 : kTileColumns / width;
+    Expr perTile = tiles_ == 1 ? whole + 1 : tileColumns_ / width;
     Value begin = lanes_.index(tile_ * perTile);
     Lanes::Carried carried(initial);
-    if (whole != 0) {
-      carried = lanes_.loop(begin, least((tile_ + 1) * perTile, whole), initial, [&](Value vector, ValueRange inner) {
+    auto sweep = [&](Value first, Value end) {
+      return lanes_.loop(first, end, initial, [&](Value vector, ValueRange inner) {
         Position position{.row = &row, .column = lanes_.variable(vector, whole) * width + lanes_.lane()};
         return visit(position, inner);
       });
+    };
+    if (!reductions.empty() && whole.estimate() > 2 * kVectorsPerPartialSum) {
+      Expr parts = Ranges().ceilDiv(whole, kVectorsPerPartialSum);
+      carried = lanes_.loop(begin, lanes_.index(parts), initial, [&](Value part, ValueRange totals) {
+        Expr first = lanes_.variable(part, parts) * kVectorsPerPartialSum;
+        Value start = lanes_.index(first);
+        Lanes::Carried sums = sweep(start, least(first + kVectorsPerPartialSum, whole));
+        for (auto [op, total, sum] : llvm::zip(reductions, totals, sums)) sum = combine(builder_, RowReduceOp(op).getKind(), total, sum);
+        return sums;
+      });
+    } else if (whole != 0) {
+      carried = sweep(begin, least((tile_ + 1) * perTile, whole));
     }
     if (whole * width == analysis_.columns) return carried;
     Value rest = lanes_.index(whole);
@@ -120,7 +143,7 @@ class CpuEmitter {
         if (kept.stage == stage) elements_.memory().store(access(kept), elements_.at(position, kept.value));
       }
       return visit(position, carried);
-    });
+    }, stage < analysis_.stages.size() ? ArrayRef(analysis_.stages[stage]) : ArrayRef<RowReduceOp>());
   }
 
   void emitRow(const Expr& index, const Expr& chunk) {
@@ -167,8 +190,8 @@ class CpuEmitter {
       }
       return Lanes::Carried();
     });
-    Value begin = lanes_.index(chunk * analysis_.chunk);
-    lanes_.loop(begin, least((chunk + 1) * analysis_.chunk, analysis_.rows), {}, [&](Value row, ValueRange) {
+    Value begin = lanes_.index(chunk * rowsPerTask_);
+    lanes_.loop(begin, least((chunk + 1) * rowsPerTask_, analysis_.rows), {}, [&](Value row, ValueRange) {
       emitRow(lanes_.variable(row, analysis_.rows), chunk);
       return Lanes::Carried();
     });
@@ -178,6 +201,8 @@ class CpuEmitter {
   Lanes& lanes_;
   ImplicitLocOpBuilder& builder_;
   Elements elements_;
+  int64_t rowsPerTask_ = 1;
+  int64_t tileColumns_ = kTileColumns;
   Expr tiles_;
   Expr rowBlocks_;
   Expr tile_;

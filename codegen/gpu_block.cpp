@@ -122,11 +122,15 @@ Value GpuBlock::reduceColumn(ReduceKind kind, Value value) {
     int64_t survivors = std::max<int64_t>(1, rows / kFanIn);
     memory_.store(slot(rowInBlock, lanes_.inRange(rowInBlock - survivors, rows - survivors)), value);
     barrier();
-    Value survives = lanes_.inRange(rowInBlock, survivors);
-    for (int64_t partner = survivors; partner < rows; partner += survivors) {
-      Expr row = lanes_.ranges().mod(rowInBlock, survivors) + partner;
-      value = lanes_.select(survives, combine(builder_, kind, value, memory_.load(slot(row, {}))), value);
-    }
+    // A loop of one trip or none, so that the other threads leave shared memory alone.
+    Value trips = lanes_.toIndex(lanes_.inRange(rowInBlock, survivors));
+    value = lanes_.loop(lanes_.index(0), trips, value, [&](Value, ValueRange own) {
+      Value total = own[0];
+      for (int64_t partner = survivors; partner < rows; partner += survivors) {
+        total = combine(builder_, kind, total, memory_.load(slot(lanes_.ranges().mod(rowInBlock, survivors) + partner, {})));
+      }
+      return Lanes::Carried{total};
+    })[0];
     rows = survivors;
   }
   return value;

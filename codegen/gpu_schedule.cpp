@@ -1,4 +1,6 @@
 #include "codegen/gpu_schedule.h"
+#include "passes/kernel_body.h"
+#include "passes/passes.h"
 
 using namespace mlir;
 
@@ -8,6 +10,8 @@ namespace {
 constexpr int64_t kBlockThreads = 256;
 constexpr int64_t kMostThreads = 1024;
 constexpr int64_t kAccessBytes = 16;
+constexpr int64_t kSectorBytes = 32;
+constexpr int64_t kMostEarlyBytes = 96;
 constexpr int64_t kMostLanes = 8;
 /// The longest row, in elements, whose values stay in registers.
 constexpr int64_t kLongestHeldRow = 16384;
@@ -20,49 +24,85 @@ bool isLight(const KernelAnalysis& analysis) { return analysis.kernel.getBody()-
 }  // namespace
 
 GpuSchedule::GpuSchedule(const KernelAnalysis& analysis, const compiler::Target& target) {
-  chooseLanes(analysis);
-  groups = Ranges().ceilDiv(analysis.columns + (shifted ? lanes - 1 : 0), lanes);
+  chooseLanes(analysis, target);
+  groups = Ranges().ceilDiv(analysis.columns + (unalignedStart ? lanes - 1 : 0), lanes);
   if (!analysis.stages.empty()) {
     scheduleRows(analysis, target);
+    if (!analysis.columnReductions.empty()) chooseEarlyLoads(analysis);
   } else if (!analysis.columnReductions.empty()) {
     scheduleColumns(analysis);
+  } else if (transposedRun != 0) {
+    scheduleTiles(analysis);
   } else {
     scheduleLoop(analysis, target);
   }
   if (!analysis.columnReductions.empty()) blocks = Ranges().ceilDiv(analysis.rows, analysis.chunk) * columnTiles;
 }
 
-void GpuSchedule::chooseLanes(const KernelAnalysis& analysis) {
+void GpuSchedule::chooseLanes(const KernelAnalysis& analysis, const compiler::Target& target) {
   int64_t alongRow = 0;
   int64_t alongColumn = 0;
+  int64_t narrowestAlongColumn = kSectorBytes;
+  int64_t heaviest = 0;
+  Expr start = 0;
   for (Operation* access : analysis.accesses) {
     BufferType buffer = bufferOf(access).getType();
     int64_t bytes = bytesPerElement(buffer.getElementType());
+    int64_t total = bytes * std::min(buffer.getSize().estimate(), (analysis.rows * analysis.columns).estimate());
     if (KernelAnalysis::stepOf(access, 1) == 1) {
-      alongRow += bytes * buffer.getSize().estimate();
+      alongRow += total;
       lanes = std::max(lanes, std::min(kMostLanes, kAccessBytes / bytes));
+      // Unaligned stores cost more than unaligned loads, whose sectors stay in the L1 cache.
+      int64_t weight = total + (isa<StoreOp>(access) ? total / 2 : 0);
+      if (weight <= heaviest || !indexOperands(access).empty() || indexExprs(access)[0].strideOf(1) != 1) continue;
+      heaviest = weight;
+      start = indexExprs(access)[0] - Expr::dim(1);
     } else if (KernelAnalysis::stepOf(access, 0) == 1) {
-      alongColumn += bytes * buffer.getSize().estimate();
+      alongColumn += total;
+      narrowestAlongColumn = std::min(narrowestAlongColumn, bytes);
     }
   }
-  rowsAdjacent = !analysis.stages.empty() && analysis.columnReductions.empty() && alongColumn > alongRow;
-  // Atomic additions are one word each, and coalesce only if neighbouring threads make them.
-  if (rowsAdjacent || llvm::any_of(analysis.stores, [](StoreOp store) { return store.getAccumulate(); })) lanes = 1;
+  bool sumsColumns = !analysis.columnReductions.empty();
+  rowsAdjacent = !analysis.stages.empty() && !sumsColumns && alongColumn > alongRow;
+  if (analysis.stages.empty() && !sumsColumns && alongColumn * 8 > alongRow) {
+    transposedRun = std::min<int64_t>(kSectorBytes / narrowestAlongColumn, knob("run", 16));
+  }
+  // Atomic additions of one word each coalesce only if neighbouring threads make them.
+  auto addsWordByWord = [&](StoreOp store) {
+    Type type = store.getValue().getType();
+    const Expr& address = store.getAddress()[0];
+    bool aligned = address.strideOf(1) == 1 && (address - Expr::dim(1)).exactDiv(lanes) && analysis.columns.exactDiv(lanes) &&
+                   start.exactDiv(lanes) && llvm::none_of(store.getIndices(), [&](Value index) { return analysis.variesByColumn(index); });
+    return store.getAccumulate() && !(aligned && target.architecture >= 90 && isa<FloatType>(type) && !type.isF64() && knob("vatom", 1));
+  };
+  if (rowsAdjacent || llvm::any_of(analysis.stores, addsWordByWord)) lanes = 1;
   lanes = std::min(lanes, powerOfTwoAbove(analysis.columns.estimate()));
-  if (analysis.rows == 1 || analysis.columns.exactDiv(lanes)) return;
-  shifted = analysis.columnReductions.empty() && analysis.columns.estimate() >= kWarpSize * lanes;
-  while (!shifted && !analysis.columns.exactDiv(lanes)) lanes /= 2;
+  if (!sumsColumns && analysis.columns.estimate() >= kWarpSize * lanes) {
+    if (!start.exactDiv(lanes)) unalignedStart = start;
+    return;
+  }
+  while (analysis.rows != 1 && !analysis.columns.exactDiv(lanes)) lanes /= 2;
+}
+
+void GpuSchedule::scheduleTiles(const KernelAnalysis& analysis) {
+  threadsPerRow = std::min<int64_t>(knob("tilew", 16), powerOfTwoAbove(groups.estimate()));
+  rowsPerBlock = std::min(kBlockThreads / threadsPerRow, powerOfTwoAbove(analysis.rows.estimate()));
+  threadsPerRow = kBlockThreads / rowsPerBlock;
+  transposedRun = std::min(transposedRun, rowsPerBlock);
+  if (isLight(analysis) && analysis.rows.estimate() >= 2 * rowsPerBlock) unroll = knob("tileu", 1);
+  columnTiles = Ranges().ceilDiv(groups, threadsPerRow);
+  blocks = Ranges().ceilDiv(analysis.rows, rowsPerBlock * unroll) * columnTiles;
 }
 
 void GpuSchedule::scheduleLoop(const KernelAnalysis& analysis, const compiler::Target& target) {
-  threadsPerRow = kBlockThreads;
+  threadsPerRow = knob("loopt", kBlockThreads);
   int64_t waves = (analysis.rows * groups).estimate() / (int64_t{target.processors} * target.threadsPerProcessor);
   // Going down the rows, a thread reuses what depends on the column alone.
   int64_t sharedLoads =
       llvm::count_if(analysis.accesses, [](Operation* access) { return KernelAnalysis::stepOf(access, 0) == 0; });
   if (analysis.rows != 1 && isLight(analysis) && waves >= 2 && sharedLoads > 0)
     unroll = sharedLoads > 2 && waves >= 4 ? 4 : 2;
-  blocks = Ranges().ceilDiv(Ranges().ceilDiv(analysis.rows, unroll) * groups, kBlockThreads);
+  blocks = Ranges().ceilDiv(Ranges().ceilDiv(analysis.rows, unroll) * groups, threadsPerRow);
 }
 
 void GpuSchedule::scheduleRows(const KernelAnalysis& analysis, const compiler::Target& target) {
@@ -75,22 +115,34 @@ void GpuSchedule::scheduleRows(const KernelAnalysis& analysis, const compiler::T
         std::clamp(powerOfTwoAbove(count / (plenty ? 32 : 4)), kWarpSize / rowsPerBlock, kMostThreads / rowsPerBlock);
   } else {
     // Sixteen elements a thread keep its loads in flight and still leave room for many blocks.
-    int64_t perThread = rows < target.processors || !analysis.columnReductions.empty() ? 8 : 16;
-    threadsPerRow = std::min(kMostThreads, powerOfTwoAbove(llvm::divideCeilSigned(count * lanes, perThread)));
+    int64_t perThread = rows < target.processors || !analysis.columnReductions.empty() ? knob("pertc", 8) : knob("perth", 16);
+    int64_t most = count * lanes > kLongestHeldRow && rows >= 2 * target.processors ? knob("longt", 1024) : kMostThreads;
+    threadsPerRow = std::min(most, powerOfTwoAbove(llvm::divideCeilSigned(count * lanes, perThread)));
     threadsPerRow = std::max(threadsPerRow, std::min(kWarpSize, powerOfTwoAbove(count)));
     // Whole warps are enough, and leave fewer threads idle than a power of two.
     if (threadsPerRow > kWarpSize) {
       int64_t rounds = llvm::divideCeilSigned(count, threadsPerRow);
       threadsPerRow = static_cast<int64_t>(llvm::alignTo(llvm::divideCeilSigned(count, rounds), kWarpSize));
     }
-    int64_t wanted = analysis.columnReductions.empty() ? kBlockThreads / 2 : kBlockThreads * 2;
+    int64_t wanted = analysis.columnReductions.empty() ? knob("rowsb", 128) : knob("rcb", 512);
     rowsPerBlock = static_cast<int64_t>(llvm::bit_floor<uint64_t>(std::max<int64_t>(1, wanted / threadsPerRow)));
   }
   int64_t rounds = llvm::divideCeilSigned(count, threadsPerRow);
   bool held = !analysis.columnReductions.empty() || rounds * lanes * kMostThreads <= kLongestHeldRow;
   if (groups.isConstant() && held) heldGroups = rounds;
-  if (heldGroups == 0) unroll = isLight(analysis) ? 4 : 2;
+  if (heldGroups == 0) unroll = isLight(analysis) && lanes < kMostLanes ? knob("lunr", 4) : knob("hunr", 2);
   blocks = Ranges().ceilDiv(analysis.rows, rowsPerBlock);
+}
+
+void GpuSchedule::chooseEarlyLoads(const KernelAnalysis& analysis) {
+  // A larger block has too few registers for each thread.
+  int64_t room = threads() <= kMostThreads / 2 ? knob("early", kMostEarlyBytes) : 0;
+  for (Operation* access : analysis.accesses) {
+    auto load = dyn_cast<LoadOp>(access);
+    if (!load || load.getMask() || !load.getIndices().empty() || !analysis.variesByRow(load)) continue;
+    room -= heldGroups * lanes * bytesPerElement(load.getType());
+    if (room >= 0) earlyLoads.push_back(load);
+  }
 }
 
 void GpuSchedule::scheduleColumns(const KernelAnalysis& analysis) {
@@ -99,7 +151,7 @@ void GpuSchedule::scheduleColumns(const KernelAnalysis& analysis) {
   columnTiles = Ranges().ceilDiv(groups, threadsPerRow);
   heldGroups = 1;
   unroll =
-      std::clamp<int64_t>(analysis.chunk / rowsPerBlock, 1, isLight(analysis) && analysis.accesses.size() <= 4 ? 4 : 2);
+      std::clamp<int64_t>(analysis.chunk / rowsPerBlock, 1, isLight(analysis) && analysis.accesses.size() <= 4 ? knob("cunr", 4) : knob("cbig", 2));
 }
 
 }  // namespace bide

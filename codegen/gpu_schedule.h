@@ -16,8 +16,11 @@ struct GpuSchedule {
   int64_t threads() const { return threadsPerRow * rowsPerBlock; }
 
   int64_t lanes = 1;
-  /// Rows start at any address, so each row's groups begin early enough to be aligned in memory.
-  bool shifted = false;
+  /// Where row d0 starts in the heaviest access, if that can be any address. Each row's groups then begin early
+  /// enough to be aligned in memory.
+  std::optional<Expr> unalignedStart;
+  /// In a loop with a transposed operand: how many neighbouring threads go down a column, to fill a sector.
+  int64_t transposedRun = 0;
   /// The groups in a row.
   Expr groups;
   int64_t threadsPerRow = 1;
@@ -28,14 +31,18 @@ struct GpuSchedule {
   int64_t heldGroups = 0;
   /// The independent groups that a thread works on at once, to keep loads in flight.
   int64_t unroll = 1;
-  /// The blocks side by side in a chunk of a column reduction.
+  /// The blocks side by side in a chunk of a column reduction, or in a band of a transposing loop.
   Expr columnTiles = 1;
   Expr blocks;
+  /// The loads that a block makes for its next rows before it waits at the barriers of these.
+  llvm::SmallVector<mlir::Value> earlyLoads;
 
  private:
-  void chooseLanes(const KernelAnalysis& analysis);
+  void chooseLanes(const KernelAnalysis& analysis, const compiler::Target& target);
   void scheduleLoop(const KernelAnalysis& analysis, const compiler::Target& target);
+  void scheduleTiles(const KernelAnalysis& analysis);
   void scheduleRows(const KernelAnalysis& analysis, const compiler::Target& target);
+  void chooseEarlyLoads(const KernelAnalysis& analysis);
   void scheduleColumns(const KernelAnalysis& analysis);
 };
 

@@ -67,6 +67,16 @@ void KernelAnalysis::visit(Operation* op) {
   if (op->getNumResults() == 1) facts_[op->getResult(0)] = facts;
 }
 
+bool KernelAnalysis::isSoftmaxAt(size_t stage) const {
+  if (stage + 1 >= stages.size() || stages[stage].size() != 1 || stages[stage + 1].size() != 1) return false;
+  RowReduceOp maximum = stages[stage][0];
+  RowReduceOp sum = stages[stage + 1][0];
+  auto weight = sum.getValue().getDefiningOp<math::ExpOp>();
+  auto shifted = weight ? weight.getOperand().getDefiningOp<arith::SubFOp>() : arith::SubFOp();
+  return shifted && maximum.getKind() == ReduceKind::Max && sum.getKind() == ReduceKind::Sum &&
+         shifted.getLhs() == maximum.getValue() && shifted.getRhs() == maximum;
+}
+
 bool KernelAnalysis::isOverwritten(Value buffer) const {
   auto overwritten = kernel->getAttrOfType<DenseI64ArrayAttr>(kOverwrittenAttr);
   int64_t number = cast<BlockArgument>(buffer).getArgNumber();

@@ -16,6 +16,8 @@ class KernelAnalysis {
   bool variesByColumn(mlir::Value value) const { return facts_.lookup(value).byColumn; }
   /// The number of passes over a row that must finish before a value is known.
   size_t stageOf(mlir::Value value) const { return facts_.lookup(value).stage; }
+  /// Whether this pass finds only the maximum of some x, and the next only the sum of exp(x - maximum).
+  bool isSoftmaxAt(size_t stage) const;
   bool isOverwritten(mlir::Value buffer) const;
   /// How far an access moves for one step along `dim`, as an estimate.
   static int64_t stepOf(mlir::Operation* access, int dim);

@@ -89,6 +89,7 @@ std::string kernelName(KernelOp kernel, const Target& target) {
   llvm::raw_string_ostream stream(text);
   stream << static_cast<int>(target.kind) << ' ' << target.architecture << ' ' << target.processors << ' '
          << target.threadsPerProcessor;
+  if (getenv("BIDE_X")) stream << getenv("BIDE_X");
   kernel->print(stream, OpPrintingFlags().useLocalScope().assumeVerified());
   StringRef shape = "loop";
   if (kernel.getChunk() != 0) shape = "columns";
@@ -110,6 +111,7 @@ void emitKernel(KernelOp op, const Target& target, ModuleOp module, Kernel& kern
 
 void lowerKernels(ModuleOp module, const Target& target) {
   bool forHost = target.kind != Target::Kind::Cuda;
+  lowerVectorAtomics(module, /*native=*/!forHost);
   if (target.kind == Target::Kind::Simulator) simulateGpu(module);
   if (forHost) {
     lowerMathForCpu(module, hostVectorBytes());

@@ -4,6 +4,7 @@
 #include "llvm/Bitcode/BitcodeReader.h"
 #include "llvm/ExecutionEngine/Orc/JITTargetMachineBuilder.h"
 #include "llvm/IR/LegacyPassManager.h"
+#include "llvm/IR/InstIterator.h"
 #include "llvm/Linker/Linker.h"
 #include "llvm/MC/TargetRegistry.h"
 #include "llvm/Passes/PassBuilder.h"
@@ -46,7 +47,7 @@ std::unique_ptr<llvm::TargetMachine> createMachine(const Target& target) {
     if (nvptx == nullptr) throw std::runtime_error(error);
     // The driver compiles PTX for later architectures too.
     std::string chip = "sm_" + std::to_string(std::min(target.architecture, 90));
-    return std::unique_ptr<llvm::TargetMachine>(nvptx->createTargetMachine(triple, chip, "+ptx80", options, {}));
+    return std::unique_ptr<llvm::TargetMachine>(nvptx->createTargetMachine(triple, chip, "+ptx81", options, {}));
   }
   llvm::orc::JITTargetMachineBuilder host = unwrap(llvm::orc::JITTargetMachineBuilder::detectHost());
   host.setOptions(options).setRelocationModel(llvm::Reloc::PIC_).setCodeModel(llvm::CodeModel::Small);
@@ -72,6 +73,14 @@ void linkLibdevice(llvm::Module& module) {
 
 void prepareForHost(llvm::Module& module) {
   for (llvm::Function& function : module) {
+    for (llvm::Instruction& instruction : llvm::instructions(function)) {
+      auto* call = llvm::dyn_cast<llvm::CallInst>(&instruction);
+      if (call == nullptr || !call->isInlineAsm()) continue;
+      // The assembly is empty, and may leave its loop.
+      call->setDoesNotAccessMemory();
+      call->setDoesNotThrow();
+      call->addFnAttr(llvm::Attribute::WillReturn);
+    }
     function.addFnAttr(llvm::Attribute::NoUnwind);
     if (function.isDeclaration()) {
       // Math functions, as opposed to the simulator's.
@@ -108,6 +117,7 @@ void initializeTargets() {
   [[maybe_unused]] static const bool kDone = [] {
     llvm::InitializeNativeTarget();
     llvm::InitializeNativeTargetAsmPrinter();
+    llvm::InitializeNativeTargetAsmParser();
     LLVMInitializeNVPTXTargetInfo();
     LLVMInitializeNVPTXTarget();
     LLVMInitializeNVPTXTargetMC();

@@ -1,4 +1,5 @@
 #include "codegen/memory_access.h"
+#include "passes/passes.h"
 
 using namespace mlir;
 
@@ -43,6 +44,42 @@ unsigned MemoryAccess::alignment(const Access& access) const {
   return std::min(kWidestAccess, (gpu_ ? alignedElements(access) : 1) * bytesPerElement(access.type));
 }
 
+/// LLVM 22 for AVX2 drops the mask of a load if it finds half of the lanes to be false, so no lane may be known to it.
+Value MemoryAccess::hostMask(Value mask) {
+  Value zero = lanes_.constant(builder_.getI32Type(), 0);
+  auto hidden = LLVM::InlineAsmOp::create(builder_, zero.getType(), zero, "", "=r,0", /*has_side_effects=*/false,
+                                          /*is_align_stack=*/false, LLVM::TailCallKind::None, LLVM::AsmDialectAttr(), ArrayAttr());
+  return lanes_.apply<arith::OrIOp>(lanes_.spread(mask), lanes_.compare(arith::CmpIPredicate::ne, hidden.getRes(), zero));
+}
+
+/// Loads the two aligned runs that the lanes lie across, and shifts those.
+Value MemoryAccess::loadUnaligned(const Access& access, function_ref<Value(Type, Value)> loadAligned) {
+  int64_t count = lanes_.count();
+  int64_t size = bytesPerElement(access.type);
+  auto words = static_cast<int32_t>(count * size / 4);
+  Type i32 = builder_.getI32Type();
+  Expr first = access.address - lanes_.lane();
+  SmallVector<Value> window;
+  for (const Expr& element : {first, first + (count - 1)}) {
+    Value start = lanes_.apply<arith::AndIOp>(lanes_.index(element), lanes_.index(-count));
+    Value run = loadAligned(VectorType::get(words, i32), start);
+    for (int32_t word = 0; word < words; ++word) window.push_back(lanes_.extract(run, word));
+  }
+  Value shift = lanes_.resize(lanes_.index(lanes_.ranges().mod(first, count) * size), i32);
+  for (int32_t step = words / 2; step > 0; step /= 2) {
+    Value bit = lanes_.apply<arith::AndIOp>(shift, lanes_.constant(i32, int64_t{4} * step));
+    Value moves = lanes_.compare(arith::CmpIPredicate::ne, bit, lanes_.constant(i32, 0));
+    for (int32_t word = 0; word < words + step; ++word) window[word] = lanes_.select(moves, window[word + step], window[word]);
+  }
+  Value bits = lanes_.apply<arith::ShLIOp>(shift, lanes_.constant(i32, 3));
+  Value result = LLVM::PoisonOp::create(builder_, VectorType::get(words, i32));
+  for (int32_t word = 0; word < words; ++word) {
+    Value shifted = size < 4 ? LLVM::FshrOp::create(builder_, i32, window[word + 1], window[word], bits) : window[word];
+    result = LLVM::InsertElementOp::create(builder_, result, shifted, lanes_.constant(i32, word));
+  }
+  return LLVM::BitcastOp::create(builder_, lanes_.vectorOf(storedType(access.type)), result);
+}
+
 Value MemoryAccess::loadStored(const Access& access, bool invariant) {
   Type element = storedType(access.type);
   Type vector = lanes_.vectorOf(element);
@@ -56,11 +93,14 @@ Value MemoryAccess::loadStored(const Access& access, bool invariant) {
   if (!lanes_.varies(access.address)) return plain(element, lanes_.index(access.address), anyLane(), size);
   if (lanes_.isContiguous(access.address)) {
     Value first = lanes_.index(access.address - lanes_.lane());
+    if (gpu_ && !Lanes::isVector(access.mask) && alignment(access) * 4 <= lanes_.count() * size && lanes_.count() * size >= kWidestAccess && knob("funnel", 1)) {
+      return loadUnaligned(access, [&](Type type, Value index) { return plain(type, index, access.mask, kWidestAccess); });
+    }
     // GPU allocations come in aligned units that are larger than any vector, so one lane inside puts all inside.
     bool safe = gpu_ && (!Lanes::isVector(access.mask) || alignedElements(access) == lanes_.count());
     if (!access.mask || safe) return plain(vector, first, anyLane(), alignment(access));
     if (!gpu_) {
-      return LLVM::MaskedLoadOp::create(builder_, vector, pointer(access, first), lanes_.spread(access.mask),
+      return LLVM::MaskedLoadOp::create(builder_, vector, pointer(access, first), hostMask(access.mask),
                                         LLVM::ZeroOp::create(builder_, vector), size, false);
     }
   }
@@ -116,6 +156,12 @@ void MemoryAccess::store(const Access& access, Value value) {
 void MemoryAccess::accumulate(const Access& access, Value value) {
   if (!gpu_ && lanes_.isContiguous(access.address)) {
     return store(access, combine(builder_, ReduceKind::Sum, load(access), lanes_.spread(value)));
+  }
+  if (lanes_.isContiguous(access.address) && alignment(access) == kWidestAccess && !Lanes::isVector(access.mask)) {
+    return lanes_.when(access.mask, [&] {
+      LLVM::AtomicRMWOp::create(builder_, LLVM::AtomicBinOp::fadd, pointer(access, lanes_.index(access.address - lanes_.lane())),
+                                lanes_.spread(value), LLVM::AtomicOrdering::monotonic, "device");
+    });
   }
   forEachLane(access, [&](Value to, int64_t lane) {
     Value addend = lanes_.extract(value, lane);

@@ -31,6 +31,8 @@ class MemoryAccess {
   /// The number of elements that the first lane's address is known to be a multiple of.
   int64_t alignedElements(const Access& access) const;
   unsigned alignment(const Access& access) const;
+  mlir::Value hostMask(mlir::Value mask);
+  mlir::Value loadUnaligned(const Access& access, llvm::function_ref<mlir::Value(mlir::Type, mlir::Value)> loadAligned);
   mlir::Value loadStored(const Access& access, bool invariant);
   void forEachLane(const Access& access, llvm::function_ref<void(mlir::Value pointer, int64_t lane)> body);
 

@@ -13,6 +13,7 @@ constexpr int kMostReductions = 8;
 /// A GPU block keeps a whole row's column sums in registers.
 constexpr int64_t kMostColumnSums = 16384;
 constexpr size_t kSiblingsTried = 8;
+constexpr size_t kMostFollowers = 8;
 constexpr int64_t kLargestLateBytes = int64_t{64} << 10;
 
 FusionGroup::Read describe(KernelOp kernel, LoadOp load) {
@@ -22,6 +23,16 @@ FusionGroup::Read describe(KernelOp kernel, LoadOp load) {
   std::optional<Expr> repeat = product(space).exactDiv(numelOf(read.source));
   if (repeat && *repeat != 0 && load.getAddress()[0] == Ranges(space).div(position, *repeat)) read.repeat = repeat;
   return read;
+}
+
+/// The count of a loss's targets must not wait for its softmax, or the gradient, which needs both, cannot join that.
+bool wouldHoldUp(const FusionGroup& small, const FusionGroup& other) {
+  constexpr int64_t kMuchLarger = 64;
+  int64_t elements = std::max(product(small.space).estimate(), product(other.space).estimate());
+  auto isLarge = [&](FusionGroup* group) {
+    return group->rowReductions > 0 && product(group->space).estimate() > kMuchLarger * elements;
+  };
+  return small.rowReductions > 0 && llvm::none_of(small.before, isLarge) && llvm::any_of(other.before, isLarge);
 }
 
 void order(FusionGroup& earlier, FusionGroup& later) {
@@ -50,7 +61,7 @@ FusionGroup& FusionPlanner::addGroup(Operation* op) {
   FusionGroup& group = groups_.emplace_back();
   groupOf_[op] = &group;
   group.members.push_back({.op = op});
-  group.place = static_cast<int64_t>(groups_.size());
+  group.place = {static_cast<int64_t>(groups_.size())};
   for (Value operand : op->getOperands()) {
     if (FusionGroup* producer = groupOf_.lookup(operand.getDefiningOp())) order(*producer, group);
     group.operands.insert(operand);
@@ -129,6 +140,9 @@ FusionPlanner::Fit FusionPlanner::fit(const FusionGroup& first, const FusionGrou
   }
   Fit fit = fitSpaces(first, second);
   if (!fit.refusal.empty()) return fit;
+  if (wouldHoldUp(first, second) || wouldHoldUp(second, first)) {
+    return {.refusal = "a small reduction would have to wait for a large one"};
+  }
   size_t buffers = first.operands.size() + second.operands.size() + first.members.size() + second.members.size();
   int reductions = first.rowReductions + second.rowReductions + first.columnReductions + second.columnReductions;
   if (first.operations + second.operations > kMostOperations || buffers > kMostBuffers ||
@@ -180,11 +194,27 @@ void FusionPlanner::absorb(FusionGroup& first, FusionGroup& second, const Fit& f
   }
 }
 
+std::optional<SmallVector<FusionGroup*>> FusionPlanner::followers(FusionGroup& first, const FusionGroup& second) {
+  llvm::SmallSetVector<FusionGroup*, 8> found;
+  found.insert(&first);
+  for (size_t i = 0; i < found.size(); ++i) {
+    for (FusionGroup* later : found[i]->after) {
+      if (later == &second && i != 0) return std::nullopt;
+      if (later->place >= second.place) continue;
+      found.insert(later);
+      if (found.size() > kMostFollowers || !isa<KernelOp>(later->members[0].op)) return std::nullopt;
+    }
+  }
+  SmallVector<FusionGroup*> result(found.getArrayRef().drop_front());
+  llvm::sort(result, [](FusionGroup* a, FusionGroup* b) { return a->place < b->place; });
+  return result;
+}
+
 FusionGroup* FusionPlanner::tryMerge(FusionGroup* first, FusionGroup* second) {
   if (first->place > second->place) std::swap(first, second);
   bool canHoist = llvm::all_of(second->before, [&](FusionGroup* group) { return group->place <= first->place; });
-  bool canSink = llvm::all_of(first->after, [&](FusionGroup* group) { return group->place >= second->place; });
-  Fit result = canHoist || canSink ? fit(*first, *second) : Fit{.refusal = "another step must run between them"};
+  std::optional<SmallVector<FusionGroup*>> moved = canHoist ? SmallVector<FusionGroup*>() : followers(*first, *second);
+  Fit result = moved ? fit(*first, *second) : Fit{.refusal = "another step must run between them"};
   if (!result.refusal.empty()) {
     if (explain_) {
       emitRemark(second->members.back().op->getLoc(), "not fused: ")
@@ -195,6 +225,11 @@ FusionGroup* FusionPlanner::tryMerge(FusionGroup* first, FusionGroup* second) {
     return nullptr;
   }
   if (!canHoist) first->place = second->place;
+  // Falling numbers put them ahead of any that were moved here before, which may wait for them.
+  for (FusionGroup* follower : llvm::reverse(*moved)) {
+    follower->place = second->place;
+    follower->place.push_back(--moves_);
+  }
   absorb(*first, *second, result);
   return first;
 }

@@ -1,7 +1,7 @@
 // Decides which kernels merge.
 //
-// A group has a place in the program order. Two groups merge by hoisting the later to the earlier, or sinking the
-// earlier to the later, whichever leaves all dependences pointing forward. So no search for cycles is needed.
+// A group has a place in the program order. Two groups merge by hoisting the later to the earlier, or by sinking the
+// earlier, and the few kernels that wait for it, to the later. So no search for cycles goes far.
 #pragma once
 
 #include <deque>
@@ -38,7 +38,8 @@ struct FusionGroup {
   llvm::SmallVector<Read> reads;
   llvm::SetVector<mlir::Value> operands;
 
-  int64_t place = 0;
+  /// Compared in order. A group that is moved to just behind another has that one's place and a further number.
+  llvm::SmallVector<int64_t, 2> place;
   llvm::SetVector<FusionGroup*> before;
   llvm::SetVector<FusionGroup*> after;
 
@@ -64,12 +65,15 @@ class FusionPlanner {
   llvm::SmallVector<FusionGroup*> candidates(const FusionGroup& group) const;
   Fit fitSpaces(const FusionGroup& first, const FusionGroup& second) const;
   Fit fit(const FusionGroup& first, const FusionGroup& second) const;
+  /// The kernels between the two that depend on `first`, in order; nothing if they cannot move behind `second`.
+  static std::optional<llvm::SmallVector<FusionGroup*>> followers(FusionGroup& first, const FusionGroup& second);
   FusionGroup* tryMerge(FusionGroup* first, FusionGroup* second);
   void absorb(FusionGroup& first, FusionGroup& second, const Fit& fit);
 
   mlir::func::FuncOp function_;
   bool gpu_;
   bool explain_;
+  int64_t moves_ = 0;
   std::deque<FusionGroup> groups_;
   llvm::DenseMap<mlir::Operation*, FusionGroup*> groupOf_;
   llvm::DenseMap<mlir::Value, llvm::SmallVector<mlir::Operation*>> readers_;

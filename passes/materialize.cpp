@@ -93,22 +93,38 @@ class Materializer {
     return recipe;
   }
 
+  /// Those of a widened copy count as the value's own, since it is the narrow one that is worth storing.
+  static SmallVector<OpOperand*> usesOf(Value value) {
+    SmallVector<OpOperand*> uses;
+    for (OpOperand& use : value.getUses()) {
+      auto widened = dyn_cast<arith::ExtFOp>(use.getOwner());
+      if (widened && llvm::none_of(widened->getUsers(), llvm::IsaPred<PackOp>)) {
+        llvm::append_range(uses, usesOf(widened));
+      } else {
+        uses.push_back(&use);
+      }
+    }
+    return uses;
+  }
+
   bool shouldStore(Value value) const {
     const Recipe& recipe = recipes_.at(value);
     if (value.getDefiningOp<ReduceOp>()) return true;
+    if (value.getDefiningOp<arith::ExtFOp>()) return false;
     if (recipe.work > kMostWork || recipe.depth > kMostWork || recipe.bytesRead.size() > kMostReads) return true;
     int64_t lastUse = 0;
-    for (OpOperand& use : value.getUses()) {
-      Operation* user = use.getOwner();
+    SmallVector<OpOperand*> uses = usesOf(value);
+    for (OpOperand* use : uses) {
+      Operation* user = use->getOwner();
       lastUse = std::max(lastUse, positions_.lookup(user));
       bool broadcast = isa<ReindexOp>(user) && numelOf(user->getResult(0)).estimate() > 2 * numelOf(value).estimate();
-      if (broadcast && use.getOperandNumber() == 0 && !recipe.bytesRead.empty() && recipe.work > kMostBroadcastWork)
+      if (broadcast && use->getOperandNumber() == 0 && !recipe.bytesRead.empty() && recipe.work > kMostBroadcastWork)
         return true;
     }
     // Waiting until its input has been overwritten would cost a copy of that input.
     auto goesStale = [&](const auto& read) { return overwrittenAt_.lookup_or(read.first, lastUse) < lastUse; };
     if (llvm::any_of(recipe.bytesRead, goesStale)) return true;
-    if (llvm::all_equal(value.getUsers())) return false;
+    if (llvm::all_equal(llvm::map_range(uses, [](OpOperand* use) { return use->getOwner(); }))) return false;
     auto stored = static_cast<double>(bytesOf(value));
     return recipe.work > kMostRepeatedWork || static_cast<double>(recipe.totalBytes()) > kReadAllowance * stored;
   }

@@ -1,3 +1,5 @@
+#include "mlir/IR/Matchers.h"
+#include "passes/decompose/tensor.h"
 #include "passes/layout_analysis.h"
 #include "passes/passes.h"
 
@@ -62,9 +64,10 @@ class Shaper {
   int64_t rowsPerChunk(int64_t rows, int64_t columns) const {
     if (processors_ == 0) return columns < 8 ? 0 : std::clamp<int64_t>(32768 / columns, 64, 512);
     if (rows < 256 || (rows <= 1024 && rows * columns < (1 << 20))) return 0;
-    int64_t chunks = std::clamp((1 << 20) / columns, 2 * processors_, 8 * processors_);
-    return static_cast<int64_t>(
-        llvm::alignTo(std::max({llvm::divideCeilSigned(rows, chunks), 8192 / columns, 32L}), 8));
+    // Two blocks for each processor keep memory busy. More even out their loads, and leave more partial results.
+    int64_t most = std::clamp(rows * columns / knob("cel", 1 << 17), knob("cmin", 2) * processors_, 8 * processors_);
+    int64_t chunks = std::clamp((1 << 20) / columns, knob("cmin", 2) * processors_, most);
+    return static_cast<int64_t>(llvm::alignTo(std::max({llvm::divideCeilSigned(rows, chunks), 8192 / columns, columns > 16384 ? 32L : 16L}), 8));
   }
 
   Value reduceInChunks(Value matrix, int64_t chunk) {
@@ -80,7 +83,7 @@ class Shaper {
 
   /// The length of the pieces that a row is split into; 0 to leave it whole.
   int64_t pieceLength(int64_t rows, int64_t length) const {
-    bool fewRows = rows < (processors_ == 0 ? 8 : 2 * processors_);
+    bool fewRows = rows < (processors_ == 0 ? 8 : processors_ * 3 / 2);
     // On a CPU, very long rows are split for accuracy as well.
     if (length <= 32768 || (!fewRows && (processors_ != 0 || length <= 131072))) return 0;
     int64_t target = processors_ == 0 ? 16384 : std::clamp<int64_t>(rows * length / (8 * processors_), 4096, 16384);
@@ -140,6 +143,39 @@ Value reshape(ImplicitLocOpBuilder& builder, ReduceOp op, ArrayRef<int64_t> orde
   return shaper.reindex(reduced, sizesOf(op.getType()), keptPosition);
 }
 
+Value withoutCasts(Value value) {
+  while (isa_and_present<arith::ExtFOp, arith::TruncFOp, arith::TruncIOp>(value.getDefiningOp())) {
+    value = value.getDefiningOp()->getOperand(0);
+  }
+  return value;
+}
+
+/// sum(where(position == k, x, 0)) -> x[k], as in the backward of a cross entropy. Null for any other reduction.
+Value pickOneHot(ImplicitLocOpBuilder& builder, ReduceOp op) {
+  auto select = withoutCasts(op.getSource()).getDefiningOp<arith::SelectOp>();
+  if (!select || op.getKind() != ReduceKind::Sum || op.getDims().size() != 1) return {};
+  auto dim = static_cast<int>(op.getDims()[0]);
+  auto zeros = select.getFalseValue().getDefiningOp<SplatOp>();
+  auto test = select.getCondition().getDefiningOp<arith::CmpIOp>();
+  if (!zeros || !matchPattern(zeros.getValue(), m_PosZeroFloat()) || !test || test.getPredicate() != arith::CmpIPredicate::eq) return {};
+  auto positions = withoutCasts(test.getLhs()).getDefiningOp<IndexOp>();
+  auto spread = test.getRhs().getDefiningOp<ReindexOp>();
+  if (!positions || positions.getIndex()[0] != Expr::dim(dim) || !spread || !spread.getIndices().empty() ||
+      llvm::any_of(spread.getIndex(), [&](const Expr& expr) { return expr.uses(dim); }) || bytesPerElement(spread.getType()) < 4) {
+    return {};
+  }
+  Exprs sizes = sizesOf(op.getSource());
+  Exprs kept = sizesOf(op.getType());
+  Exprs index = identityIndex(kept.size());
+  index.insert(index.begin() + dim, 0);
+  Type i64 = builder.getI64Type();
+  decompose::Tensor k = decompose::Tensor(builder, spread, getElementTypeOrSelf(spread)).reindex(kept, index).to(i64);
+  index[dim] = Expr::dim(static_cast<int>(kept.size()));
+  // At a position that k is not, the element is the zero that the sum would be.
+  decompose::Tensor source(builder, op.getSource(), getElementTypeOrSelf(op.getSource()));
+  return (source.reindex(kept, index, minimum(maximum(k, 0), k.count(sizes[dim] - 1))) + 0).value();
+}
+
 struct ShapeReductions : impl::ShapeReductionsBase<ShapeReductions> {
   using ShapeReductionsBase::ShapeReductionsBase;
 
@@ -153,7 +189,8 @@ struct ShapeReductions : impl::ShapeReductionsBase<ShapeReductions> {
     }
     for (auto& [op, order] : reductions) {
       ImplicitLocOpBuilder builder(op.getLoc(), op);
-      op.replaceAllUsesWith(reshape(builder, op, order, processors));
+      Value picked = pickOneHot(builder, op);
+      op.replaceAllUsesWith(picked ? picked : reshape(builder, op, order, processors));
       op.erase();
     }
     eraseDeadOps(getOperation().front());

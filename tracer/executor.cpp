@@ -27,9 +27,7 @@ void runOpByOp(const Graph& graph, const std::vector<bool>& live, LateErrors& er
       errors.add(error, graph, {&node, 1});
     }
   }
-  std::vector<int> checked;
-  for (const Graph::Check& check : graph.checks) checked.push_back(check.node);
-  errors.watch(graph, std::move(outcome.flags), checked);
+  errors.watch(graph, std::move(outcome.flags), graph.checks);
 }
 
 /// False if the run failed with its inputs intact, so that the graph can still run op by op.

@@ -20,11 +20,6 @@ struct Graph {
     int firstResult;
     int firstScalar;
   };
-  /// A node that checks indices. Its line is this recording's, not the first one's.
-  struct Check {
-    int node;
-    SourceLine source;
-  };
 
   std::span<const Operand> operandsOf(const Node& node) const {
     return std::span(operands).subspan(node.firstOperand, node.signature().operands.size());
@@ -42,7 +37,8 @@ struct Graph {
   std::vector<Operand> operands;
   std::vector<int64_t> scalars;
   std::vector<Buffer*> buffers;
-  std::vector<Check> checks;
+  /// The nodes that check indices.
+  std::vector<int> checks;
 };
 
 }  // namespace bide

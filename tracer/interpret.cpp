@@ -66,7 +66,7 @@ class Interpreter {
       operands.push_back(tensorOver(memory_[buffer].get(), bytes, device_, signature.operands[i].layout, offset));
     }
     if (signature.op->indexes && device_.is_cuda()) {
-      auto check = std::ranges::lower_bound(graph_.checks, index, {}, &Graph::Check::node);
+      auto check = std::ranges::lower_bound(graph_.checks, index);
       guardIndices(signature, operands, outcome_.flags, check - graph_.checks.begin());
     }
     Tensors results = signature.eager->call(operands, graph_.scalars.data() + node.firstScalar, device_);

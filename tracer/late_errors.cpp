@@ -22,10 +22,6 @@ std::vector<std::pair<WeakStorage, uint64_t>> dependents(const Graph& graph, std
   return result;
 }
 
-SourceLine lineOfCheck(const Graph& graph, int node) {
-  return std::ranges::lower_bound(graph.checks, node, {}, &Graph::Check::node)->source;
-}
-
 std::exception_ptr badIndex(const OpInfo& op, SourceLine source) {
   return std::make_exception_ptr(
       c10::IndexError("index out of range in aten::" + op.name + ", called at " + source.str()));
@@ -39,7 +35,7 @@ void LateErrors::add(std::exception_ptr error, const Graph& graph, std::span<con
 }
 
 void LateErrors::addBadIndex(const Graph& graph, int node) {
-  add(badIndex(*graph.nodes[node].signature().op, lineOfCheck(graph, node)), graph, {&node, 1});
+  add(badIndex(*graph.nodes[node].signature().op, graph.nodes[node].place->source), graph, {&node, 1});
   errors_.back().badIndex = true;
 }
 
@@ -47,7 +43,7 @@ void LateErrors::watch(const Graph& graph, ErrorFlags flags, std::span<const int
   bool finished = graph.stream.device_type() == c10::kCPU;
   if (flags.data() == nullptr || (finished && !flags.any())) return;
   Watch& watch = watches_.emplace_back(Watch{.flags = std::move(flags), .results = dependents(graph, nodes)});
-  for (int node : nodes) watch.checks.push_back({graph.nodes[node].signature().op, lineOfCheck(graph, node)});
+  for (int node : nodes) watch.checks.push_back({graph.nodes[node].signature().op, graph.nodes[node].place->source});
   if (!finished) watch.done.emplace(graph.stream.device_type()).record(graph.stream);
   collect(/*wait=*/false);
   // The flags must outlast the kernels that may set them.

@@ -103,8 +103,7 @@ NumberUse numberUse(const OpInfo& op, const c10::Argument& argument) {
     bool changes = table().changingFloats.contains(op.family) && !argument.name().starts_with("eps");
     return changes ? NumberUse::RunTime : NumberUse::Constant;
   }
-  if (!holds(argument.type(), c10::TypeKind::NumberType) || table().constantNumbers.contains(op.family) ||
-      !(op.library || compiler::hasRule(op.name))) {
+  if (!holds(argument.type(), c10::TypeKind::NumberType) || table().constantNumbers.contains(op.family) || op.alwaysFallsBack) {
     return NumberUse::Constant;
   }
   if (table().powers.contains(op.family) && argument.name() != "self") return NumberUse::ConstantIfRound;
@@ -126,7 +125,8 @@ OpInfo::OpInfo(const c10::OperatorHandle& handle)
       foreign(!isAten(handle)) {
   if (!foreign) {
     library = table().library.contains(family);
-    deferrable = library || table().eagerNodes.contains(family) || compiler::hasRule(name);
+    alwaysFallsBack = !library && !compiler::hasRule(name);
+    deferrable = !alwaysFallsBack || table().eagerNodes.contains(family);
     elementwise = handle.hasTag(at::Tag::pointwise) || table().elementwise.contains(family);
     random = handle.hasTag(at::Tag::nondeterministic_seeded) && !family.ends_with("_for_cpu");
     // The other forms of random ops check their parameters' values, or only call these.

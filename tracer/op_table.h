@@ -33,6 +33,7 @@ struct OpInfo {
   /// Not PyTorch's own, so it may write any argument.
   bool foreign = false;
   bool library = false;
+  bool alwaysFallsBack = false;
   /// On CUDA, its eager kernel is a call of CUB.
   bool usesCub = false;
   /// Each result depends on the same element of each operand, so a result may be an operand.

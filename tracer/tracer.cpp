@@ -106,7 +106,8 @@ Tracer::Verdict Tracer::record(const Invocation& call, std::span<c10::IValue> ar
     return Verdict::TryAgain;
   }
 
-  if (call.op.indexes) graph_.checks.push_back({static_cast<int>(graph_.nodes.size()), language().currentLine()});
+  if (call.op.indexes) graph_.checks.push_back(static_cast<int>(graph_.nodes.size()));
+  if (call.op.indexes || call.op.alwaysFallsBack) place->source = language().currentLine();
   graph_.nodes.push_back({place, static_cast<int>(firstOperand), static_cast<int>(graph_.buffers.size()),
                           static_cast<int>(graph_.scalars.size())});
   graph_.scalars.insert(graph_.scalars.end(), call.scalars.begin(), call.scalars.end());

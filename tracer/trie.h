@@ -16,7 +16,7 @@ struct TrieNode {
   c10::SmallVector<int64_t, 3> wiring;
   /// The operands that share a buffer, one of them written.
   std::vector<std::pair<int, int>> aliases;
-  /// Where the op was first recorded.
+  /// Where the op was first recorded or, for the ops that errors and reports name, last.
   SourceLine source;
   /// The child that came last.
   TrieNode* predicted = nullptr;

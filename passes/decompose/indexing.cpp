@@ -79,15 +79,21 @@ std::optional<Selection> advanced(const Call& call, const Tensor& x) {
   return selection;
 }
 
-/// Sums in 16 bits would round at every step, and GPUs have no atomic additions of fewer than 32 bits of integer.
-Tensor accumulator(const Tensor& x) {
-  return !x.isFloat() && bytesPerElement(x.dtype()) < 4 ? x.to(x.builder().getI32Type()) : x.widen();
-}
+/// How values that meet at one place are combined.
+enum class Meeting : uint8_t {
+  Overwrite,
+  /// Rounding to the tensor's dtype after each addition.
+  AddInTurn,
+  AddWidely,
+};
 
-Results update(const Call& call, const Selection& selection, const Tensor& values, bool accumulate) {
+Results update(const Call& call, const Selection& selection, const Tensor& values, Meeting meeting) {
   Tensor base = call["self"].atLeast1d();
-  return {
-      selection.scatter(accumulate ? accumulator(base) : base, values.to(base.dtype()), accumulate, call.outputs()[0])};
+  Tensor target = meeting == Meeting::AddWidely ? base.widen() : base;
+  // GPUs have no atomic additions of fewer than 32 bits of integer.
+  bool adds = meeting != Meeting::Overwrite;
+  if (adds && !base.isFloat() && bytesPerElement(base.dtype()) < 4) target = base.to(call.builder().getI32Type());
+  return {selection.scatter(target, values.to(base.dtype()), adds, call.outputs()[0])};
 }
 
 Results scatter(const Call& call, bool accumulate) {
@@ -96,7 +102,8 @@ Results scatter(const Call& call, bool accumulate) {
   Tensor values = call.has("value")
                       ? call["value"]
                       : call["src"].atLeast1d().reindex(selection.sizes, identityIndex(selection.sizes.size()));
-  return update(call, selection, values, accumulate || call.has("reduce"));
+  if (!accumulate && !call.has("reduce")) return update(call, selection, values, Meeting::Overwrite);
+  return update(call, selection, values, call.options().cuda ? Meeting::AddInTurn : Meeting::AddWidely);
 }
 
 Results indexPut(const Call& call) {
@@ -106,7 +113,8 @@ Results indexPut(const Call& call) {
     Exprs sizes = values.sizes();
     if (sizes.size() > selection->sizes.size())
       values = values.reshape(ExprRange(sizes).take_back(selection->sizes.size()));
-    return update(call, *selection, values, call.flag("accumulate"));
+    if (!call.flag("accumulate")) return update(call, *selection, values, Meeting::Overwrite);
+    return update(call, *selection, values, call.options().cuda ? Meeting::AddWidely : Meeting::AddInTurn);
   }
   // One value for all that a mask selects.
   SmallVector<Tensor> indices = call.list("indices");
@@ -159,14 +167,14 @@ void addIndexingRules(Rules& rules) {
   rules["index_add"] = [](const Call& call) {
     Selection selection = slices(call, call["self"].atLeast1d());
     Tensor source = call["source"].reshape(selection.sizes).widen();
-    return update(call, selection, source * call.get("alpha", call.dtype()).widen(), true);
+    return update(call, selection, source * call.get("alpha", call.dtype()).widen(), Meeting::AddInTurn);
   };
   rules["index_copy"] = [](const Call& call) {
     Selection selection = slices(call, call["self"].atLeast1d());
-    return update(call, selection, call["source"].reshape(selection.sizes), false);
+    return update(call, selection, call["source"].reshape(selection.sizes), Meeting::Overwrite);
   };
   rules["index_fill"] = [](const Call& call) {
-    return update(call, slices(call, call["self"].atLeast1d(), /*wrapNegative=*/true), call["value"], false);
+    return update(call, slices(call, call["self"].atLeast1d(), /*wrapNegative=*/true), call["value"], Meeting::Overwrite);
   };
   rules["embedding_dense_backward"] = embeddingBackward;
 }

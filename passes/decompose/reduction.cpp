@@ -112,22 +112,22 @@ std::pair<Tensor, Tensor> moments(const Tensor& x, ArrayRef<int64_t> dims, ViewT
     Tensor centered = x - mean;
     return {mean, (centered * centered).mean(dims)};
   }
-  // One pass over memory. Sums in float64 around a sample of the data cancel without harm.
+  // One pass over memory: sums round a typical element cancel without harm. The median of three passes over an outlier.
   Exprs sizes = x.sizes();
-  Exprs first = identityIndex(sizes.size());
-  for (int64_t dim : dims) {
-    sizes[dim] = 1;
-    first[dim] = 0;
-  }
-  Type f64 = x.builder().getF64Type();
-  auto sampleAs = [&](ExprRange shape) {
-    Tensor sample = x.reindex(shape, first);
-    return where(abs(sample) < kInfinity, sample, 0);
+  for (int64_t dim : dims) sizes[dim] = 1;
+  auto sample = [&](int64_t sixths) {
+    Exprs index = identityIndex(sizes.size());
+    for (int64_t dim : dims) index[dim] = Ranges().div(x.size(dim) * sixths, 6);
+    Tensor element = x.reindex(sizes, index);
+    return where(abs(element) < kInfinity, element, 0);
   };
-  Tensor offsets = (x - sampleAs(sizes)).to(f64);
+  std::array samples{sample(1), sample(3), sample(5)};
+  Tensor typical = maximum(minimum(samples[0], samples[1]), minimum(maximum(samples[0], samples[1]), samples[2]));
+  Type wide = bytesPerElement(layout.getDtype()) == 2 ? x.dtype() : x.builder().getF64Type();
+  Tensor offsets = (x - typical).to(wide);
   Tensor mean = offsets.mean(dims);
   Tensor biased = maximum((offsets * offsets).mean(dims) - mean * mean, 0);
-  return {(mean + sampleAs(sizes).to(f64)).to(x.dtype()), biased.to(x.dtype())};
+  return {(mean + typical.to(wide)).to(x.dtype()), biased.to(x.dtype())};
 }
 
 void addReductionRules(Rules& rules) {

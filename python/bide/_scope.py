@@ -48,7 +48,7 @@ def _fallbacks() -> list[str]:
     return names
 
 
-class scope(contextlib.ContextDecorator):  # noqa: N801 - reads like torch.no_grad
+class scope(contextlib.ContextDecorator):
     """Defers the ops on a device, in the whole process, and runs them as fused kernels.
 
     It is a context manager and a decorator, and may nest. Leaving it launches what is pending.

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from harness import EXACT, over_cases, over_dtypes, sample, whole
+from harness import EXACT, assert_generated, over_cases, over_dtypes, sample, whole, with_gradients
 
 FACTORIES = {
     "constants": lambda x: (torch.zeros_like(x), torch.ones_like(x.t()), x.new_full((3, 2), 7)),
@@ -112,4 +112,12 @@ POOLS = {
 @over_cases(POOLS)
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=["nchw", "nhwc"])
 def test_pooling(backend, case, layout):
-    backend.check_gradients(case, whole(2, 4, 7, 8).contiguous(memory_format=layout))
+    x = whole(2, 4, 7, 8).contiguous(memory_format=layout)
+    if backend.device != "cuda" or layout != torch.channels_last or case is not POOLS["average_padded"]:
+        return backend.check_gradients(case, x)
+    # Eager's CUDA kernel for this gradient forgets the padding (pytorch/pytorch#188344), so the CPU's is the judge.
+    upstream = sample(case(x).numel())
+    with backend.scope():
+        got = with_gradients(case)(x.cuda(), upstream.cuda())
+    assert_generated()
+    torch.testing.assert_close(got, with_gradients(case)(x, upstream), check_device=False)

@@ -1,0 +1,53 @@
+"""On a GPU, a steady step is launched while it is still being recorded. A step that turns out otherwise is unharmed."""
+
+import pytest
+import torch
+
+import bide
+from harness import assert_generated, sample
+
+
+def layers(x, weight, count=24):
+    for _ in range(count):
+        x = (x @ weight).tanh() + 0.1
+    return x
+
+
+def test_launches_begin_before_the_step_ends(backend, request):
+    x, weight = backend.sample(4, 8), backend.sample(8, 8)
+    with backend.scope():
+        for _ in range(5):
+            bide.reset_metrics()
+            result = layers(x, weight)
+            bide.sync()
+        assert_generated()
+        calls = bide.metrics()["library_calls"]
+        bide.reset_metrics()
+        result = layers(x, weight)
+        if "cpu" not in request.node.callspec.id:
+            while bide.metrics()["library_calls"] == 0:  # Another thread makes them.
+                pass
+        assert bide.metrics()["flushes"] == 0
+    assert bide.metrics()["library_calls"] == calls
+    torch.testing.assert_close(result, layers(x, weight), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("change", ["shorter", "longer", "other_op", "other_offset", "more_live"])
+def test_a_step_that_differs_from_the_last_ones(backend, change):
+    def run(x, weight, count, rows):
+        results = []
+        for step in range(7):
+            now = change if step == 5 else None
+            count += 1
+            picked = x[rows]
+            hidden = layers(picked, weight[int(now == "other_offset") :][:8], 12)
+            middle = hidden.cos() if now == "other_op" else hidden.sin()
+            results.append(layers(middle, weight[:8], {"shorter": 3, "longer": 20}.get(now, 12)))
+            weight.mul_(0.99)
+            if now == "more_live":
+                results.append(hidden)
+            del picked, hidden, middle
+            bide.sync()
+        return results
+
+    backend.check(run, sample(4, 8), sample(9, 8) / 8, torch.zeros(2), torch.arange(4), rtol=1e-4, atol=1e-4)
