@@ -1,11 +1,12 @@
 # Every target but `clean` first installs what it needs. PYTEST_ARGS goes to pytest, as in PYTEST_ARGS="-k aliasing".
 BIN := .venv/bin
+COMMA := ,
 CXX_SOURCES = $(shell find codegen examples ir passes python runtime tests tools tracer cmake -name '*.cpp' -o -name '*.h')
 
 # Without this, ccache refuses every file that uses a precompiled header.
 export CCACHE_SLOPPINESS := pch_defines,time_macros,include_file_mtime,include_file_ctime
 
-.PHONY: all setup test demo wheel lint format clean
+.PHONY: all setup test demo wheel lint format asan tsan clean
 
 all: build/build.ninja | setup
 	@ninja -C build
@@ -13,10 +14,11 @@ all: build/build.ninja | setup
 setup:
 	@tools/setup.sh
 
+CONFIGURE = cmake -G Ninja -DCMAKE_C_COMPILER=clang-22 -DCMAKE_CXX_COMPILER=clang++-22 \
+  -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python"
+
 build/build.ninja: | setup
-	cmake -B build -G Ninja -DCMAKE_C_COMPILER=clang-22 -DCMAKE_CXX_COMPILER=clang++-22 \
-	  -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_BUILD_TYPE=Release -DCMAKE_CXX_FLAGS_RELEASE=-O2 \
-	  -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python"
+	$(CONFIGURE) -B build -DCMAKE_CXX_FLAGS_RELEASE=-O2
 
 test: all
 	$(BIN)/lit -sv build/tests/lit
@@ -34,13 +36,35 @@ lint: all
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/python tools/list_ops.py | diff - docs/ops.md
 	@echo clang-format-22 --dry-run && clang-format-22 --dry-run --Werror $(CXX_SOURCES)
 	$(BIN)/python tools/tidy.py
 
-format: setup
+format: all
 	@echo clang-format-22 -i && clang-format-22 -i $(CXX_SOURCES)
 	$(BIN)/ruff check --select I --fix
 	$(BIN)/ruff format
+	$(BIN)/python tools/list_ops.py > docs/ops.md
+
+# $(call sanitized_pytest,<runtime>,<sanitizers>): builds a package of its own in build/<runtime>, and tests that.
+define sanitized_pytest
+	$(CONFIGURE) -B build/$(1) -DBIDE_PACKAGE_DIR="$(CURDIR)/build/$(1)/bide" \
+	  -DCMAKE_CXX_FLAGS_RELEASE="-O0 -gline-tables-only -fsanitize=$(2) -fno-sanitize-recover=all -shared-libsan"
+	ninja -C build/$(1) bide_python
+	cp python/bide/*.py build/$(1)/bide
+	PYTHONPATH=build/$(1) LD_PRELOAD="$$(clang++-22 -print-file-name=libclang_rt.$(1)-$$(uname -m).so) libstdc++.so.6" \
+	  $(BIN)/python -m pytest --capture=sys
+endef
+
+# MLIR and PyTorch are not instrumented, which these options allow for.
+asan: export ASAN_OPTIONS := detect_leaks=0:allow_user_poisoning=0:detect_container_overflow=0:allocator_may_return_null=1
+asan: setup
+	$(call sanitized_pytest,asan,address$(COMMA)undefined) -m "not own_address_space" $(PYTEST_ARGS)
+
+tsan: export TSAN_OPTIONS := ignore_noninstrumented_modules=1:halt_on_error=1
+tsan: export OMP_NUM_THREADS := 1
+tsan: setup
+	$(call sanitized_pytest,tsan,thread) -k "thread or lookahead" $(PYTEST_ARGS)
 
 # Keeps .venv, which takes minutes to fill.
 clean:

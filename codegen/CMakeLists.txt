@@ -1,5 +1,5 @@
 target_sources(bide_compiler_objects PRIVATE
-  batching.cpp build_plan.cpp cpu_emitter.cpp elements.cpp gpu_block.cpp gpu_emitter.cpp gpu_schedule.cpp host_jit.cpp
+  batching.cpp build_plan.cpp cpu_emitter.cpp disk_cache.cpp elements.cpp gpu_block.cpp gpu_emitter.cpp gpu_schedule.cpp host_jit.cpp
   import_trace.cpp kernel_analysis.cpp kernel_set.cpp lanes.cpp llvm_backend.cpp lower.cpp lower_atomics.cpp lower_math.cpp
   memory_access.cpp opt_main.cpp philox.cpp pipeline.cpp simulator.cpp sizes.cpp)
 

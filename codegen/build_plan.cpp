@@ -36,14 +36,12 @@ class PlanBuilder {
       plan_.results.push_back(buffer.written && buffer.live ? slots_.at(*result++) : -1);
 
     KernelSet kernels(target_);
-    auto isInput = [&](size_t slot) { return slot < trace_.buffers.size() && trace_.buffers[slot].input; };
     for (DraftStep& draft : target_.isGpu() ? batchLaunches(std::move(drafts_)) : std::move(drafts_)) {
       if (auto* launch = std::get_if<Plan::Launch>(&draft.action))
         launch->kernel = kernels.add(draft.kernel, draft.name, draft.capacity);
-      if (plan_.firstInputWrite == plan_.steps.size() && llvm::none_of(draft.writes, isInput)) ++plan_.firstInputWrite;
-      plan_.steps.push_back({.action = std::move(draft.action)});
+      plan_.steps.push_back({.action = std::move(draft.action), .writes = {draft.writes.begin(), draft.writes.end()}});
     }
-    plan_.kernelsCompiled = kernels.compile();
+    kernels.compile(plan_);
     compiler::planLifetimes(trace_, plan_);
     return std::move(plan_);
   }

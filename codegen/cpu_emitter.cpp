@@ -29,7 +29,8 @@ class CpuEmitter {
     };
     if (!analysis.columnReductions.empty()) {
       rowsPerTask_ = analysis.chunk;
-    } else if (analysis.stages.empty() && !analysis.hasIndirectStores && llvm::any_of(analysis.accesses, isTransposed)) {
+    } else if (analysis.stages.empty() && !analysis.hasIndirectStores &&
+               llvm::any_of(analysis.accesses, isTransposed)) {
       rowsPerTask_ = tileColumns_ = kTransposedTile;
     }
     bool tiled = analysis.stages.empty() && !Ranges().isLess(analysis.columns, tileColumns_ + 1);
@@ -39,9 +40,7 @@ class CpuEmitter {
   }
 
   Expr tasks() const { return rowBlocks_ * tiles_; }
-  int64_t elementsPerTask() const {
-    return rowsPerTask_ * (tiles_ == 1 ? analysis_.columns.estimate() : tileColumns_);
-  }
+  int64_t elementsPerTask() const { return rowsPerTask_ * (tiles_ == 1 ? analysis_.columns.estimate() : tileColumns_); }
 
   void emit(Value firstTask, Value endTask) {
     lanes_.loop(lanes_.toIndex(firstTask), lanes_.toIndex(endTask), {}, [&](Value number, ValueRange) {
@@ -95,7 +94,8 @@ class CpuEmitter {
   }
 
   /// Visits the whole vectors of this task's tile, and then the masked rest.
-  Lanes::Carried forEachColumn(RowPosition& row, ValueRange initial, Visitor visit, ArrayRef<RowReduceOp> reductions = {}) {
+  Lanes::Carried forEachColumn(RowPosition& row, ValueRange initial, Visitor visit,
+                               ArrayRef<RowReduceOp> reductions = {}) {
     int64_t width = lanes_.count();
     Expr whole = Ranges().div(analysis_.columns, width);
     Expr perTile = tiles_ == 1 ? whole + 1 : tileColumns_ / width;
@@ -113,7 +113,8 @@ class CpuEmitter {
         Expr first = lanes_.variable(part, parts) * kVectorsPerPartialSum;
         Value start = lanes_.index(first);
         Lanes::Carried sums = sweep(start, least(first + kVectorsPerPartialSum, whole));
-        for (auto [op, total, sum] : llvm::zip(reductions, totals, sums)) sum = combine(builder_, RowReduceOp(op).getKind(), total, sum);
+        for (auto [op, total, sum] : llvm::zip(reductions, totals, sums))
+          sum = combine(builder_, RowReduceOp(op).getKind(), total, sum);
         return sums;
       });
     } else if (whole != 0) {
@@ -131,19 +132,24 @@ class CpuEmitter {
 
   Lanes::Carried pass(RowPosition& row, size_t stage, ValueRange initial, Visitor visit) {
     elements_.prepareRow(row, stage);
-    return forEachColumn(row, initial, [&](Position& position, ValueRange carried) {
-      auto access = [&](const Kept& kept) {
-        return Access{
-            .base = kept.scratch, .type = kept.value.getType(), .address = position.column, .mask = position.inside};
-      };
-      for (const Kept& kept : kept_) {
-        if (kept.stage < stage) position.values[kept.value] = elements_.memory().load(access(kept));
-      }
-      for (const Kept& kept : kept_) {
-        if (kept.stage == stage) elements_.memory().store(access(kept), elements_.at(position, kept.value));
-      }
-      return visit(position, carried);
-    }, stage < analysis_.stages.size() ? ArrayRef(analysis_.stages[stage]) : ArrayRef<RowReduceOp>());
+    return forEachColumn(
+        row, initial,
+        [&](Position& position, ValueRange carried) {
+          auto access = [&](const Kept& kept) {
+            return Access{.base = kept.scratch,
+                          .type = kept.value.getType(),
+                          .address = position.column,
+                          .mask = position.inside};
+          };
+          for (const Kept& kept : kept_) {
+            if (kept.stage < stage) position.values[kept.value] = elements_.memory().load(access(kept));
+          }
+          for (const Kept& kept : kept_) {
+            if (kept.stage == stage) elements_.memory().store(access(kept), elements_.at(position, kept.value));
+          }
+          return visit(position, carried);
+        },
+        stage < analysis_.stages.size() ? ArrayRef(analysis_.stages[stage]) : ArrayRef<RowReduceOp>());
   }
 
   void emitRow(const Expr& index, const Expr& chunk) {

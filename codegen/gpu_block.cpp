@@ -127,7 +127,8 @@ Value GpuBlock::reduceColumn(ReduceKind kind, Value value) {
     value = lanes_.loop(lanes_.index(0), trips, value, [&](Value, ValueRange own) {
       Value total = own[0];
       for (int64_t partner = survivors; partner < rows; partner += survivors) {
-        total = combine(builder_, kind, total, memory_.load(slot(lanes_.ranges().mod(rowInBlock, survivors) + partner, {})));
+        total = combine(builder_, kind, total,
+                        memory_.load(slot(lanes_.ranges().mod(rowInBlock, survivors) + partner, {})));
       }
       return Lanes::Carried{total};
     })[0];

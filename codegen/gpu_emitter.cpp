@@ -11,6 +11,7 @@
 #include "codegen/gpu_block.h"
 #include "codegen/sizes.h"
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
+#include "passes/passes.h"
 
 using namespace mlir;
 
@@ -65,7 +66,8 @@ class GpuEmitter {
     Expr column = group * lanes_.count() + lanes_.lane();
     if (!schedule_.unalignedStart) return column;
     Expr start = lanes_.ranges().substitute(*schedule_.unalignedStart, row.row);
-    return column - start + lanes_.count() * lanes_.variable(lanes_.index(lanes_.ranges().div(start, lanes_.count())), kAnyExtent);
+    return column - start +
+           lanes_.count() * lanes_.variable(lanes_.index(lanes_.ranges().div(start, lanes_.count())), kAnyExtent);
   }
 
   Position positionAt(RowPosition& row, const Expr& index) {
@@ -103,7 +105,8 @@ class GpuEmitter {
     }
     Value interior;
     for (const Position& position : positions) {
-      for (int64_t lane : {int64_t{0}, lanes_.count() - 1}) interior = lanes_.both(interior, lanes_.extract(position.inside, lane));
+      for (int64_t lane : {int64_t{0}, lanes_.count() - 1})
+        interior = lanes_.both(interior, lanes_.extract(position.inside, lane));
     }
     auto unmasked = [&] {
       std::deque<RowPosition> rows;
@@ -120,14 +123,13 @@ class GpuEmitter {
     int64_t run = schedule_.transposedRun;
     Expr group = ranges.mod(block_.block, schedule_.columnTiles) * schedule_.threadsPerRow +
                  ranges.mod(ranges.div(block_.thread, run), schedule_.threadsPerRow);
-    Expr first = ranges.div(block_.block, schedule_.columnTiles) * (schedule_.rowsPerBlock * schedule_.unroll) +
-                 ranges.div(block_.thread, run * schedule_.threadsPerRow) * run + ranges.mod(block_.thread, run);
-    std::deque<RowPosition> rows;
-    SmallVector<Position> positions;
-    for (int64_t i = 0; i < schedule_.unroll; ++i) {
-      positions.push_back(positionAt(rows.emplace_back(rowAt(first + i * schedule_.rowsPerBlock)), group));
-    }
-    storeAll(positions);
+    Expr which = ranges.div(block_.thread, run * schedule_.threadsPerRow);
+    Expr inRun = ranges.mod(block_.thread, run);
+    Expr inBlock = schedule_.unalignedStart && knob("resid", 1) ? inRun * (schedule_.rowsPerBlock / run) + which
+                                                                : which * run + inRun;
+    RowPosition row = rowAt(ranges.div(block_.block, schedule_.columnTiles) * schedule_.rowsPerBlock + inBlock);
+    Position position = positionAt(row, group);
+    storeAll(position);
   }
 
   /// Visits this thread's share of a row. In a long one, only the groups at the two ends need masks.
@@ -145,11 +147,13 @@ class GpuEmitter {
       Expr group = lanes_.variable(lanes_.index(index + skipped), whole);
       return Position{.row = &row, .column = columnOf(row, group)};
     };
-    Lanes::Carried carried = lanes_.loop(lanes_.index(0), lanes_.index(rounds), initial, [&](Value round, ValueRange sums) {
-      Expr first = lanes_.variable(round, rounds) * (threads * schedule_.unroll) + block_.threadInRow;
-      auto positions = llvm::map_to_vector(llvm::seq(schedule_.unroll), [&](int64_t i) { return inside(first + i * threads); });
-      return visit(positions, sums);
-    });
+    Lanes::Carried carried =
+        lanes_.loop(lanes_.index(0), lanes_.index(rounds), initial, [&](Value round, ValueRange sums) {
+          Expr first = lanes_.variable(round, rounds) * (threads * schedule_.unroll) + block_.threadInRow;
+          auto positions =
+              llvm::map_to_vector(llvm::seq(schedule_.unroll), [&](int64_t i) { return inside(first + i * threads); });
+          return visit(positions, sums);
+        });
     // What is left, and after it the group at the start.
     Expr done = rounds * (threads * schedule_.unroll) + skipped;
     Expr left = schedule_.groups - done + skipped;
@@ -179,17 +183,20 @@ class GpuEmitter {
 
   void reduceStage(RowPosition& row, MutableArrayRef<Position> held, ArrayRef<RowReduceOp> reductions) {
     auto kinds = llvm::map_to_vector(reductions, [](RowReduceOp op) { return op.getKind(); });
-    auto initial = llvm::map_to_vector(reductions, [&](RowReduceOp op) { return elements_.identity(op.getKind(), op.getType()); });
+    auto initial =
+        llvm::map_to_vector(reductions, [&](RowReduceOp op) { return elements_.identity(op.getKind(), op.getType()); });
     Lanes::Carried totals = sweep(row, held, initial, [&](MutableArrayRef<Position> positions, ValueRange carried) {
       Lanes::Carried sums(carried);
       for (Position& position : positions) {
         for (auto [op, kind, sum] : llvm::zip(reductions, kinds, sums)) {
-          sum = combine(builder_, kind, sum, lanes_.reduce(kind, elements_.contribution(position, kind, op->getOperand(0))));
+          sum = combine(builder_, kind, sum,
+                        lanes_.reduce(kind, elements_.contribution(position, kind, op->getOperand(0))));
         }
       }
       return sums;
     });
-    totals = block_.reduceRow(kinds, totals, /*again=*/!analysis_.columnReductions.empty() && analysis_.stages.size() == 1);
+    totals =
+        block_.reduceRow(kinds, totals, /*again=*/!analysis_.columnReductions.empty() && analysis_.stages.size() == 1);
     for (auto [op, total] : llvm::zip(reductions, totals)) row.values[op->getResult(0)] = total;
   }
 
@@ -197,7 +204,9 @@ class GpuEmitter {
   void reduceOnline(RowPosition& row, RowReduceOp maximum, RowReduceOp sum) {
     Value lowest = elements_.identity(ReduceKind::Max, maximum.getType());
     Value zero = elements_.identity(ReduceKind::Sum, sum.getType());
-    auto weight = [&](Value x, Value top) -> Value { return math::ExpOp::create(builder_, lanes_.apply<arith::SubFOp>(x, top)); };
+    auto weight = [&](Value x, Value top) -> Value {
+      return math::ExpOp::create(builder_, lanes_.apply<arith::SubFOp>(x, top));
+    };
     Lanes::Carried own = sweep(row, {}, {lowest, zero}, [&](MutableArrayRef<Position> positions, ValueRange carried) {
       auto values = llvm::map_to_vector(positions, [&](Position& position) {
         return elements_.contribution(position, ReduceKind::Max, maximum.getValue());
@@ -206,7 +215,8 @@ class GpuEmitter {
       for (Value x : values) top = combine(builder_, ReduceKind::Max, top, lanes_.reduce(ReduceKind::Max, x));
       Value base = lanes_.select(arith::CmpFOp::create(builder_, arith::CmpFPredicate::OEQ, top, lowest), zero, top);
       Value total = lanes_.apply<arith::MulFOp>(carried[1], weight(carried[0], base));
-      for (Value x : values) total = lanes_.apply<arith::AddFOp>(total, lanes_.reduce(ReduceKind::Sum, weight(x, base)));
+      for (Value x : values)
+        total = lanes_.apply<arith::AddFOp>(total, lanes_.reduce(ReduceKind::Sum, weight(x, base)));
       return Lanes::Carried{top, total};
     });
     Value top = row.values[maximum] = block_.reduceRow(ReduceKind::Max, own[0], /*again=*/false)[0];
@@ -268,7 +278,8 @@ class GpuEmitter {
   }
 
   /// One round of a column reduction.
-  Lanes::Carried addRows(const Expr& chunk, const Expr& round, ArrayRef<Position> columns, Lanes::Carried sums, ValueRange loaded) {
+  Lanes::Carried addRows(const Expr& chunk, const Expr& round, ArrayRef<Position> columns, Lanes::Carried sums,
+                         ValueRange loaded) {
     std::deque<RowPosition> rows;
     SmallVector<Position> positions;
     for (int64_t i = 0; i < schedule_.unroll; ++i) {

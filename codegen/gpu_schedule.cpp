@@ -11,7 +11,7 @@ constexpr int64_t kBlockThreads = 256;
 constexpr int64_t kMostThreads = 1024;
 constexpr int64_t kAccessBytes = 16;
 constexpr int64_t kSectorBytes = 32;
-constexpr int64_t kMostEarlyBytes = 96;
+constexpr int64_t kMostEarlyBytes = 192;
 constexpr int64_t kMostLanes = 8;
 /// The longest row, in elements, whose values stay in registers.
 constexpr int64_t kLongestHeldRow = 16384;
@@ -65,15 +65,16 @@ void GpuSchedule::chooseLanes(const KernelAnalysis& analysis, const compiler::Ta
   bool sumsColumns = !analysis.columnReductions.empty();
   rowsAdjacent = !analysis.stages.empty() && !sumsColumns && alongColumn > alongRow;
   if (analysis.stages.empty() && !sumsColumns && alongColumn * 8 > alongRow) {
-    transposedRun = std::min<int64_t>(kSectorBytes / narrowestAlongColumn, knob("run", 16));
+    transposedRun = std::min<int64_t>(kSectorBytes / narrowestAlongColumn, kWarpSize / 2);
   }
   // Atomic additions of one word each coalesce only if neighbouring threads make them.
   auto addsWordByWord = [&](StoreOp store) {
     Type type = store.getValue().getType();
     const Expr& address = store.getAddress()[0];
-    bool aligned = address.strideOf(1) == 1 && (address - Expr::dim(1)).exactDiv(lanes) && analysis.columns.exactDiv(lanes) &&
-                   start.exactDiv(lanes) && llvm::none_of(store.getIndices(), [&](Value index) { return analysis.variesByColumn(index); });
-    return store.getAccumulate() && !(aligned && target.architecture >= 90 && isa<FloatType>(type) && !type.isF64() && knob("vatom", 1));
+    bool aligned = address.strideOf(1) == 1 && (address - Expr::dim(1)).exactDiv(lanes) &&
+                   analysis.columns.exactDiv(lanes) && start.exactDiv(lanes) &&
+                   llvm::none_of(store.getIndices(), [&](Value index) { return analysis.variesByColumn(index); });
+    return store.getAccumulate() && !(aligned && target.architecture >= 90 && isa<FloatType>(type) && !type.isF64());
   };
   if (rowsAdjacent || llvm::any_of(analysis.stores, addsWordByWord)) lanes = 1;
   lanes = std::min(lanes, powerOfTwoAbove(analysis.columns.estimate()));
@@ -85,17 +86,20 @@ void GpuSchedule::chooseLanes(const KernelAnalysis& analysis, const compiler::Ta
 }
 
 void GpuSchedule::scheduleTiles(const KernelAnalysis& analysis) {
-  threadsPerRow = std::min<int64_t>(knob("tilew", 16), powerOfTwoAbove(groups.estimate()));
+  constexpr int64_t kGroupsAcross = 8;
+  threadsPerRow = std::min(kGroupsAcross, powerOfTwoAbove(groups.estimate()));
+  // Rows that lie `lanes` apart are shifted alike, so a run takes those, and the block has a run for each shift.
+  if (unalignedStart && knob("resid", 1))
+    threadsPerRow = std::min(threadsPerRow, kBlockThreads / (transposedRun * lanes));
   rowsPerBlock = std::min(kBlockThreads / threadsPerRow, powerOfTwoAbove(analysis.rows.estimate()));
   threadsPerRow = kBlockThreads / rowsPerBlock;
   transposedRun = std::min(transposedRun, rowsPerBlock);
-  if (isLight(analysis) && analysis.rows.estimate() >= 2 * rowsPerBlock) unroll = knob("tileu", 1);
   columnTiles = Ranges().ceilDiv(groups, threadsPerRow);
-  blocks = Ranges().ceilDiv(analysis.rows, rowsPerBlock * unroll) * columnTiles;
+  blocks = Ranges().ceilDiv(analysis.rows, rowsPerBlock) * columnTiles;
 }
 
 void GpuSchedule::scheduleLoop(const KernelAnalysis& analysis, const compiler::Target& target) {
-  threadsPerRow = knob("loopt", kBlockThreads);
+  threadsPerRow = kBlockThreads;
   int64_t waves = (analysis.rows * groups).estimate() / (int64_t{target.processors} * target.threadsPerProcessor);
   // Going down the rows, a thread reuses what depends on the column alone.
   int64_t sharedLoads =
@@ -115,22 +119,22 @@ void GpuSchedule::scheduleRows(const KernelAnalysis& analysis, const compiler::T
         std::clamp(powerOfTwoAbove(count / (plenty ? 32 : 4)), kWarpSize / rowsPerBlock, kMostThreads / rowsPerBlock);
   } else {
     // Sixteen elements a thread keep its loads in flight and still leave room for many blocks.
-    int64_t perThread = rows < target.processors || !analysis.columnReductions.empty() ? knob("pertc", 8) : knob("perth", 16);
-    int64_t most = count * lanes > kLongestHeldRow && rows >= 2 * target.processors ? knob("longt", 1024) : kMostThreads;
-    threadsPerRow = std::min(most, powerOfTwoAbove(llvm::divideCeilSigned(count * lanes, perThread)));
-    threadsPerRow = std::max(threadsPerRow, std::min(kWarpSize, powerOfTwoAbove(count)));
+    bool sumsColumns = !analysis.columnReductions.empty();
+    int64_t perThread = rows < target.processors ? 8 : 16;
+    int64_t wanted = llvm::divideCeilSigned(count * lanes, sumsColumns ? knob("pertc", 24) : perThread);
+    threadsPerRow = std::clamp(powerOfTwoAbove(wanted), std::min(kWarpSize, powerOfTwoAbove(count)), kMostThreads);
     // Whole warps are enough, and leave fewer threads idle than a power of two.
     if (threadsPerRow > kWarpSize) {
       int64_t rounds = llvm::divideCeilSigned(count, threadsPerRow);
       threadsPerRow = static_cast<int64_t>(llvm::alignTo(llvm::divideCeilSigned(count, rounds), kWarpSize));
     }
-    int64_t wanted = analysis.columnReductions.empty() ? knob("rowsb", 128) : knob("rcb", 512);
+    wanted = sumsColumns ? knob("rcb", 128) : kBlockThreads / 2;
     rowsPerBlock = static_cast<int64_t>(llvm::bit_floor<uint64_t>(std::max<int64_t>(1, wanted / threadsPerRow)));
   }
   int64_t rounds = llvm::divideCeilSigned(count, threadsPerRow);
   bool held = !analysis.columnReductions.empty() || rounds * lanes * kMostThreads <= kLongestHeldRow;
   if (groups.isConstant() && held) heldGroups = rounds;
-  if (heldGroups == 0) unroll = isLight(analysis) && lanes < kMostLanes ? knob("lunr", 4) : knob("hunr", 2);
+  if (heldGroups == 0) unroll = isLight(analysis) && lanes < kMostLanes ? 4 : 2;
   blocks = Ranges().ceilDiv(analysis.rows, rowsPerBlock);
 }
 
@@ -151,7 +155,7 @@ void GpuSchedule::scheduleColumns(const KernelAnalysis& analysis) {
   columnTiles = Ranges().ceilDiv(groups, threadsPerRow);
   heldGroups = 1;
   unroll =
-      std::clamp<int64_t>(analysis.chunk / rowsPerBlock, 1, isLight(analysis) && analysis.accesses.size() <= 4 ? knob("cunr", 4) : knob("cbig", 2));
+      std::clamp<int64_t>(analysis.chunk / rowsPerBlock, 1, isLight(analysis) && analysis.accesses.size() <= 4 ? 4 : 2);
 }
 
 }  // namespace bide

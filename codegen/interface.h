@@ -121,6 +121,8 @@ struct Target {
   int architecture = 90;
   int processors = 132;
   int threadsPerProcessor = 2048;
+  /// Where kernels are kept between processes, if anywhere.
+  std::string cacheFolder;
 
   bool isGpu() const { return kind != Kind::Cpu; }
 };
@@ -178,6 +180,7 @@ struct Plan {
     std::vector<int> allocate;
     std::variant<Launch, Call, Copy> action;
     std::vector<int> release;
+    std::vector<int> writes;
   };
 
   /// A slot is an allocation. The first slots are the trace's buffers, of which the inputs come with memory.
@@ -187,9 +190,8 @@ struct Plan {
   std::vector<int> results;
   /// The node of each index check.
   std::vector<int> checks;
-  /// The steps before this one leave the inputs as they were.
-  size_t firstInputWrite = 0;
   int kernelsCompiled = 0;
+  int kernelsFromDisk = 0;
 };
 
 enum class Stage : uint8_t { Trace, Functional, Fused, Kernel, Llvm, Ptx };

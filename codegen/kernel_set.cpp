@@ -130,20 +130,28 @@ std::shared_ptr<const Kernel> KernelSet::add(KernelOp op, const std::string& nam
   return kernel;
 }
 
-void KernelSet::compileOne(KernelOp op, Kernel& kernel) const {
-  OwningOpRef<ModuleOp> module = ModuleOp::create(op.getLoc());
-  emitKernel(op, target_, *module, kernel);
-  lowerKernels(*module, target_);
-  std::string code = runBackend(*module, target_, BackendOutput::Code);
-  if (target_.kind == Target::Kind::Cuda) {
-    kernel.ptx = std::move(code);
-  } else {
-    loadObject(code, kernel);
+bool KernelSet::compileOne(KernelOp op, Kernel& kernel, const DiskCache& disk) const {
+  std::optional<std::string> code = disk.read(kernel);
+  bool missed = !code;
+  if (missed) {
+    OwningOpRef<ModuleOp> module = ModuleOp::create(op.getLoc());
+    emitKernel(op, target_, *module, kernel);
+    lowerKernels(*module, target_);
+    code = runBackend(*module, target_, BackendOutput::Code);
+    disk.write(kernel, *code);
   }
+  if (target_.kind == Target::Kind::Cuda) {
+    kernel.ptx = std::move(*code);
+  } else {
+    loadObject(*code, kernel);
+  }
+  return missed;
 }
 
-int KernelSet::compile() {
-  if (missing_.empty()) return 0;
+void KernelSet::compile(compiler::Plan& plan) {
+  if (missing_.empty()) return;
+  DiskCache disk(target_);
+  std::atomic<int> compiled = 0;
   MLIRContext* context = missing_.front().first.getContext();
   loadKernelDialects(*context);
   // The pool ends with this call, so that a forked child never waits for threads that it does not have.
@@ -153,7 +161,7 @@ int KernelSet::compile() {
   for (size_t i = 0; i < missing_.size(); ++i) {
     pool.async([&, i] {
       try {
-        compileOne(missing_[i].first, *missing_[i].second);
+        if (compileOne(missing_[i].first, *missing_[i].second, disk)) ++compiled;
       } catch (const std::exception& error) {
         errors[i] = error.what();
       }
@@ -165,7 +173,9 @@ int KernelSet::compile() {
     if (!error.empty()) throw std::runtime_error(error);
   }
   for (const auto& [op, kernel] : missing_) KernelCache::get().insert(kernel);
-  return static_cast<int>(std::exchange(missing_, {}).size());
+  if (compiled != 0) disk.prune();
+  plan.kernelsCompiled = compiled;
+  plan.kernelsFromDisk = static_cast<int>(std::exchange(missing_, {}).size()) - compiled;
 }
 
 }  // namespace bide

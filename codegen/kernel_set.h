@@ -1,7 +1,7 @@
 // Gathers the distinct kernels of a graph, and compiles those that no earlier graph had.
 #pragma once
 
-#include "codegen/interface.h"
+#include "codegen/disk_cache.h"
 #include "ir/dialect.h"
 #include "llvm/ADT/StringMap.h"
 
@@ -25,11 +25,12 @@ class KernelSet {
 
   /// The kernel, which has code once `compile` has run. `batch` is the number of launches that it can take at once.
   std::shared_ptr<const compiler::Kernel> add(KernelOp op, const std::string& name, int batch);
-  /// Returns the number of kernels that had to be compiled.
-  int compile();
+  /// Tells `plan` how many kernels were compiled, and how many read from disk.
+  void compile(compiler::Plan& plan);
 
  private:
-  void compileOne(KernelOp op, compiler::Kernel& kernel) const;
+  /// False if the disk had the code.
+  bool compileOne(KernelOp op, compiler::Kernel& kernel, const DiskCache& disk) const;
 
   const compiler::Target& target_;
   llvm::StringMap<std::shared_ptr<const compiler::Kernel>> known_;

@@ -1,5 +1,4 @@
 #include "codegen/memory_access.h"
-#include "passes/passes.h"
 
 using namespace mlir;
 
@@ -48,8 +47,10 @@ unsigned MemoryAccess::alignment(const Access& access) const {
 Value MemoryAccess::hostMask(Value mask) {
   Value zero = lanes_.constant(builder_.getI32Type(), 0);
   auto hidden = LLVM::InlineAsmOp::create(builder_, zero.getType(), zero, "", "=r,0", /*has_side_effects=*/false,
-                                          /*is_align_stack=*/false, LLVM::TailCallKind::None, LLVM::AsmDialectAttr(), ArrayAttr());
-  return lanes_.apply<arith::OrIOp>(lanes_.spread(mask), lanes_.compare(arith::CmpIPredicate::ne, hidden.getRes(), zero));
+                                          /*is_align_stack=*/false, LLVM::TailCallKind::None, LLVM::AsmDialectAttr(),
+                                          ArrayAttr());
+  return lanes_.apply<arith::OrIOp>(lanes_.spread(mask),
+                                    lanes_.compare(arith::CmpIPredicate::ne, hidden.getRes(), zero));
 }
 
 /// Loads the two aligned runs that the lanes lie across, and shifts those.
@@ -69,7 +70,8 @@ Value MemoryAccess::loadUnaligned(const Access& access, function_ref<Value(Type,
   for (int32_t step = words / 2; step > 0; step /= 2) {
     Value bit = lanes_.apply<arith::AndIOp>(shift, lanes_.constant(i32, int64_t{4} * step));
     Value moves = lanes_.compare(arith::CmpIPredicate::ne, bit, lanes_.constant(i32, 0));
-    for (int32_t word = 0; word < words + step; ++word) window[word] = lanes_.select(moves, window[word + step], window[word]);
+    for (int32_t word = 0; word < words + step; ++word)
+      window[word] = lanes_.select(moves, window[word + step], window[word]);
   }
   Value bits = lanes_.apply<arith::ShLIOp>(shift, lanes_.constant(i32, 3));
   Value result = LLVM::PoisonOp::create(builder_, VectorType::get(words, i32));
@@ -93,8 +95,10 @@ Value MemoryAccess::loadStored(const Access& access, bool invariant) {
   if (!lanes_.varies(access.address)) return plain(element, lanes_.index(access.address), anyLane(), size);
   if (lanes_.isContiguous(access.address)) {
     Value first = lanes_.index(access.address - lanes_.lane());
-    if (gpu_ && !Lanes::isVector(access.mask) && alignment(access) * 4 <= lanes_.count() * size && lanes_.count() * size >= kWidestAccess && knob("funnel", 1)) {
-      return loadUnaligned(access, [&](Type type, Value index) { return plain(type, index, access.mask, kWidestAccess); });
+    if (gpu_ && !Lanes::isVector(access.mask) && alignment(access) * 4 <= lanes_.count() * size &&
+        lanes_.count() * size >= kWidestAccess) {
+      return loadUnaligned(access,
+                           [&](Type type, Value index) { return plain(type, index, access.mask, kWidestAccess); });
     }
     // GPU allocations come in aligned units that are larger than any vector, so one lane inside puts all inside.
     bool safe = gpu_ && (!Lanes::isVector(access.mask) || alignedElements(access) == lanes_.count());
@@ -159,8 +163,9 @@ void MemoryAccess::accumulate(const Access& access, Value value) {
   }
   if (lanes_.isContiguous(access.address) && alignment(access) == kWidestAccess && !Lanes::isVector(access.mask)) {
     return lanes_.when(access.mask, [&] {
-      LLVM::AtomicRMWOp::create(builder_, LLVM::AtomicBinOp::fadd, pointer(access, lanes_.index(access.address - lanes_.lane())),
-                                lanes_.spread(value), LLVM::AtomicOrdering::monotonic, "device");
+      LLVM::AtomicRMWOp::create(builder_, LLVM::AtomicBinOp::fadd,
+                                pointer(access, lanes_.index(access.address - lanes_.lane())), lanes_.spread(value),
+                                LLVM::AtomicOrdering::monotonic, "device");
     });
   }
   forEachLane(access, [&](Value to, int64_t lane) {

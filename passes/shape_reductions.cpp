@@ -65,9 +65,10 @@ class Shaper {
     if (processors_ == 0) return columns < 8 ? 0 : std::clamp<int64_t>(32768 / columns, 64, 512);
     if (rows < 256 || (rows <= 1024 && rows * columns < (1 << 20))) return 0;
     // Two blocks for each processor keep memory busy. More even out their loads, and leave more partial results.
-    int64_t most = std::clamp(rows * columns / knob("cel", 1 << 17), knob("cmin", 2) * processors_, 8 * processors_);
+    int64_t most = std::clamp(rows * columns / knob("cel", 1 << 18), knob("cmin", 2) * processors_, 8 * processors_);
     int64_t chunks = std::clamp((1 << 20) / columns, knob("cmin", 2) * processors_, most);
-    return static_cast<int64_t>(llvm::alignTo(std::max({llvm::divideCeilSigned(rows, chunks), 8192 / columns, columns > 16384 ? 32L : 16L}), 8));
+    return static_cast<int64_t>(llvm::alignTo(
+        std::max({llvm::divideCeilSigned(rows, chunks), 8192 / columns, columns > 16384 ? 32L : 16L}), 8));
   }
 
   Value reduceInChunks(Value matrix, int64_t chunk) {
@@ -157,11 +158,14 @@ Value pickOneHot(ImplicitLocOpBuilder& builder, ReduceOp op) {
   auto dim = static_cast<int>(op.getDims()[0]);
   auto zeros = select.getFalseValue().getDefiningOp<SplatOp>();
   auto test = select.getCondition().getDefiningOp<arith::CmpIOp>();
-  if (!zeros || !matchPattern(zeros.getValue(), m_PosZeroFloat()) || !test || test.getPredicate() != arith::CmpIPredicate::eq) return {};
+  if (!zeros || !matchPattern(zeros.getValue(), m_PosZeroFloat()) || !test ||
+      test.getPredicate() != arith::CmpIPredicate::eq)
+    return {};
   auto positions = withoutCasts(test.getLhs()).getDefiningOp<IndexOp>();
   auto spread = test.getRhs().getDefiningOp<ReindexOp>();
   if (!positions || positions.getIndex()[0] != Expr::dim(dim) || !spread || !spread.getIndices().empty() ||
-      llvm::any_of(spread.getIndex(), [&](const Expr& expr) { return expr.uses(dim); }) || bytesPerElement(spread.getType()) < 4) {
+      llvm::any_of(spread.getIndex(), [&](const Expr& expr) { return expr.uses(dim); }) ||
+      bytesPerElement(spread.getType()) < 4) {
     return {};
   }
   Exprs sizes = sizesOf(op.getSource());

@@ -7,6 +7,7 @@
 #include "runtime/ambient.h"
 #include "runtime/metrics.h"
 #include "tracer/journal.h"
+#include "tracer/op_table.h"
 #include "tracer/scope.h"
 
 namespace bide::python {
@@ -88,7 +89,9 @@ PyObject* open(PyObject* /*module*/, PyObject* args) {
   int simulate = 0;
   PyObject* list = nullptr;
   const char* dumpFolder = nullptr;
-  if (PyArg_ParseTuple(args, "pippO!y", &cuda, &policy, &check, &simulate, &PyList_Type, &list, &dumpFolder) == 0)
+  const char* cacheFolder = nullptr;
+  if (PyArg_ParseTuple(args, "pippO!yy", &cuda, &policy, &check, &simulate, &PyList_Type, &list, &dumpFolder,
+                       &cacheFolder) == 0)
     return nullptr;
   std::optional<std::vector<std::string>> fallbacks = toStrings(list);
   if (!fallbacks) return nullptr;
@@ -97,7 +100,8 @@ PyObject* open(PyObject* /*module*/, PyObject* args) {
                     .check = check != 0,
                     .simulateGpu = simulate != 0,
                     .fallbacks = {fallbacks->begin(), fallbacks->end()},
-                    .dumpFolder = dumpFolder};
+                    .dumpFolder = dumpFolder,
+                    .cacheFolder = cacheFolder};
   int64_t scope = 0;
   return callTracer([&] { scope = openScope(settings); }) ? PyLong_FromLongLong(scope) : nullptr;
 }
@@ -170,6 +174,13 @@ PyObject* inspectGraph(PyObject* /*module*/, PyObject* args) {
   return PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace");
 }
 
+PyObject* listOps(PyObject* /*module*/, PyObject* /*args*/) {
+  PyObject* dict = PyDict_New();
+  for (const auto& [family, kind] : deferredOps())
+    PyDict_SetItemString(dict, family.c_str(), Object(PyUnicode_FromString(kind)).get());
+  return dict;
+}
+
 PyObject* hasCuda(PyObject* /*module*/, PyObject* /*args*/) { return PyBool_FromLong(supportsCuda() ? 1 : 0); }
 
 PyObject* typeModified(PyObject* /*module*/, PyObject* args) {
@@ -194,6 +205,7 @@ std::array methods{
     PyMethodDef{"journal", journal, METH_NOARGS},
     PyMethodDef{"reset_metrics", withNothing<reset>, METH_NOARGS},
     PyMethodDef{"inspect", inspectGraph, METH_VARARGS},
+    PyMethodDef{"deferred_ops", listOps, METH_NOARGS},
     PyMethodDef{"supports_cuda", hasCuda, METH_NOARGS},
     PyMethodDef{"type_modified", typeModified, METH_VARARGS},
     PyMethodDef{},

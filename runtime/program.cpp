@@ -21,6 +21,12 @@ std::vector<std::shared_ptr<gpu::Function>> loadKernels(const Plan& plan, c10::D
   return functions;
 }
 
+size_t findFirstInputWrite(const Trace& trace, const Plan& plan) {
+  auto isInput = [&](size_t slot) { return slot < trace.buffers.size() && trace.buffers[slot].input; };
+  auto writesInput = [&](const Plan::Step& step) { return std::ranges::any_of(step.writes, isInput); };
+  return std::ranges::find_if(plan.steps, writesInput) - plan.steps.begin();
+}
+
 std::vector<int> countNodesNeeded(const Trace& trace, const Plan& plan) {
   auto nodeCount = static_cast<int>(trace.nodes.size());
   std::vector<int> firstUse(plan.slotBytes.size(), -1);
@@ -60,6 +66,7 @@ Program::Program(const Trace& trace, std::span<const std::shared_ptr<const Eager
       device(device),
       plan(compiler::compile(trace, target)),
       scalarCount(trace.scalars.size()),
+      firstInputWrite(findFirstInputWrite(trace, plan)),
       nodesNeeded(countNodesNeeded(trace, plan)) {
   for (size_t i = 0; i < ops.size(); ++i) nodes.push_back({ops[i], trace.nodes[i].firstScalar});
   for (const Plan::Step& step : plan.steps) {
@@ -72,6 +79,7 @@ Program::Program(const Trace& trace, std::span<const std::shared_ptr<const Eager
   mixesSettings = std::ranges::any_of(ops, [&](const auto& op) { return !op->ambient.agreesWith(usual); });
   if (device.is_cuda()) functions = loadKernels(plan, device.index());
   count(Metric::Compiles);
+  count(Metric::DiskCacheHits, plan.kernelsFromDisk);
   count(Metric::KernelsCompiled, plan.kernelsCompiled);
 }
 

@@ -31,6 +31,8 @@ struct Program {
   bool mixesSettings = false;
   /// For each step, on CUDA: its kernel, if it has one.
   std::vector<std::shared_ptr<gpu::Function>> functions;
+  /// The steps before this one leave the inputs as they were.
+  size_t firstInputWrite;
   /// For each step: how many nodes supply what it and the steps before it need.
   std::vector<int> nodesNeeded;
 };

@@ -12,45 +12,88 @@
 namespace bide {
 namespace {
 
-void runOpByOp(const Graph& graph, const std::vector<bool>& live, LateErrors& errors) {
-  std::vector<c10::DataPtr> memory;
-  for (Buffer* buffer : graph.buffers) memory.push_back(std::exchange(buffer->memory, {}));
-  auto giveBack = c10::make_scope_exit([&] {
-    for (Buffer* buffer : graph.buffers) buffer->memory = std::move(memory[buffer->index]);
-  });
-  Interpretation outcome = interpret(graph, live, graph.stream.device(), memory, /*counted=*/true);
+/// The storages of the written buffers among `chosen`.
+std::vector<WeakStorage> storagesOf(const Graph& graph, const std::vector<bool>& chosen) {
+  std::vector<WeakStorage> storages;
+  for (const Buffer* buffer : graph.buffers) {
+    if (buffer->written && chosen[buffer->index]) storages.push_back(buffer->storage());
+  }
+  return storages;
+}
+
+/// Computes the `wanted` buffers, and returns which could not be. The memory of `damaged` inputs is left alone.
+std::vector<bool> runOpByOp(const Graph& graph, const std::vector<bool>& wanted, const std::vector<bool>& damaged,
+                            LateErrors& errors) {
+  std::vector<c10::DataPtr> memory(graph.buffers.size());
+  auto exchangeMemory = [&] {
+    for (Buffer* buffer : graph.buffers) {
+      if (!damaged[buffer->index]) std::swap(buffer->memory, memory[buffer->index]);
+    }
+  };
+  exchangeMemory();
+  auto giveBack = c10::make_scope_exit(exchangeMemory);
+  Interpretation outcome = interpret(graph, wanted, graph.stream.device(), memory, /*counted=*/true, damaged);
   for (auto& [node, error] : outcome.failures) {
     // Eager's CPU kernels check indices themselves.
     if (graph.nodes[node].signature().op->indexes && graph.stream.device_type() == c10::kCPU) {
       errors.addBadIndex(graph, node);
     } else {
-      errors.add(error, graph, {&node, 1});
+      errors.add(error, graph, node);
     }
   }
   errors.watch(graph, std::move(outcome.flags), graph.checks);
+  return std::move(outcome.spoiled);
 }
 
-/// False if the run failed with its inputs intact, so that the graph can still run op by op.
-bool runCompiled(const Graph& graph, const Variant& variant, Binding& binding, LateErrors& errors) {
-  Run& run = binding.run;
+/// After a step has failed, mostly for want of memory: keeps the results that were finished, and computes op by op
+/// those whose inputs are intact. The others are lost to `error`.
+void salvage(const Graph& graph, const std::vector<bool>& live, std::unique_ptr<Binding> binding,
+             const std::exception_ptr& error, LateErrors& errors) {
+  Run& run = binding->run;
   const compiler::Plan& plan = run.program().plan;
-  binding.catchUp(graph);
-  run.symbols() = variant.offsets.match(graph).value();
-  std::vector<Buffer*> donated;
+  std::vector<bool> begun(plan.slotBytes.size());
+  std::vector<bool> unfinished(plan.slotBytes.size());
+  for (size_t step = 0; step < plan.steps.size(); ++step) {
+    // A launch is made whole or not at all, but an eager kernel can fail halfway.
+    bool began =
+        step < run.stepsTaken() + (std::holds_alternative<compiler::Plan::Call>(plan.steps[step].action) ? 1 : 0);
+    for (int slot : plan.steps[step].writes) {
+      if (began) begun[slot] = true;
+      if (step >= run.stepsTaken()) unfinished[slot] = true;
+    }
+  }
+  std::vector<bool> wanted = live;
+  std::vector<bool> damaged(live.size());
+  std::vector<std::pair<Buffer*, c10::DataPtr>> finished;
   for (Buffer* buffer : graph.buffers) {
-    if (!buffer->memory || variant.live[buffer->index]) continue;
-    donated.push_back(buffer);
-    run.donate(buffer->index, std::exchange(buffer->memory, {}));
+    int index = buffer->index;
+    if (buffer->input && !live[index] && !begun[index]) buffer->memory = run.reclaim(index);
+    damaged[index] = buffer->input && (begun[index] || (!buffer->memory && buffer->bytes != 0));
+    int slot = plan.results[index];
+    if (slot < 0 || !begun[slot] || unfinished[slot]) continue;
+    wanted[index] = false;
+    if (!buffer->input) finished.emplace_back(buffer, run.takeResult(index));
+  }
+  errors.watch(graph, run.takeErrorFlags(), plan.checks);
+  binding.reset();
+  std::vector<bool> lost = runOpByOp(graph, wanted, damaged, errors);
+  for (auto& [buffer, memory] : finished) buffer->memory = std::move(memory);
+  for (size_t i = 0; i < lost.size(); ++i) lost[i] = lost[i] && wanted[i];
+  errors.add(error, storagesOf(graph, lost));
+}
+
+void runCompiled(const Graph& graph, const Variant& variant, std::unique_ptr<Binding> binding, LateErrors& errors) {
+  Run& run = binding->run;
+  const compiler::Plan& plan = run.program().plan;
+  binding->catchUp(graph);
+  run.symbols() = variant.offsets.match(graph).value();
+  for (Buffer* buffer : graph.buffers) {
+    if (buffer->memory && !variant.live[buffer->index]) run.donate(buffer->index, std::exchange(buffer->memory, {}));
   }
   try {
     run.advance(plan.steps.size(), graph.stream);
   } catch (const std::exception&) {
-    for (Buffer* buffer : donated) buffer->memory = run.reclaim(buffer->index);
-    if (run.stepsTaken() < plan.firstInputWrite &&
-        std::ranges::all_of(donated, [](Buffer* buffer) { return bool(buffer->memory); })) {
-      return false;
-    }
-    throw;
+    return salvage(graph, variant.live, std::move(binding), std::current_exception(), errors);
   }
   for (Buffer* buffer : graph.buffers) {
     if (buffer->written && !buffer->input && variant.live[buffer->index])
@@ -62,7 +105,17 @@ bool runCompiled(const Graph& graph, const Variant& variant, Binding& binding, L
     JournalEvent event(EventKind::Fallback,
                        Cause{"has no generated kernel for these arguments", place.signature->op}.str(), place.source);
   }
-  return true;
+}
+
+/// A result that an error has spoiled is still an ordinary tensor afterwards, if there is memory for it.
+void allocateMissing(const Graph& graph, const std::vector<bool>& live, LateErrors& errors) {
+  for (Buffer* buffer : graph.buffers) {
+    try {
+      if (live[buffer->index] && !buffer->memory) buffer->memory = allocate(graph.stream.device(), buffer->bytes);
+    } catch (const c10::Error&) {
+      errors.add(std::current_exception(), {buffer->storage()});
+    }
+  }
 }
 
 /// For the aids that must not keep a graph from running.
@@ -87,12 +140,9 @@ void Executor::execute(const Graph& graph, const Settings& settings, LateErrors&
     c10::StreamGuard stream(graph.stream);
     errors.noteUse();
     run(graph, live, settings, errors);
-    // A result that an error has spoiled is still an ordinary tensor afterwards.
-    for (Buffer* buffer : graph.buffers) {
-      if (live[buffer->index] && !buffer->memory) buffer->memory = allocate(graph.stream.device(), buffer->bytes);
-    }
+    allocateMissing(graph, live, errors);
   } catch (const std::exception&) {
-    errors.add(std::current_exception(), graph, {});
+    errors.add(std::current_exception(), storagesOf(graph, live));
   }
 }
 
@@ -107,13 +157,11 @@ void Executor::run(const Graph& graph, const std::vector<bool>& live, const Sett
   if (settings.policy != Policy::Never) lookahead_.expectAfter(variant);
   if (program) {
     if (settings.check) warnIfThrows("check a graph", [&] { checkProgram(graph, *variant, program, settings); });
-    if (!binding) binding = std::make_unique<Binding>(program);
-    if (runCompiled(graph, *variant, *binding, errors)) return;
-    binding.reset();
+    return runCompiled(graph, *variant, binding ? std::move(binding) : std::make_unique<Binding>(program), errors);
   }
   JournalEvent event(EventKind::Fallback, variant->hopeless ? "a graph that could not be compiled ran op by op"
                                                             : "a graph that was not compiled ran op by op");
-  runOpByOp(graph, live, errors);
+  runOpByOp(graph, live, std::vector<bool>(live.size()), errors);
 }
 
 void Executor::forgetPaths() {

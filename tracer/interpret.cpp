@@ -12,8 +12,9 @@ constexpr int kMostOpsOnHost = 64;
 
 class Interpreter {
  public:
-  Interpreter(const Graph& graph, c10::Device device, std::vector<c10::DataPtr>& memory)
-      : graph_(graph), device_(device), memory_(memory), spoiled_(memory.size()) {
+  Interpreter(const Graph& graph, c10::Device device, std::vector<c10::DataPtr>& memory, std::vector<bool> spoiled)
+      : graph_(graph), device_(device), memory_(memory), outcome_{.spoiled = std::move(spoiled)} {
+    outcome_.spoiled.resize(memory.size());
     if (device.is_cuda()) outcome_.flags = ErrorFlags(device, graph.checks.size());
   }
 
@@ -46,13 +47,13 @@ class Interpreter {
     const Graph::Node& node = graph_.nodes[index];
     try {
       if (std::ranges::none_of(graph_.operandsOf(node),
-                               [&](auto operand) -> bool { return spoiled_[operand.buffer]; })) {
+                               [&](auto operand) -> bool { return outcome_.spoiled[operand.buffer]; })) {
         return call(index);
       }
     } catch (const std::exception&) {
       outcome_.failures.emplace_back(index, std::current_exception());
     }
-    for (int buffer : graph_.writtenBy(node)) spoiled_[buffer] = true;
+    for (int buffer : graph_.writtenBy(node)) outcome_.spoiled[buffer] = true;
   }
 
   void call(int index) {
@@ -79,15 +80,14 @@ class Interpreter {
   const Graph& graph_;
   c10::Device device_;
   std::vector<c10::DataPtr>& memory_;
-  std::vector<bool> spoiled_;
   Interpretation outcome_;
 };
 
 }  // namespace
 
 Interpretation interpret(const Graph& graph, const std::vector<bool>& wanted, c10::Device device,
-                         std::vector<c10::DataPtr>& memory, bool counted) {
-  return Interpreter(graph, device, memory).run(wanted, counted);
+                         std::vector<c10::DataPtr>& memory, bool counted, std::vector<bool> spoiled) {
+  return Interpreter(graph, device, memory, std::move(spoiled)).run(wanted, counted);
 }
 
 std::optional<c10::Scalar> evaluateOnHost(const Graph& graph, const Buffer& buffer, const at::Tensor& tensor) {

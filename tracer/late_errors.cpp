@@ -7,7 +7,7 @@ uint64_t bitOf(size_t check) { return uint64_t{1} << (check % 64); }
 
 /// The live storages that depend on any of `nodes`, with a bit for each of those.
 std::vector<std::pair<WeakStorage, uint64_t>> dependents(const Graph& graph, std::span<const int> nodes) {
-  std::vector<uint64_t> ofNode(graph.nodes.size(), nodes.empty() ? 1 : 0);
+  std::vector<uint64_t> ofNode(graph.nodes.size());
   for (size_t i = 0; i < nodes.size(); ++i) ofNode[nodes[i]] |= bitOf(i);
   std::vector<uint64_t> ofBuffer(graph.buffers.size());
   for (size_t i = 0; i < graph.nodes.size(); ++i) {
@@ -29,13 +29,18 @@ std::exception_ptr badIndex(const OpInfo& op, SourceLine source) {
 
 }  // namespace
 
-void LateErrors::add(std::exception_ptr error, const Graph& graph, std::span<const int> nodes) {
-  Error& added = errors_.emplace_back(Error{.exception = std::move(error), .badIndex = false});
-  for (auto& [storage, bits] : dependents(graph, nodes)) added.spoiled.push_back(std::move(storage));
+void LateErrors::add(std::exception_ptr error, std::vector<WeakStorage> spoiled) {
+  errors_.push_back({.exception = std::move(error), .spoiled = std::move(spoiled), .badIndex = false});
+}
+
+void LateErrors::add(std::exception_ptr error, const Graph& graph, int node) {
+  std::vector<WeakStorage> spoiled;
+  for (auto& [storage, bits] : dependents(graph, {&node, 1})) spoiled.push_back(std::move(storage));
+  add(std::move(error), std::move(spoiled));
 }
 
 void LateErrors::addBadIndex(const Graph& graph, int node) {
-  add(badIndex(*graph.nodes[node].signature().op, graph.nodes[node].place->source), graph, {&node, 1});
+  add(badIndex(*graph.nodes[node].signature().op, graph.nodes[node].place->source), graph, node);
   errors_.back().badIndex = true;
 }
 

@@ -12,8 +12,9 @@ namespace bide {
 
 class LateErrors {
  public:
-  /// An error of these nodes, or of the whole graph if there are none. It spoils what depends on them.
-  void add(std::exception_ptr error, const Graph& graph, std::span<const int> nodes);
+  void add(std::exception_ptr error, std::vector<WeakStorage> spoiled);
+  /// A node's error spoils what depends on the node.
+  void add(std::exception_ptr error, const Graph& graph, int node);
   void addBadIndex(const Graph& graph, int node);
   /// Looks after the flags of a graph that has been launched. `nodes` has the node of each check.
   void watch(const Graph& graph, ErrorFlags flags, std::span<const int> nodes);

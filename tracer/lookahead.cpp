@@ -33,7 +33,7 @@ void Lookahead::follow(const Graph& graph) {
     launcher_->start(binding_->run, graph.stream);
   }
   const Program& program = binding_->run.program();
-  while (stepsAllowed_ < program.plan.firstInputWrite && std::cmp_less_equal(program.nodesNeeded[stepsAllowed_], depth)) {
+  while (stepsAllowed_ < program.firstInputWrite && std::cmp_less_equal(program.nodesNeeded[stepsAllowed_], depth)) {
     ++stepsAllowed_;
   }
   binding_->catchUp(graph);

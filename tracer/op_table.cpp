@@ -103,7 +103,8 @@ NumberUse numberUse(const OpInfo& op, const c10::Argument& argument) {
     bool changes = table().changingFloats.contains(op.family) && !argument.name().starts_with("eps");
     return changes ? NumberUse::RunTime : NumberUse::Constant;
   }
-  if (!holds(argument.type(), c10::TypeKind::NumberType) || table().constantNumbers.contains(op.family) || op.alwaysFallsBack) {
+  if (!holds(argument.type(), c10::TypeKind::NumberType) || table().constantNumbers.contains(op.family) ||
+      op.alwaysFallsBack) {
     return NumberUse::Constant;
   }
   if (table().powers.contains(op.family) && argument.name() != "self") return NumberUse::ConstantIfRound;
@@ -157,6 +158,19 @@ bool isTransparent(const c10::OperatorHandle& op) {
   if (hasDenseKernel(op)) return table().transparentKernels.contains(family);
   return op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) || op.hasTag(at::Tag::generated) ||
          op.hasTag(at::Tag::view_copy) || table().transparent.contains(family);
+}
+
+std::map<std::string, const char*> deferredOps() {
+  std::map<std::string, const char*> kinds;
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    std::optional<c10::OperatorHandle> handle = dispatcher.findSchema(name);
+    if (!handle || isTransparent(*handle)) continue;
+    OpInfo op(*handle);
+    const char* unlessLibrary = op.alwaysFallsBack ? "eager" : "generated";
+    if (op.deferrable) kinds[op.family] = op.library ? "library" : unlessLibrary;
+  }
+  return kinds;
 }
 
 bool readsHostMemory(const c10::OperatorHandle& op) {

@@ -48,6 +48,8 @@ struct OpInfo {
   bool readsValue = false;
 };
 
+/// The families of ops that can wait, each as "generated", "library" or "eager".
+std::map<std::string, const char*> deferredOps();
 /// Whether an op only makes views or calls other ops, so that the tracer can leave it alone.
 bool isTransparent(const c10::OperatorHandle& op);
 /// Whether a composite op, which is not seen below autograd, reads its arguments' host memory itself.

@@ -60,6 +60,7 @@ std::shared_ptr<const Program> compileGraph(const Graph& graph, const compiler::
   compiler::Target target = device.is_cuda() ? gpu::describe(device.index()) : compiler::Target();
   // A small GPU, so that small tensors take the paths that large ones take on a real one.
   if (settings.simulateGpu) target = {.kind = compiler::Target::Kind::Simulator, .processors = 4};
+  target.cacheFolder = settings.cacheFolder;
   std::vector<std::shared_ptr<const EagerOp>> ops;
   for (const Graph::Node& node : graph.nodes) ops.push_back(node.signature().eager);
   return std::make_shared<Program>(trace, ops, target, device);

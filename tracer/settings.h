@@ -20,6 +20,7 @@ struct Settings {
   std::set<std::string> fallbacks;
   /// Where to save each traced graph, if anywhere.
   std::string dumpFolder;
+  std::string cacheFolder;
 };
 
 }  // namespace bide

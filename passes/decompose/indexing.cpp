@@ -174,7 +174,8 @@ void addIndexingRules(Rules& rules) {
     return update(call, selection, call["source"].reshape(selection.sizes), Meeting::Overwrite);
   };
   rules["index_fill"] = [](const Call& call) {
-    return update(call, slices(call, call["self"].atLeast1d(), /*wrapNegative=*/true), call["value"], Meeting::Overwrite);
+    return update(call, slices(call, call["self"].atLeast1d(), /*wrapNegative=*/true), call["value"],
+                  Meeting::Overwrite);
   };
   rules["embedding_dense_backward"] = embeddingBackward;
 }

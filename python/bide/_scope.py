@@ -18,6 +18,11 @@ def _is_set(variable: str) -> bool:
     return os.environ.get(variable, "").strip().lower() not in ("", "0", "false", "no", "off")
 
 
+def _folder(variable: str, default: str = "") -> bytes:
+    path = os.environ.get(variable) or default
+    return os.fsencode(path and os.path.abspath(path))
+
+
 def _device_type(device: torch.device | str | int | None) -> str:
     if device is None:
         return "cuda" if _C.supports_cuda() and torch.cuda.is_available() else "cpu"
@@ -77,11 +82,11 @@ class scope(contextlib.ContextDecorator):
             policy = self._policy
             if policy is None:
                 policy = _policy(os.environ.get("BIDE_COMPILE") or "auto", "BIDE_COMPILE")
-            dump = os.environ.get("BIDE_DUMP", "")
-            folder = os.fsencode(os.path.abspath(dump) if dump else "")
             simulate = device == "cpu" and _is_set("BIDE_SIMULATE_GPU")
-            activity = _report.activity()
-            entry = _C.open_scope(device == "cuda", policy, self._check, simulate, _fallbacks(), folder), device, activity
+            caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+            folders = _folder("BIDE_DUMP"), _folder("BIDE_CACHE_DIR", os.path.join(caches, "bide"))
+            token = _C.open_scope(device == "cuda", policy, self._check, simulate, _fallbacks(), *folders)
+            entry = token, device, _report.activity()
         self._entries.setdefault(threading.get_ident(), []).append(entry)
 
     def __exit__(

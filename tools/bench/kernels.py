@@ -81,9 +81,13 @@ def cases(elements: int, dtype: torch.dtype) -> Iterator[Case]:
     yield Case("batch norm", batch_norm, lambda: [new(*images)], 2)
     yield Case("batch norm, channels last", batch_norm, lambda: [new(*images).to(memory_format=torch.channels_last)], 2)
     yield Case("gather 768", lambda x, i: x[i], lambda: [x := matrix(768), rows_of(x)])
-    yield Case("scatter 768", lambda x, i, y: y.index_add_(0, i, x), lambda: [x := matrix(768), rows_of(x), matrix(768)])
+    yield Case(
+        "scatter 768", lambda x, i, y: y.index_add_(0, i, x), lambda: [x := matrix(768), rows_of(x), matrix(768)]
+    )
     many = 256
-    yield Case("many tensors", lambda *xs: torch._foreach_mul(xs, 2), lambda: [new(elements // many) for _ in range(many)])
+    yield Case(
+        "many tensors", lambda *xs: torch._foreach_mul(xs, 2), lambda: [new(elements // many) for _ in range(many)]
+    )
 
 
 def size_of(value: Any) -> int:

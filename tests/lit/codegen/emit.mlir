@@ -26,7 +26,8 @@ func.func @loop(%x: !t) -> !t {
 }
 
 // CHECK-LABEL: llvm.func @unaligned_with_a_tail_0
-// GPU-NOT: llvm.load {{.*}}alignment = 16
+// GPU-COUNT-2: llvm.load {{.*}}alignment = 16{{.*}} -> vector<4xi32>
+// GPU: llvm.load {{.*}}alignment = 4
 // CPU: llvm.intr.masked.load
 // CPU: llvm.intr.masked.store
 // CHECK: llvm.return
