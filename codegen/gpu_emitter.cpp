@@ -11,7 +11,6 @@
 #include "codegen/gpu_block.h"
 #include "codegen/sizes.h"
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
-#include "passes/passes.h"
 
 using namespace mlir;
 
@@ -125,8 +124,7 @@ class GpuEmitter {
                  ranges.mod(ranges.div(block_.thread, run), schedule_.threadsPerRow);
     Expr which = ranges.div(block_.thread, run * schedule_.threadsPerRow);
     Expr inRun = ranges.mod(block_.thread, run);
-    Expr inBlock = schedule_.unalignedStart && knob("resid", 1) ? inRun * (schedule_.rowsPerBlock / run) + which
-                                                                : which * run + inRun;
+    Expr inBlock = schedule_.unalignedStart ? inRun * (schedule_.rowsPerBlock / run) + which : which * run + inRun;
     RowPosition row = rowAt(ranges.div(block_.block, schedule_.columnTiles) * schedule_.rowsPerBlock + inBlock);
     Position position = positionAt(row, group);
     storeAll(position);

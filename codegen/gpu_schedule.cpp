@@ -1,6 +1,5 @@
 #include "codegen/gpu_schedule.h"
 #include "passes/kernel_body.h"
-#include "passes/passes.h"
 
 using namespace mlir;
 
@@ -12,6 +11,9 @@ constexpr int64_t kMostThreads = 1024;
 constexpr int64_t kAccessBytes = 16;
 constexpr int64_t kSectorBytes = 32;
 constexpr int64_t kMostEarlyBytes = 192;
+constexpr int64_t kLongestRun = 8;
+/// With column sums, a row costs barriers in every round, so fewer threads share it.
+constexpr int64_t kElementsWithColumnSums = 24;
 constexpr int64_t kMostLanes = 8;
 /// The longest row, in elements, whose values stay in registers.
 constexpr int64_t kLongestHeldRow = 16384;
@@ -65,7 +67,7 @@ void GpuSchedule::chooseLanes(const KernelAnalysis& analysis, const compiler::Ta
   bool sumsColumns = !analysis.columnReductions.empty();
   rowsAdjacent = !analysis.stages.empty() && !sumsColumns && alongColumn > alongRow;
   if (analysis.stages.empty() && !sumsColumns && alongColumn * 8 > alongRow) {
-    transposedRun = std::min<int64_t>(kSectorBytes / narrowestAlongColumn, kWarpSize / 2);
+    transposedRun = std::min(kSectorBytes / narrowestAlongColumn, kLongestRun);
   }
   // Atomic additions of one word each coalesce only if neighbouring threads make them.
   auto addsWordByWord = [&](StoreOp store) {
@@ -89,8 +91,7 @@ void GpuSchedule::scheduleTiles(const KernelAnalysis& analysis) {
   constexpr int64_t kGroupsAcross = 8;
   threadsPerRow = std::min(kGroupsAcross, powerOfTwoAbove(groups.estimate()));
   // Rows that lie `lanes` apart are shifted alike, so a run takes those, and the block has a run for each shift.
-  if (unalignedStart && knob("resid", 1))
-    threadsPerRow = std::min(threadsPerRow, kBlockThreads / (transposedRun * lanes));
+  if (unalignedStart) threadsPerRow = std::min(threadsPerRow, kBlockThreads / (transposedRun * lanes));
   rowsPerBlock = std::min(kBlockThreads / threadsPerRow, powerOfTwoAbove(analysis.rows.estimate()));
   threadsPerRow = kBlockThreads / rowsPerBlock;
   transposedRun = std::min(transposedRun, rowsPerBlock);
@@ -121,15 +122,15 @@ void GpuSchedule::scheduleRows(const KernelAnalysis& analysis, const compiler::T
     // Sixteen elements a thread keep its loads in flight and still leave room for many blocks.
     bool sumsColumns = !analysis.columnReductions.empty();
     int64_t perThread = rows < target.processors ? 8 : 16;
-    int64_t wanted = llvm::divideCeilSigned(count * lanes, sumsColumns ? knob("pertc", 24) : perThread);
+    int64_t wanted = llvm::divideCeilSigned(count * lanes, sumsColumns ? kElementsWithColumnSums : perThread);
     threadsPerRow = std::clamp(powerOfTwoAbove(wanted), std::min(kWarpSize, powerOfTwoAbove(count)), kMostThreads);
     // Whole warps are enough, and leave fewer threads idle than a power of two.
     if (threadsPerRow > kWarpSize) {
       int64_t rounds = llvm::divideCeilSigned(count, threadsPerRow);
       threadsPerRow = static_cast<int64_t>(llvm::alignTo(llvm::divideCeilSigned(count, rounds), kWarpSize));
     }
-    wanted = sumsColumns ? knob("rcb", 128) : kBlockThreads / 2;
-    rowsPerBlock = static_cast<int64_t>(llvm::bit_floor<uint64_t>(std::max<int64_t>(1, wanted / threadsPerRow)));
+    rowsPerBlock =
+        static_cast<int64_t>(llvm::bit_floor<uint64_t>(std::max<int64_t>(1, kBlockThreads / 2 / threadsPerRow)));
   }
   int64_t rounds = llvm::divideCeilSigned(count, threadsPerRow);
   bool held = !analysis.columnReductions.empty() || rounds * lanes * kMostThreads <= kLongestHeldRow;
@@ -140,7 +141,7 @@ void GpuSchedule::scheduleRows(const KernelAnalysis& analysis, const compiler::T
 
 void GpuSchedule::chooseEarlyLoads(const KernelAnalysis& analysis) {
   // A larger block has too few registers for each thread.
-  int64_t room = threads() <= kMostThreads / 2 ? knob("early", kMostEarlyBytes) : 0;
+  int64_t room = threads() <= kMostThreads / 2 ? kMostEarlyBytes : 0;
   for (Operation* access : analysis.accesses) {
     auto load = dyn_cast<LoadOp>(access);
     if (!load || load.getMask() || !load.getIndices().empty() || !analysis.variesByRow(load)) continue;

@@ -19,7 +19,7 @@ struct GpuSchedule {
   /// Where row d0 starts in the heaviest access, if that can be any address. Each row's groups then begin early
   /// enough to be aligned in memory.
   std::optional<Expr> unalignedStart;
-  /// In a loop with a transposed operand: how many neighbouring threads go down a column, to fill a sector.
+  /// In a loop with a transposed operand: how many neighbouring threads go down a column.
   int64_t transposedRun = 0;
   /// The groups in a row.
   Expr groups;

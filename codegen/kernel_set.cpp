@@ -89,7 +89,7 @@ std::string kernelName(KernelOp kernel, const Target& target) {
   llvm::raw_string_ostream stream(text);
   stream << static_cast<int>(target.kind) << ' ' << target.architecture << ' ' << target.processors << ' '
          << target.threadsPerProcessor;
-  if (getenv("BIDE_X")) stream << getenv("BIDE_X");
+
   kernel->print(stream, OpPrintingFlags().useLocalScope().assumeVerified());
   StringRef shape = "loop";
   if (kernel.getChunk() != 0) shape = "columns";

@@ -61,8 +61,11 @@ int32_t shuffle(int32_t value, int32_t distance) {
   return wait(Fiber::State::AtShuffle).received;
 }
 
+// Generated code lacks the type signature that UBSan looks for before a function.
+[[clang::no_sanitize("function")]] void callKernel() { machine().kernel->function(machine().words, 0, 0); }
+
 void runThread() {
-  machine().kernel->function(machine().words, 0, 0);
+  callKernel();
   wait(Fiber::State::Done);
 }
 
@@ -132,7 +135,7 @@ void bide::compiler::simulate(const Kernel& kernel, const int64_t* words, int64_
       if (std::exchange(first, false) || m.waited) {
         simulator::runBlock(kernel.threadsPerBlock, m.block % 2 == 1);
       } else {
-        for (m.thread = 0; m.thread < kernel.threadsPerBlock; ++m.thread) kernel.function(words, 0, 0);
+        for (m.thread = 0; m.thread < kernel.threadsPerBlock; ++m.thread) simulator::callKernel();
       }
     }
   }

@@ -6,11 +6,6 @@
 #include "mlir/Pass/PassManager.h"
 
 namespace bide {
-inline int64_t knob(const char* name, int64_t otherwise) {
-  const char* all = getenv("BIDE_X");
-  const char* at = all ? strstr(all, name) : nullptr;
-  return at ? atoll(at + strlen(name) + 1) : otherwise;
-}
 
 #define GEN_PASS_DECL
 #define GEN_PASS_REGISTRATION

@@ -65,8 +65,8 @@ class Shaper {
     if (processors_ == 0) return columns < 8 ? 0 : std::clamp<int64_t>(32768 / columns, 64, 512);
     if (rows < 256 || (rows <= 1024 && rows * columns < (1 << 20))) return 0;
     // Two blocks for each processor keep memory busy. More even out their loads, and leave more partial results.
-    int64_t most = std::clamp(rows * columns / knob("cel", 1 << 18), knob("cmin", 2) * processors_, 8 * processors_);
-    int64_t chunks = std::clamp((1 << 20) / columns, knob("cmin", 2) * processors_, most);
+    int64_t most = std::clamp(rows * columns >> 18, 2 * processors_, 8 * processors_);
+    int64_t chunks = std::clamp((1 << 20) / columns, 2 * processors_, most);
     return static_cast<int64_t>(llvm::alignTo(
         std::max({llvm::divideCeilSigned(rows, chunks), 8192 / columns, columns > 16384 ? 32L : 16L}), 8));
   }

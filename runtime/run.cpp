@@ -18,13 +18,21 @@ Layout layoutOf(const compiler::View& view, std::span<const int64_t> symbols) {
   return layout;
 }
 
-void runOnHost(const compiler::Kernel& kernel, const int64_t* words, int64_t tasks) {
-  if (kernel.grain == 0 || tasks <= kernel.grain) return kernel.function(words, 0, tasks);
-  auto part = [&](int64_t first, int64_t end) { kernel.function(words, first, end); };
-  auto callPart = [](int64_t first, int64_t end, void* closure) {
-    (*static_cast<decltype(part)*>(closure))(first, end);
-  };
-  TORCH_CHECK(torch_parallel_for(0, tasks, kernel.grain, callPart, &part) == 0, "bide: PyTorch's thread pool failed");
+struct HostLaunch {
+  const compiler::Kernel& kernel;
+  const int64_t* words;
+};
+
+// Generated code lacks the type signature that UBSan looks for before a function.
+[[clang::no_sanitize("function")]] void runTasks(int64_t first, int64_t end, void* launch) {
+  auto [kernel, words] = *static_cast<HostLaunch*>(launch);
+  kernel.function(words, first, end);
+}
+
+void runOnHost(HostLaunch launch, int64_t tasks) {
+  if (launch.kernel.grain == 0 || tasks <= launch.kernel.grain) return runTasks(0, tasks, &launch);
+  TORCH_CHECK(torch_parallel_for(0, tasks, launch.kernel.grain, runTasks, &launch) == 0,
+              "bide: PyTorch's thread pool failed");
 }
 
 }  // namespace
@@ -93,7 +101,7 @@ void Run::launch(const Plan::Launch& launch, const std::optional<gpu::Queue>& qu
   } else if (program_->target.isGpu()) {
     compiler::simulate(kernel, words_.data(), tasks, launch.count);
   } else {
-    runOnHost(kernel, words_.data(), tasks);
+    runOnHost({kernel, words_.data()}, tasks);
   }
 }
 

@@ -46,7 +46,7 @@ void Launcher::start(Run& run, c10::Stream stream) {
   handedBack_ = SIZE_MAX;
   failed_ = false;
   // The simulator is there for tests, which must reach the thread on any machine.
-  usesThread_ = (kHasCore || stream.device_type() == c10::kCPU) && !run.program().mixesSettings && !getenv("BIDE_X_INLINE");
+  usesThread_ = (kHasCore || stream.device_type() == c10::kCPU) && !run.program().mixesSettings;
   if (!usesThread_) return;
   if (threadsProcess_ == 0) {
     threadsProcess_ = getpid();
