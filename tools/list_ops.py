@@ -14,21 +14,23 @@ such as `linear`, `embedding`, `block_diag` or `logsumexp`, runs as those do, an
 runs at once, after the pending work that it needs. So does any op on complex, sparse, nested or 8-bit float tensors.
 """
 SECTIONS = {
-    "generated": "## Generated\n\nThese fuse into generated kernels. For some arguments, such as a large pooling window, "
-    "a long scan or an empty reduction, one keeps its eager kernel, and `bide.explain()` says so. Random ops and `topk` "
-    "are generated on CUDA only.",
-    "library": "## Library calls\n\nThese run PyTorch's own kernels, in their place in the graph. On CUDA, so does `sort`.",
-    "eager": "## Eager nodes\n\nThese wait in the graph, and then run their eager kernels.",
+    "generated": (
+        "Generated",
+        "These fuse into generated kernels. For some arguments, such as a large pooling window, a long scan or an "
+        "empty reduction, one keeps its eager kernel, and `bide.explain()` says so. Random ops and `topk` are "
+        "generated on CUDA only.",
+    ),
+    "library": ("Library calls", "These run PyTorch's kernels, in their place in the graph. On CUDA, so does `sort`."),
+    "eager": ("Eager nodes", "These wait in the graph, and then run their eager kernels."),
 }
 
 
 def main() -> None:
     kinds = _C.deferred_ops()
     print(INTRODUCTION, end="")
-    for kind, opening in SECTIONS.items():
-        heading, text = opening.split("\n\n")
+    for kind, (heading, text) in SECTIONS.items():
         names = ", ".join(f"`{name}`" for name in sorted(kinds) if kinds[name] == kind)
-        print(f"\n{heading}\n\n{textwrap.fill(text, 120)}\n\n{textwrap.fill(names, 120)}")
+        print(f"\n## {heading}\n\n{textwrap.fill(text, 120)}\n\n{textwrap.fill(names, 120)}")
 
 
 if __name__ == "__main__":

@@ -2,8 +2,8 @@
 
 #include <ATen/core/Formatting.h>
 
-#include "tracer/interpret.h"
 #include "runtime/run.h"
+#include "tracer/interpret.h"
 #include "tracer/to_trace.h"
 
 namespace bide {

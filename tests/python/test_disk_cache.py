@@ -2,7 +2,7 @@
 
 import os
 
-from harness import ROOT, run_python
+from harness import run_python
 
 SCRIPT = """if True:
     import torch, bide
@@ -32,5 +32,6 @@ def test_entries_are_reused_unless_damaged_or_open_to_others(tmp_path):
     assert compiled_and_hits(tmp_path) == (count, 0)
 
 
-def test_a_folder_that_cannot_be_made_costs_only_the_compile():
-    assert compiled_and_hits(ROOT / "README.md" / "cache")[1] == 0
+def test_a_folder_that_cannot_be_made_costs_only_the_compile(tmp_path):
+    (tmp_path / "file").touch()
+    assert compiled_and_hits(tmp_path / "file" / "cache") == compiled_and_hits(tmp_path / "file" / "cache")

@@ -114,7 +114,8 @@ POOLS = {
 def test_pooling(backend, case, layout):
     x = whole(2, 4, 7, 8).contiguous(memory_format=layout)
     if backend.device != "cuda" or layout != torch.channels_last or case is not POOLS["average_padded"]:
-        return backend.check_gradients(case, x)
+        backend.check_gradients(case, x)
+        return
     # Eager's CUDA kernel for this gradient forgets the padding (pytorch/pytorch#188344), so the CPU's is the judge.
     upstream = sample(case(x).numel())
     with backend.scope():

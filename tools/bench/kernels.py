@@ -1,6 +1,6 @@
 """Times each shape of generated kernel, as a fraction of the bandwidth of a plain copy.
 
-    python tools/bench/kernels.py [--modes eager,compile,bide] [--megabytes 1,256] [--dtypes float32,bfloat16] [WORD ...]
+    python tools/bench/kernels.py [--modes eager,compile,bide] [--megabytes 1,256] [--dtypes bfloat16] [WORD ...]
 
 A case's bytes are those of its inputs and outputs, each counted once. On a GPU the time is that of its kernels alone.
 """
