@@ -49,19 +49,19 @@ struct Table {
       "_unsafe_view unsafe_split* resize resize_as set is_same_size is_set_to _has_same_storage_numel dense_dim "
       "sparse_dim is_coalesced is_pinned _fused_sdp_choice _assert_scalar _assert_tensor_metadata sym_* lift "
       "empty_like zeros_like ones_like full_like rand_like randn_like randint_like new_* zeros ones full rand randn "
-      "randint _new_zeros_with_same_feature_meta embedding stack _stack repeat rot90 block_diag constant_pad_nd "
+      "randint _new_zeros_with_same_feature_meta embedding stack repeat rot90 block_diag constant_pad_nd "
       "diag_embed select_backward slice_backward diagonal_backward select_scatter diagonal_scatter _reshape_copy "
       "logsumexp logcumsumexp _safe_softmax softmax log_softmax linear celu deg2rad rad2deg ldexp mvlgamma dist "
       "_euclidean_dist _trilinear binary_cross_entropy_with_logits soft_margin_loss* rrelu_with_noise_backward "
       "_unsafe_index _unsafe_index_put _unsafe_masked_index* _is_all_true _is_any_true allclose "
       "_batch_norm_no_update _native_batch_norm_legit_no_training affine_grid_generator bernoulli"};
   /// Of those, the ones whose backend kernels are as harmless as their composite ones.
-  Families transparentKernels{"resize set is_set_to _fused_sdp_choice _stack"};
+  Families transparentKernels{"resize set is_set_to _fused_sdp_choice"};
   Families hostReaders{
       "tensor_split ctc_loss _use_cudnn_ctc_loss _pad_packed_sequence _pack_padded_sequence_backward lstm gru rnn_tanh "
       "rnn_relu _nested_view_from_buffer _nested_view_from_jagged _validate_sparse_* sparse_*_tensor "
       "_sparse_*_tensor_unsafe _sparse_coo_tensor_with_dims_and_tensors fbgemm_* choose_qparams_optimized "
-      "_rowwise_prune _saturate_weight_to_fp16"};
+      "_rowwise_prune _saturate_weight_to_fp16 max_pool1d kaiser_window _grid_sampler_2d_cpu_fallback_backward"};
   Families computesNothing{"_local_scalar_dense record_stream _pin_memory _assert_async _linalg_check_errors _print"};
   Families indexing{"index index_select gather take index_fill nll_loss*"};
   Families scattering{"scatter scatter_add index_put _index_put_impl index_add index_copy embedding_dense_backward"};

@@ -52,7 +52,8 @@ struct OpInfo {
 std::map<std::string, const char*> deferredOps();
 /// Whether an op only makes views or calls other ops, so that the tracer can leave it alone.
 bool isTransparent(const c10::OperatorHandle& op);
-/// Whether a composite op, which is not seen below autograd, reads its arguments' host memory itself.
+/// Whether a composite op, which is not seen below autograd, reads memory itself: its arguments' or its own results'.
+/// These are the ones in libtorch whose code calls `const_data_ptr`, builds a TensorIterator or calls a dispatch stub.
 bool readsHostMemory(const c10::OperatorHandle& op);
 
 }  // namespace bide

@@ -64,6 +64,11 @@ DOORS = {
     "sparse": as_sparse,
     "nested": lambda x: [part + 0 for part in torch.nested.as_nested_tensor((x * 2).view(3, 4, 3)).unbind()],
     "transforms": lambda x: (torch.vmap(torch.func.grad(torch.sin))(x + 1), torch.func.jacfwd(torch.exp)(x[:3] / 4)),
+    "composites_with_kernels": lambda x: (
+        F.max_pool1d(x.view(1, 2, 18) * 2, 3),
+        torch.kaiser_window(36, device=x.device) * x,
+        torch._stack([x + 1, x + 2]),
+    ),
     "lazy_clone": lambda x: ((copy := (x + 1)._lazy_clone()).mul_(2) + 0, copy + 0),
     "other_dtype": lambda x: (x * 2).view(torch.int32) >> 23,
     "negative_view": lambda x: (x + 1)._neg_view().tolist(),

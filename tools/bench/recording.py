@@ -45,7 +45,7 @@ def main() -> None:
     print(f"an op takes {eager / 50_000 * 1e6:.2f} us eagerly, and {short / 50_000 * 1e6:.2f} us in a scope")
     print(f"a chain of 500,000 ops takes {long / short:.1f} times as long as one of 50,000")
 
-    model = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.GELU(), torch.nn.Linear(32, 4))
+    model = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.Tanh(), torch.nn.Linear(32, 4))
     optimizer = torch.optim.AdamW(model.parameters())
 
     def train(batch: int) -> None:
