@@ -50,6 +50,8 @@ std::unique_ptr<llvm::TargetMachine> createMachine(const Target& target) {
     return std::unique_ptr<llvm::TargetMachine>(nvptx->createTargetMachine(triple, chip, "+ptx81", options, {}));
   }
   llvm::orc::JITTargetMachineBuilder host = unwrap(llvm::orc::JITTargetMachineBuilder::detectHost());
+  // Their conversions to bfloat16 flush denormals to zero.
+  host.addFeatures({"-avx512bf16", "-avxneconvert"});
   host.setOptions(options).setRelocationModel(llvm::Reloc::PIC_).setCodeModel(llvm::CodeModel::Small);
   return unwrap(host.createTargetMachine());
 }
