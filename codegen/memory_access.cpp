@@ -43,7 +43,8 @@ unsigned MemoryAccess::alignment(const Access& access) const {
   return std::min(kWidestAccess, (gpu_ ? alignedElements(access) : 1) * bytesPerElement(access.type));
 }
 
-/// LLVM 22 for AVX2 drops the mask of a load if it finds half of the lanes to be false, so no lane may be known to it.
+/// LLVM 22 miscompiles masks whose lanes it knows: for AVX2 it drops that of a half-masked load, and for AVX-512 it
+/// widens the store of a lone byte. So each lane is made to depend on a zero that it cannot see.
 Value MemoryAccess::hostMask(Value mask) {
   Value zero = lanes_.constant(builder_.getI32Type(), 0);
   auto hidden = LLVM::InlineAsmOp::create(builder_, zero.getType(), zero, "", "=r,0", /*has_side_effects=*/false,
@@ -110,7 +111,7 @@ Value MemoryAccess::loadStored(const Access& access, bool invariant) {
   }
   Value indices = lanes_.index(access.address);
   if (!gpu_ && size >= 4) {
-    Value mask = lanes_.spread(access.mask ? access.mask : lanes_.constant(builder_.getI1Type(), 1));
+    Value mask = access.mask ? hostMask(access.mask) : lanes_.spread(lanes_.constant(builder_.getI1Type(), 1));
     return LLVM::masked_gather::create(builder_, vector, pointer(access, indices), mask,
                                        ValueRange(LLVM::ZeroOp::create(builder_, vector)), size);
   }
@@ -154,7 +155,7 @@ void MemoryAccess::store(const Access& access, Value value) {
   auto whole = [&] { LLVM::StoreOp::create(builder_, stored, first, alignment(access)); };
   if (!Lanes::isVector(access.mask)) return lanes_.when(access.mask, whole);
   if (gpu_) return lanes_.when(lanes_.reduce(ReduceKind::Min, access.mask), whole, byLane);
-  LLVM::MaskedStoreOp::create(builder_, stored, first, access.mask, size);
+  LLVM::MaskedStoreOp::create(builder_, stored, first, hostMask(access.mask), size);
 }
 
 void MemoryAccess::accumulate(const Access& access, Value value) {

@@ -28,7 +28,9 @@ func.func @loop(%x: !t) -> !t {
 // CHECK-LABEL: llvm.func @unaligned_with_a_tail_0
 // GPU-COUNT-2: llvm.load {{.*}}alignment = 16{{.*}} -> vector<4xi32>
 // GPU: llvm.load {{.*}}alignment = 4
+// CPU: llvm.inline_asm
 // CPU: llvm.intr.masked.load
+// CPU: llvm.inline_asm
 // CPU: llvm.intr.masked.store
 // CHECK: llvm.return
 func.func @unaligned_with_a_tail(%x: !t) -> tensor<1001xf32> {
