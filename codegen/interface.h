@@ -33,6 +33,8 @@ struct Size {
     enum class Kind : uint8_t { Constant, Symbol, Add, Multiply, Divide, Modulo };
     Kind kind;
     int64_t value = 0;
+    /// A symbol's usual value, for tuning, or 0.
+    int64_t typical = 0;
   };
 
   Size(int64_t value = 0) : constant(value) {}
@@ -192,6 +194,8 @@ struct Plan {
   std::vector<int> checks;
   int kernelsCompiled = 0;
   int kernelsFromDisk = 0;
+  /// Whether the plan itself was read from disk, so that no pass ran.
+  bool fromDisk = false;
 };
 
 enum class Stage : uint8_t { Trace, Functional, Fused, Kernel, Llvm, Ptx };

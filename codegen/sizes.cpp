@@ -15,7 +15,7 @@ T interpret(ArrayRef<Token> program, Symbol symbol, Divide divide, Modulo modulo
   SmallVector<T, 8> stack;
   for (const Token& token : program) {
     if (token.kind == Token::Kind::Constant || token.kind == Token::Kind::Symbol) {
-      stack.push_back(token.kind == Token::Kind::Constant ? T(token.value) : symbol(token.value));
+      stack.push_back(token.kind == Token::Kind::Constant ? T(token.value) : symbol(token));
       continue;
     }
     T rhs = stack.pop_back_val();
@@ -40,7 +40,7 @@ void append(const Expr& expr, std::vector<Token>& program) {
         append(atom.rhs, program);
         program.push_back({.kind = atom.kind == Atom::Kind::Div ? Token::Kind::Divide : Token::Kind::Modulo});
       } else {
-        program.push_back({.kind = Token::Kind::Symbol, .value = atom.index});
+        program.push_back({.kind = Token::Kind::Symbol, .value = atom.index, .typical = atom.typical});
       }
       program.push_back({.kind = Token::Kind::Multiply});
     }
@@ -55,7 +55,7 @@ Size Size::symbol(int index, int64_t factor) { return toSize(Expr::symbol(index)
 int64_t Size::run(std::span<const int64_t> symbols) const {
   // A size of zero can end up as a divisor, in expressions that then count nothing.
   return interpret<int64_t>(
-      program, [&](int64_t index) { return symbols[index]; },
+      program, [&](const Token& token) { return symbols[token.value]; },
       [](int64_t a, int64_t b) { return b == 0 ? 0 : llvm::divideFloorSigned(a, b); },
       [](int64_t a, int64_t b) { return b == 0 ? 0 : llvm::mod(a, b); });
 }
@@ -63,7 +63,7 @@ int64_t Size::run(std::span<const int64_t> symbols) const {
 Expr toExpr(const Size& size) {
   if (size.program.empty()) return size.constant;
   return interpret<Expr>(
-      size.program, [](int64_t index) { return Expr::symbol(static_cast<int>(index)); },
+      size.program, [](const Token& token) { return Expr::symbol(static_cast<int>(token.value), token.typical); },
       [](const Expr& a, const Expr& b) { return Ranges().div(a, b); },
       [](const Expr& a, const Expr& b) { return Ranges().mod(a, b); });
 }

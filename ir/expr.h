@@ -1,7 +1,8 @@
 // Integer expressions for sizes and indices.
 //
 // An Expr is a polynomial in a canonical form, so that equal structure means equal value. Its variables are
-//   s0, s1, ...  symbols: non-negative sizes and offsets that are known only when the graph runs;
+//   s0, s1, ...  symbols: non-negative sizes and offsets that are known only when the graph runs. s0_64 is s0, with
+//                the hint that it is about 64;
 //   d0, d1, ...  dimensions: positions in an iteration space, 0 <= d < extent.
 // Division rounds down. Questions about an Expr are answered "yes" only if that holds for every value.
 #pragma once
@@ -27,7 +28,7 @@ class Expr {
   Expr(int64_t constant = 0) : constant_(constant) {}
   explicit Expr(Atom atom);
   Expr(int64_t constant, std::vector<Term> terms);
-  static Expr symbol(int index);
+  static Expr symbol(int index, int64_t typical = 0);
   static Expr dim(int index);
 
   bool isConstant() const { return !terms_; }
@@ -62,6 +63,8 @@ struct Atom {
   int index = 0;
   Expr lhs = 0;
   Expr rhs = 0;
+  /// A symbol's usual value, or 0 if that is not known.
+  int64_t typical = 0;
 
   bool isDivision() const { return kind == Kind::Div || kind == Kind::Mod; }
 };

@@ -36,7 +36,7 @@ class Shaper {
       }
       if (processors_ != 0) return reduceRows(matrix);
     }
-    int64_t piece = sizes[1].isConstant() ? pieceLength(sizes[0].estimate(), sizes[1].constantPart()) : 0;
+    int64_t piece = pieceLength(sizes[0].estimate(), sizes[1].estimate());
     return piece != 0 ? reduceInPieces(matrix, piece) : reduceRows(matrix);
   }
 
