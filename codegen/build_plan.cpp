@@ -37,8 +37,10 @@ class PlanBuilder {
 
     KernelSet kernels(target_);
     for (DraftStep& draft : target_.isGpu() ? batchLaunches(std::move(drafts_)) : std::move(drafts_)) {
-      if (auto* launch = std::get_if<Plan::Launch>(&draft.action))
-        launch->kernel = kernels.add(draft.kernel, draft.name, draft.capacity);
+      if (auto* launch = std::get_if<Plan::Launch>(&draft.action)) {
+        std::string name = draft.capacity == 1 ? draft.name : draft.name + "_x" + std::to_string(draft.capacity);
+        launch->kernel = kernels.add(draft.kernel, name, draft.capacity);
+      }
       plan_.steps.push_back({.action = std::move(draft.action), .writes = {draft.writes.begin(), draft.writes.end()}});
     }
     kernels.compile(plan_);

@@ -1,4 +1,4 @@
-// An entry is a checksum, the launch shape as 8-byte words, and the code.
+// An entry's file is named by a digest of its key, and holds a checksum and the value.
 #include "codegen/disk_cache.h"
 
 #include <dlfcn.h>
@@ -17,7 +17,7 @@
 
 namespace bide {
 
-using compiler::Kernel;
+
 
 namespace {
 
@@ -29,7 +29,7 @@ std::string digestOf(const llvm::Twine& text) {
   return llvm::toHex(llvm::BLAKE3::hash<kDigestBytes>(llvm::arrayRefFromStringRef(text.str())), /*LowerCase=*/true);
 }
 
-/// What the code depends on besides the kernel's name: this library, which holds LLVM and libdevice, and the host.
+/// What the code depends on besides its key: this library, which holds LLVM and libdevice, and the host.
 const std::string& environment() {
   static const std::string kDigest = [] {
     Dl_info library{};
@@ -60,44 +60,27 @@ DiskCache::DiskCache(const compiler::Target& target) {
 }
 
 // LLVM prunes only the files that have this prefix.
-std::string DiskCache::pathOf(const Kernel& kernel) const {
-  return folder_ + "/llvmcache-" + digestOf(environment() + kernel.name);
-}
+std::string DiskCache::pathOf(const std::string& name) const { return folder_ + "/llvmcache-" + name; }
 
-std::optional<std::string> DiskCache::read(Kernel& kernel) const {
+std::optional<std::string> DiskCache::read(const std::string& key) const {
   if (folder_.empty()) return std::nullopt;
-  std::ifstream file(pathOf(kernel), std::ios::binary);
+  std::string name = digestOf(environment() + key);
+  std::ifstream file(pathOf(name), std::ios::binary);
   std::ostringstream contents;
   contents << file.rdbuf();
   std::string entry = contents.str();
-  llvm::StringRef rest = llvm::StringRef(entry).substr(2 * kDigestBytes);
-  if (!entry.starts_with(digestOf(environment() + kernel.name + rest))) return std::nullopt;
-  auto next = [&] {
-    int64_t word = 0;
-    std::memcpy(&word, rest.data(), sizeof(word));
-    rest = rest.drop_front(sizeof(word));
-    return word;
-  };
-  kernel.threadsPerBlock = static_cast<int>(next());
-  kernel.grain = next();
-  kernel.tasks = next();
-  kernel.tasks.program.resize(next());
-  for (compiler::Size::Token& token : kernel.tasks.program)
-    token = {static_cast<compiler::Size::Token::Kind>(next()), next()};
-  return rest.str();
+  llvm::StringRef value = llvm::StringRef(entry).substr(2 * kDigestBytes);
+  if (!entry.starts_with(digestOf(name + value))) return std::nullopt;
+  return value.str();
 }
 
-void DiskCache::write(const Kernel& kernel, const std::string& code) const {
+void DiskCache::write(const std::string& key, const std::string& value) const {
   if (folder_.empty()) return;
-  std::vector<int64_t> words{kernel.threadsPerBlock, kernel.grain, kernel.tasks.constant,
-                             std::ssize(kernel.tasks.program)};
-  for (const compiler::Size::Token& token : kernel.tasks.program)
-    words.insert(words.end(), {static_cast<int64_t>(token.kind), token.value});
-  std::string rest = std::string(reinterpret_cast<const char*>(words.data()), words.size() * sizeof(int64_t)) + code;
-  std::string path = pathOf(kernel);
+  std::string name = digestOf(environment() + key);
+  std::string path = pathOf(name);
   std::string temporary = path + "." + std::to_string(getpid());
   std::ofstream file(temporary, std::ios::binary);
-  file << digestOf(environment() + kernel.name + rest) << rest;
+  file << digestOf(name + value) << value;
   file.close();
   if (!file || std::rename(temporary.c_str(), path.c_str()) != 0) std::ignore = std::remove(temporary.c_str());
 }

@@ -1,4 +1,4 @@
-// Compiled kernels that outlive the process. Whatever is wrong with an entry or the folder costs a compile and no more.
+// Kernels and plans that outlive the process. Whatever is wrong with an entry or the folder costs a compile and no more.
 #pragma once
 
 #include <optional>
@@ -12,14 +12,13 @@ class DiskCache {
   /// Does nothing if the target names no folder, or one that other users could write code into.
   explicit DiskCache(const compiler::Target& target);
 
-  /// Returns the kernel's PTX or object code, and fills in its launch shape.
-  std::optional<std::string> read(compiler::Kernel& kernel) const;
-  void write(const compiler::Kernel& kernel, const std::string& code) const;
+  std::optional<std::string> read(const std::string& key) const;
+  void write(const std::string& key, const std::string& value) const;
   /// Drops the entries that were used longest ago, if there are too many.
   void prune() const;
 
  private:
-  std::string pathOf(const compiler::Kernel& kernel) const;
+  std::string pathOf(const std::string& name) const;
 
   std::string folder_;
 };

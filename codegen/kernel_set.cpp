@@ -3,6 +3,7 @@
 #include <deque>
 #include <mutex>
 
+#include "codegen/archive.h"
 #include "codegen/emit.h"
 #include "codegen/host_jit.h"
 #include "codegen/llvm_backend.h"
@@ -122,36 +123,48 @@ void lowerKernels(ModuleOp module, const Target& target) {
 }
 
 std::shared_ptr<const Kernel> KernelSet::add(KernelOp op, const std::string& name, int batch) {
-  std::string fullName = batch == 1 ? name : name + "_x" + std::to_string(batch);
-  std::shared_ptr<const Kernel>& kernel = known_[fullName];
-  if (!kernel) kernel = KernelCache::get().find(fullName);
-  if (!kernel)
-    kernel = missing_.emplace_back(op, std::make_shared<Kernel>(Kernel{.name = fullName, .batch = batch})).second;
+  std::shared_ptr<const Kernel>& kernel = known_[name];
+  if (!kernel) kernel = KernelCache::get().find(name);
+  if (!kernel) kernel = missing_.emplace_back(op, std::make_shared<Kernel>(Kernel{.name = name, .batch = batch})).second;
   return kernel;
 }
 
-bool KernelSet::compileOne(KernelOp op, Kernel& kernel, const DiskCache& disk) const {
-  std::optional<std::string> code = disk.read(kernel);
-  bool missed = !code;
-  if (missed) {
-    OwningOpRef<ModuleOp> module = ModuleOp::create(op.getLoc());
-    emitKernel(op, target_, *module, kernel);
-    lowerKernels(*module, target_);
-    code = runBackend(*module, target_, BackendOutput::Code);
-    disk.write(kernel, *code);
-  }
+void KernelSet::install(std::string code, Kernel& kernel) const {
   if (target_.kind == Target::Kind::Cuda) {
-    kernel.ptx = std::move(*code);
+    kernel.ptx = std::move(code);
   } else {
-    loadObject(*code, kernel);
+    loadObject(code, kernel);
   }
-  return missed;
+}
+
+bool KernelSet::load(compiler::Plan& plan) {
+  llvm::erase_if(missing_, [&](const auto& missing) {
+    Kernel& kernel = *missing.second;
+    std::optional<std::string> entry = disk_.read(kernel.name);
+    if (!entry) return false;
+    std::string code;
+    Archive(std::move(*entry)).read(kernel.threadsPerBlock, kernel.grain, kernel.tasks, code);
+    install(std::move(code), kernel);
+    KernelCache::get().insert(missing.second);
+    ++plan.kernelsFromDisk;
+    return true;
+  });
+  return missing_.empty();
+}
+
+void KernelSet::compileOne(KernelOp op, Kernel& kernel) const {
+  OwningOpRef<ModuleOp> module = ModuleOp::create(op.getLoc());
+  emitKernel(op, target_, *module, kernel);
+  lowerKernels(*module, target_);
+  std::string code = runBackend(*module, target_, BackendOutput::Code);
+  Archive entry;
+  entry.write(kernel.threadsPerBlock, kernel.grain, kernel.tasks, code);
+  disk_.write(kernel.name, entry.bytes());
+  install(std::move(code), kernel);
 }
 
 void KernelSet::compile(compiler::Plan& plan) {
-  if (missing_.empty()) return;
-  DiskCache disk(target_);
-  std::atomic<int> compiled = 0;
+  if (load(plan)) return;
   MLIRContext* context = missing_.front().first.getContext();
   loadKernelDialects(*context);
   // The pool ends with this call, so that a forked child never waits for threads that it does not have.
@@ -161,7 +174,7 @@ void KernelSet::compile(compiler::Plan& plan) {
   for (size_t i = 0; i < missing_.size(); ++i) {
     pool.async([&, i] {
       try {
-        if (compileOne(missing_[i].first, *missing_[i].second, disk)) ++compiled;
+        compileOne(missing_[i].first, *missing_[i].second);
       } catch (const std::exception& error) {
         errors[i] = error.what();
       }
@@ -173,9 +186,7 @@ void KernelSet::compile(compiler::Plan& plan) {
     if (!error.empty()) throw std::runtime_error(error);
   }
   for (const auto& [op, kernel] : missing_) KernelCache::get().insert(kernel);
-  if (compiled != 0) disk.prune();
-  plan.kernelsCompiled = compiled;
-  plan.kernelsFromDisk = static_cast<int>(std::exchange(missing_, {}).size()) - compiled;
+  plan.kernelsCompiled = static_cast<int>(std::exchange(missing_, {}).size());
 }
 
 }  // namespace bide

@@ -21,18 +21,21 @@ void lowerKernels(mlir::ModuleOp module, const compiler::Target& target);
 
 class KernelSet {
  public:
-  explicit KernelSet(const compiler::Target& target) : target_(target) {}
+  explicit KernelSet(const compiler::Target& target) : target_(target), disk_(target) {}
 
-  /// The kernel, which has code once `compile` has run. `batch` is the number of launches that it can take at once.
+  /// The kernel, which has code once `load` or `compile` has run. `batch` launches of it can share a grid.
   std::shared_ptr<const compiler::Kernel> add(KernelOp op, const std::string& name, int batch);
-  /// Tells `plan` how many kernels were compiled, and how many read from disk.
+  /// Reads what the disk has, and tells `plan` how many kernels those were. True if none is left to compile.
+  bool load(compiler::Plan& plan);
+  /// Also compiles the rest.
   void compile(compiler::Plan& plan);
 
  private:
-  /// False if the disk had the code.
-  bool compileOne(KernelOp op, compiler::Kernel& kernel, const DiskCache& disk) const;
+  void compileOne(KernelOp op, compiler::Kernel& kernel) const;
+  void install(std::string code, compiler::Kernel& kernel) const;
 
   const compiler::Target& target_;
+  DiskCache disk_;
   llvm::StringMap<std::shared_ptr<const compiler::Kernel>> known_;
   llvm::SmallVector<std::pair<KernelOp, std::shared_ptr<compiler::Kernel>>> missing_;
 };

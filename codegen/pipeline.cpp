@@ -6,6 +6,7 @@
 #include "codegen/kernel_set.h"
 #include "codegen/llvm_backend.h"
 #include "codegen/lower.h"
+#include "codegen/plan_cache.h"
 #include "llvm/Support/SourceMgr.h"
 #include "mlir/IR/Verifier.h"
 #include "mlir/Parser/Parser.h"
@@ -123,11 +124,15 @@ void checkNesting(StringRef text, const std::string& name) {
 }  // namespace
 
 compiler::Plan compiler::compile(const Trace& trace, const Target& target) {
+  PlanCache cache(trace, target);
+  if (std::optional<Plan> stored = cache.read()) return std::move(*stored);
   Compilation compilation;
   OwningOpRef<ModuleOp> module = importTrace(compilation.context, trace);
   compilation.run(*module, target, addFunctionalPasses);
   compilation.run(*module, target, addFusionPasses);
-  return buildPlan(*module->getOps<func::FuncOp>().begin(), trace, target);
+  Plan plan = buildPlan(*module->getOps<func::FuncOp>().begin(), trace, target);
+  cache.write(plan);
+  return plan;
 }
 
 std::string compiler::print(const Trace& trace) {

@@ -12,6 +12,12 @@ namespace {
 /// Dtypes that kernels compute with. The wider unsigned integers are only moved and converted.
 bool isComputable(Type dtype) { return !dtype.isUnsignedInteger() || dtype.isUnsignedInteger(8); }
 
+bool broadcastsTo(ExprRange from, ExprRange to) {
+  return from.size() <= to.size() && llvm::all_of(llvm::zip(llvm::reverse(from), llvm::reverse(to)), [](auto sizes) {
+           return std::get<0>(sizes) == 1 || std::get<0>(sizes) == std::get<1>(sizes);
+         });
+}
+
 /// An ATen op as functionalization left it, between the extracts of its inputs and the inserts of its results.
 struct Site {
   AtenOp op;
@@ -58,7 +64,7 @@ decompose::Results applyRule(ImplicitLocOpBuilder& builder, Site& site, const de
     ExprRange sizes = output.getSizes();
     if (product(sizes) == 0) result = result.constant(0);
     result = result.to(output.getDtype());
-    result = result.numel() == product(sizes) ? result.reshape(sizes) : result.expand(sizes);
+    result = broadcastsTo(result.sizes(), sizes) ? result.expand(sizes) : result.reshape(sizes);
   }
   return results;
 }

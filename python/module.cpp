@@ -196,6 +196,7 @@ std::array methods{
     PyMethodDef{"close_scope", close, METH_VARARGS},
     PyMethodDef{"sync", syncPending, METH_VARARGS},
     PyMethodDef{"set_capturing", withFlag<setCapturing>, METH_VARARGS},
+    PyMethodDef{"forget_graphs", withNothing<forgetGraphs>, METH_NOARGS},
     PyMethodDef{"before_fork", withNothing<beforeFork>, METH_NOARGS},
     PyMethodDef{"after_fork", withFlag<afterFork>, METH_VARARGS},
     PyMethodDef{"make_tensor_current", makeCurrentAt<c10::TensorImpl>, METH_VARARGS},

@@ -78,7 +78,7 @@ Program::Program(const Trace& trace, std::span<const std::shared_ptr<const Eager
   const Ambient& usual = (firstLibrary != ops.end() ? *firstLibrary : ops.front())->ambient;
   mixesSettings = std::ranges::any_of(ops, [&](const auto& op) { return !op->ambient.agreesWith(usual); });
   if (device.is_cuda()) functions = loadKernels(plan, device.index());
-  count(Metric::Compiles);
+  count(plan.fromDisk ? Metric::DiskCacheHits : Metric::Compiles);
   count(Metric::DiskCacheHits, plan.kernelsFromDisk);
   count(Metric::KernelsCompiled, plan.kernelsCompiled);
 }

@@ -112,8 +112,9 @@ void Run::call(const Plan::Call& call) {
     operands.push_back(tensorOver(addresses_[view.buffer], bytesOf(view.buffer), program_->device,
                                   layoutOf(view, symbols_), view.offset.evaluate(symbols_)));
   }
-  count(*node.op->counter);
-  Tensors results = node.op->call(operands, scalars_.data() + node.firstScalar, program_->device);
+  const EagerOp& op = ops_.empty() ? *node.op : *ops_[call.node];
+  count(*op.counter);
+  Tensors results = op.call(operands, scalars_.data() + node.firstScalar, program_->device);
   for (size_t i = 0; i < call.results.size(); ++i) {
     const compiler::View& view = call.results[i];
     own(view.buffer, takeMemory(std::move(results[i]), bytesOf(view.buffer), layoutOf(view, symbols_),

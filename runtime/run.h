@@ -29,6 +29,8 @@ class Run {
   void donate(int slot, c10::DataPtr memory);
   std::vector<int64_t>& scalars() { return scalars_; }
   std::vector<int64_t>& symbols() { return symbols_; }
+  /// If there are any, they stand in for those of the program's nodes.
+  std::vector<const EagerOp*>& ops() { return ops_; }
 
   /// Takes the steps before `end`. The stream must be the current one.
   void advance(size_t end, c10::Stream stream);
@@ -52,6 +54,7 @@ class Run {
   std::vector<c10::DataPtr> owned_;
   std::vector<int64_t> scalars_;
   std::vector<int64_t> symbols_;
+  std::vector<const EagerOp*> ops_;
   std::vector<int64_t> words_;
   ErrorFlags flags_;
   std::atomic<size_t> next_ = 0;

@@ -29,6 +29,7 @@ class Buffer final : public c10::Allocator {
   /// Hands the memory to the storage, which is an ordinary one again, and ends the record.
   void settle();
   const WeakStorage& storage() const { return storage_; }
+  int64_t elements() const { return bytes / static_cast<int64_t>(c10::elementSize(dtype)); }
 
   c10::DataPtr allocate(size_t bytes) override;
   void copy_data(void* to, const void* from, size_t bytes) const override;

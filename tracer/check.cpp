@@ -56,7 +56,7 @@ std::optional<std::string> firstDifference(const Graph& graph, const Variant& va
     if (!live[i]) run.donate(i, std::move(got[i]));
   }
   run.scalars() = graph.scalars;
-  run.symbols() = variant.offsets.match(graph).value();
+  fitRun(run, graph, variant);
   run.advance(run.program().plan.steps.size(), graph.stream);
   if (device.is_cuda()) graph.stream.synchronize();
   if (!reference.failures.empty() || run.takeErrorFlags().any()) return std::nullopt;
@@ -101,7 +101,7 @@ void checkProgram(const Graph& graph, const Variant& variant, std::shared_ptr<co
   // The cause may be a value that the program never stores.
   std::vector<bool> all(graph.buffers.size(), true);
   std::optional<std::string> earlier = firstDifference(
-      graph, variant, all, compileGraph(graph, toTrace(graph, all, variant.offsets, settings), settings));
+      graph, variant, all, compileGraph(graph, toTrace(graph, all, variant, settings), settings));
   TORCH_WARN("bide: the result of ", earlier.value_or(*difference));
 }
 

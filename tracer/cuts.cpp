@@ -29,8 +29,10 @@ const char* Cuts::reasonBefore(const Graph& graph, const Invocation& call, const
   if (graph.nodes.empty()) return nullptr;
   if (sawBackward_ && buildsAutogradGraph(call) && !inBackward()) return "a training step ended";
   Lengths lengths = tracksGradients_ ? kTraining : kInference;
-  if (graph.nodes.size() >= lengths.enough && &signature == &graph.nodes.front().signature())
-    return "a loop came round";
+  const Signature& first = graph.nodes.front().signature();
+  if (graph.nodes.size() >= lengths.enough && &signature == &first) return "a loop came round";
+  if (graph.nodes.size() >= std::max(lengths.enough, lengths.most / 2) && signature.family == first.family)
+    return "a loop came round with other sizes";
   if (graph.nodes.size() >= lengths.most) return "the graph reached its greatest length";
 
   int64_t limit = call.device.is_cpu() ? kMostDeadBytesOnCpu : kMostDeadBytesOnGpu;

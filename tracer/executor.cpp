@@ -86,7 +86,7 @@ void runCompiled(const Graph& graph, const Variant& variant, std::unique_ptr<Bin
   Run& run = binding->run;
   const compiler::Plan& plan = run.program().plan;
   binding->catchUp(graph);
-  run.symbols() = variant.offsets.match(graph).value();
+  fitRun(run, graph, variant);
   for (Buffer* buffer : graph.buffers) {
     if (buffer->memory && !variant.live[buffer->index]) run.donate(buffer->index, std::exchange(buffer->memory, {}));
   }
@@ -129,7 +129,7 @@ void warnIfThrows(const char* what, c10::function_ref<void()> action) {
 
 }  // namespace
 
-void Executor::execute(const Graph& graph, const Settings& settings, LateErrors& errors) {
+void Executor::execute(const Graph& graph, const Settings& settings, bool interrupted, LateErrors& errors) {
   std::vector<bool> live = graph.liveness();
   if (std::ranges::none_of(graph.buffers,
                            [&](const Buffer* buffer) { return buffer->written && live[buffer->index]; })) {
@@ -139,20 +139,20 @@ void Executor::execute(const Graph& graph, const Settings& settings, LateErrors&
     CleanDispatch clean;
     c10::StreamGuard stream(graph.stream);
     errors.noteUse();
-    run(graph, live, settings, errors);
+    run(graph, variants_.find(graph, live, settings, interrupted), settings, errors);
     allocateMissing(graph, live, errors);
   } catch (const std::exception&) {
     errors.add(std::current_exception(), storagesOf(graph, live));
   }
 }
 
-void Executor::run(const Graph& graph, const std::vector<bool>& live, const Settings& settings, LateErrors& errors) {
-  std::shared_ptr<Variant> variant = cache_.variantOf(graph, live);
+void Executor::run(const Graph& graph, const std::shared_ptr<Variant>& variant, const Settings& settings, LateErrors& errors) {
+  const std::vector<bool>& live = variant->live;
   if (!settings.dumpFolder.empty() && std::exchange(variant->savedIn, settings.dumpFolder) != settings.dumpFolder) {
     warnIfThrows("save a graph",
-                 [&] { saveTrace(toTrace(graph, live, variant->offsets, settings), settings.dumpFolder); });
+                 [&] { saveTrace(toTrace(graph, live, *variant, settings), settings.dumpFolder); });
   }
-  std::shared_ptr<const Program> program = cache_.programFor(graph, *variant, settings);
+  std::shared_ptr<const Program> program = cache_.programFor(graph, variant, settings);
   std::unique_ptr<Binding> binding = lookahead_.claim(*variant, program.get());
   if (settings.policy != Policy::Never) lookahead_.expectAfter(variant);
   if (program) {
@@ -164,8 +164,16 @@ void Executor::run(const Graph& graph, const std::vector<bool>& live, const Sett
   runOpByOp(graph, live, std::vector<bool>(live.size()), errors);
 }
 
+SignatureTable::Set Executor::sweep() {
+  lookahead_.drop();
+  SignatureTable::Set kept;
+  variants_.sweep(kept);
+  return kept;
+}
+
 void Executor::forgetPaths() {
   lookahead_.drop();
+  variants_ = {};
   cache_.forgetPaths();
 }
 

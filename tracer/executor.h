@@ -3,19 +3,24 @@
 
 #include "tracer/late_errors.h"
 #include "tracer/lookahead.h"
+#include "tracer/program_cache.h"
+#include "tracer/variant_table.h"
 
 namespace bide {
 
 class Executor {
  public:
   /// Never throws: what goes wrong is kept in `errors`.
-  void execute(const Graph& graph, const Settings& settings, LateErrors& errors);
+  void execute(const Graph& graph, const Settings& settings, bool interrupted, LateErrors& errors);
   void follow(const Graph& graph) { lookahead_.follow(graph); }
+  /// The signatures that it still needs.
+  SignatureTable::Set sweep();
   void forgetPaths();
 
  private:
-  void run(const Graph& graph, const std::vector<bool>& live, const Settings& settings, LateErrors& errors);
+  void run(const Graph& graph, const std::shared_ptr<Variant>& variant, const Settings& settings, LateErrors& errors);
 
+  VariantTable variants_;
   ProgramCache cache_;
   Lookahead lookahead_;
 };

@@ -3,7 +3,6 @@
 #include <ATen/ops/empty_ops.h>
 #include <ATen/ops/empty_strided_ops.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
-#include <unistd.h>
 
 #include "tracer/intercept.h"
 #include "tracer/registration.h"
@@ -21,14 +20,6 @@ class NoMemory final : public c10::Allocator {
  private:
   c10::Device device_;
 };
-
-/// A request that cannot be met fails at the call.
-bool couldFit(int64_t bytes, c10::Device device) {
-  constexpr int64_t kSurelyFits = int64_t{1} << 30;
-  if (bytes <= kSurelyFits) return true;
-  return bytes <
-         (device.is_cuda() ? gpu::totalMemory(device.index()) : sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
-}
 
 using MakeTensor = c10::function_ref<at::TensorBase(c10::Allocator*, c10::DispatchKeySet, c10::ScalarType)>;
 

@@ -12,9 +12,10 @@ struct Graph {
     int64_t offset;
   };
   struct Node {
-    const Signature& signature() const { return *place->signature; }
+    const Signature& signature() const { return *recordedAs; }
 
     TrieNode* place;
+    const Signature* recordedAs;
     int firstOperand;
     /// Results have buffers of their own, one after the other.
     int firstResult;

@@ -41,12 +41,20 @@ bool isRelevant(c10::DispatchKeySet keys) {
          (tracer.defersOn(c10::kCPU) && keys.has_backend(c10::BackendComponent::CPUBit));
 }
 
+constexpr const char* kNew = "was new for these shapes";
+
 /// Under `auto`, an op is learned from its first real run, which costs nothing extra, except in these cases.
-bool needsProbe(const Invocation& call) {
+bool needsProbe(const Invocation& call, int timesLearned, bool hasPendingOps) {
   // A bad index would end the CUDA context.
   if (call.op.random || (call.op.indexes && call.device.is_cuda())) return true;
   // The ops that follow would find their operands ready and run at once, so each step would teach only one of them.
-  return std::ranges::all_of(call.operands, [](const at::Tensor* operand) { return operand->dim() == 0; });
+  if (std::ranges::all_of(call.operands, [](const at::Tensor* operand) { return operand->dim() == 0; })) return true;
+  // Only its sizes are new. A real run would cut the graph, in every step of a loop whose sizes keep changing.
+  constexpr int64_t kFewElements = 1 << 18;
+  int64_t elements = 0;
+  for (const at::Tensor* operand : call.operands) elements += operand->numel();
+  if (elements <= kFewElements) return timesLearned >= 1;
+  return timesLearned >= 2 && hasPendingOps && !call.op.family.starts_with("convolution");
 }
 
 /// Returns the reason if the op has to run at once after all.
@@ -59,28 +67,32 @@ const char* defer(const OpInfo& op, Stack& stack, RunKernel run) {
     if (!call.deferrable) return "cannot wait with these arguments";
     Signature::Values returns;
     Tracer::Verdict verdict{};
+    std::optional<Outline> outline;
     bool probes = false;
     {
       TracerLock lock;
       verdict = tracer.record(call, arguments, returns);
-      probes = verdict == Tracer::Verdict::Unknown &&
-               (tracer.settings().policy != Policy::Auto || isRetry || needsProbe(call));
+      if (verdict == Tracer::Verdict::Unknown) {
+        if (tracer.signatures().foretell(call, outline.emplace(call))) continue;
+        probes = tracer.settings().policy != Policy::Auto || isRetry ||
+                 needsProbe(call, tracer.signatures().timesLearned(*outline), tracer.hasPendingOps());
+      }
     }
     if (verdict == Tracer::Verdict::AtOnce) return "cannot wait with these operands";
     if (verdict == Tracer::Verdict::TryAgain) continue;
-    if (verdict == Tracer::Verdict::Recorded) {
+    if (!outline) {
       torch::jit::drop(stack, arguments.size());
       for (c10::IValue& value : returns) stack.push_back(std::move(value));
       return nullptr;
     }
-    auto runForReal = [&](Stack& real) { runAtOnce(op, real, run, "was new for these shapes"); };
+    auto runForReal = [&](Stack& real) { runAtOnce(op, real, run, kNew); };
     std::unique_ptr<Signature> signature = probes ? learnByProbing(call, run) : nullptr;
     bool probed = signature != nullptr;
     if (!probed) signature = learnByRunning(call, stack, runForReal);
     // What fails on zeros and not on the real values depends on values.
     if (probes && !probed) signature->deferrable = false;
     TracerLock lock;
-    tracer.learn(std::move(signature));
+    tracer.learn(std::move(signature), *outline);
     if (!probed) return nullptr;
   }
 }
@@ -114,7 +126,7 @@ void runAtOnce(const OpInfo& op, Stack& stack, RunKernel run, const char* reason
   {
     TracerLock lock;
     if (touched.gpu && tracer.defersOn(c10::kCUDA)) tracer.enterStream(*touched.gpu);
-    Cause cause{computes ? reason : "read a value", &op};
+    Cause cause{computes ? reason : "read a value", &op, reason == kNew};
     if (touched.hidden) tracer.settleAll(cause);
     for (auto [storage, written] : touched.storages) {
       Buffer* buffer = Buffer::of(*storage);

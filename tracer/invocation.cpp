@@ -10,12 +10,14 @@
 namespace bide {
 namespace {
 
-enum class Tag : uint8_t { None, Operand, Scalar, Bool, Int, Double, Text, List, Device };
+enum class Tag : uint8_t { None, Operand, Scalar, Bool, Int, Double, Size, Text, List, Device };
 
 int64_t tagged(Tag tag, int64_t payload = 0) { return static_cast<int64_t>(tag) | (payload << 8); }
 
+bool isSize(NumberUse use) { return use == NumberUse::Size || use == NumberUse::SizeAndRunTime; }
+
 bool isConstant(NumberUse use, const c10::Scalar& number) {
-  if (use == NumberUse::Constant || number.isBoolean()) return true;
+  if (use == NumberUse::Constant || isSize(use) || number.isBoolean()) return true;
   double value = number.toDouble();
   if (use == NumberUse::ConstantIfOne) return value == 1;
   constexpr double kLargestRound = 8;
@@ -113,7 +115,13 @@ bool Invocation::addTensor(const at::Tensor& tensor, int argument, int item) {
 }
 
 void Invocation::addNumber(const c10::Scalar& number, int argument, int item) {
-  if (!isConstant(op.arguments[argument].numbers, number)) {
+  NumberUse use = op.arguments[argument].numbers;
+  if (isSize(use) && number.isIntegral(/*includeBool=*/false)) {
+    key_.append({tagged(Tag::Size), number.toLong()});
+    if (use == NumberUse::SizeAndRunTime) addScalar({Hole::Kind::Number, c10::kLong, argument, item}, number.toLong());
+    return;
+  }
+  if (!isConstant(use, number)) {
     return addScalar({Hole::Kind::Number, number.type(), argument, item}, toWord(number));
   }
   key_.push_back(tagged(number.isFloatingPoint() ? Tag::Double : Tag::Int, int64_t{number.isBoolean()}));
@@ -169,6 +177,21 @@ int64_t Invocation::classifyScalars() const {
     classes |= std::rotl(bits, 12 * scalarHoles[i].argument);
   }
   return static_cast<int64_t>(classes);
+}
+
+std::vector<int64_t> Invocation::keyWithoutSizes(std::vector<int64_t>& sizeArguments) const {
+  constexpr size_t kUntagged = 3;
+  std::vector<int64_t> kept(key_.begin(), key_.begin() + kUntagged);
+  for (const int64_t* word = key_.begin() + kUntagged; word != key_.end();) {
+    auto tag = static_cast<Tag>(*word & 0xFF);
+    int64_t payload = *word >> 8;
+    int64_t constants = tag == Tag::Text ? payload : int64_t{tag == Tag::Int || tag == Tag::Double};
+    kept.insert(kept.end(), word, word + 1 + constants);
+    word += 1 + constants;
+    if (tag == Tag::Size) sizeArguments.push_back(*word++);
+    if (tag == Tag::Operand) word += 2 * (payload >> 24);
+  }
+  return kept;
 }
 
 at::Generator Invocation::generator() const {

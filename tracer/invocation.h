@@ -13,6 +13,8 @@ class Invocation {
 
   /// Equal keys mean equal errors and result layouts. The first word only classifies the run-time numbers.
   c10::IntArrayRef key() const { return key_; }
+  /// The key without the operands' sizes and strides, and without the arguments that are sizes.
+  std::vector<int64_t> keyWithoutSizes(std::vector<int64_t>& sizeArguments) const;
   bool isWritten(size_t operand) const { return op.arguments[operandHoles[operand].argument].written; }
   at::Generator generator() const;
 

@@ -15,6 +15,8 @@ struct Cause {
   const char* reason;
   /// The op that the reason speaks of.
   const OpInfo* op = nullptr;
+  /// The op has to run so that it can be learned, and will not stop a graph again.
+  bool learning = false;
 };
 
 enum class EventKind : uint8_t { Flush, Compile, Fallback };

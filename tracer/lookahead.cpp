@@ -21,6 +21,10 @@ void Lookahead::follow(const Graph& graph) {
   if (!expected_) return;
   size_t depth = graph.nodes.size();
   if (depth > expected_->path.size() || expected_->path[depth - 1] != graph.nodes.back().place) return drop();
+  if (expected_->shape.signatures[depth - 1] != graph.nodes.back().recordedAs) return drop();
+  for (; buffersMatched_ < graph.buffers.size(); ++buffersMatched_) {
+    if (expected_->shape.elements[buffersMatched_] != graph.buffers[buffersMatched_]->elements()) return drop();
+  }
   for (; operandsMatched_ < graph.operands.size(); ++operandsMatched_) {
     if (expected_->offsets.of(operandsMatched_).constant != graph.operands[operandsMatched_].offset) return drop();
   }
@@ -56,7 +60,8 @@ void Lookahead::expectAfter(const std::shared_ptr<Variant>& flushed) {
   }
   last_ = flushed;
   std::shared_ptr<Variant> next = flushed->successor.lock();
-  if (!next || !flushed->successorIsSteady || next->path.size() < kFewestNodes || next->offsets.hasSymbols()) return;
+  if (!next || !flushed->successorIsSteady || next->path.size() < kFewestNodes ) return;
+  if (next->offsets.hasSymbols() || next->sizes.isGeneral()) return;
   std::shared_ptr<const Program> program = next->program.lock();
   if (program && program->target.isGpu()) expected_ = std::move(next);
 }
@@ -66,6 +71,7 @@ void Lookahead::drop() {
   expected_.reset();
   binding_.reset();
   stepsAllowed_ = 0;
+  buffersMatched_ = 0;
   operandsMatched_ = 0;
 }
 

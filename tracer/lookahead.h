@@ -5,7 +5,7 @@
 #pragma once
 
 #include "tracer/launcher.h"
-#include "tracer/program_cache.h"
+#include "tracer/variant.h"
 
 namespace bide {
 
@@ -43,6 +43,7 @@ class Lookahead {
   std::unique_ptr<Binding> binding_;
   /// Has the run while it is not null.
   Launcher* launcher_ = nullptr;
+  size_t buffersMatched_ = 0;
   size_t operandsMatched_ = 0;
   size_t stepsAllowed_ = 0;
 };

@@ -58,6 +58,13 @@ void Offsets::generalize(const Graph& graph) {
   }
 }
 
+std::vector<int64_t> Offsets::sample() const {
+  std::vector<int64_t> values;
+  values.reserve(offsets_.size());
+  for (const Offset& offset : offsets_) values.push_back(offset.sample);
+  return values;
+}
+
 compiler::Size Offsets::of(size_t operand) const {
   using Kind = compiler::Size::Token::Kind;
   const Offset& offset = offsets_[operand];

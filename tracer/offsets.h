@@ -16,6 +16,9 @@ class Offsets {
   void generalize(const Graph& graph);
 
   compiler::Size of(size_t operand) const;
+  /// As they were in the last graph that was generalized, or else the first.
+  std::vector<int64_t> sample() const;
+  size_t count() const { return offsets_.size(); }
   bool hasSymbols() const { return !factors_.empty(); }
   void appendTo(std::vector<int64_t>& key) const;
 

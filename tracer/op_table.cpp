@@ -66,6 +66,15 @@ struct Table {
   Families indexing{"index index_select gather take index_fill nll_loss*"};
   Families scattering{"scatter scatter_add index_put _index_put_impl index_add index_copy embedding_dense_backward"};
   Families elementwise{"_foreach_* _fused_* copy fill masked_fill where"};
+  /// With the elementwise ops.
+  Families anySizes{
+      "mm addmm bmm baddbmm mv addmv dot _scaled_dot_product_flash_attention_for_cpu* cat zero flip tril triu sort "
+      "sum nansum mean prod amax amin aminmax max min argmax argmin any all count_nonzero var std var_mean std_mean "
+      "norm linalg_vector_norm cumsum cumprod _softmax* _log_softmax* native_layer_norm* _fused_rms_norm* "
+      "native_batch_norm* _native_batch_norm_legit nll_loss* mse_loss* huber_loss* smooth_l1_loss* index index_select "
+      "gather scatter scatter_add index_put _index_put_impl index_add index_copy index_fill embedding_dense_backward "
+      "floor_divide elu_backward hard* leaky_relu* mish_backward softplus_backward softshrink_backward"};
+  Families sizeArguments{"normalized_shape N C HxW max_q max_k input_size input_sizes output_size num_weights"};
   Families dividing{"div floor_divide fmod remainder _foreach_div"};
   Families hiddenStatistics{"native_batch_norm cudnn_batch_norm"};
   /// Their numbers choose an algorithm, or errors depend on them.
@@ -99,6 +108,9 @@ bool holds(const c10::TypePtr& type, c10::TypeKind kind) {
 }
 
 NumberUse numberUse(const OpInfo& op, const c10::Argument& argument) {
+  if (table().sizeArguments.contains(argument.name())) return NumberUse::Size;
+  if (op.family == "arange" && argument.name() == "end") return NumberUse::Size;
+  if (op.family == "arange" && argument.name() == "start") return NumberUse::SizeAndRunTime;
   if (holds(argument.type(), c10::TypeKind::FloatType)) {
     bool changes = table().changingFloats.contains(op.family) && !argument.name().starts_with("eps");
     return changes ? NumberUse::RunTime : NumberUse::Constant;
@@ -132,6 +144,7 @@ OpInfo::OpInfo(const c10::OperatorHandle& handle)
     random = handle.hasTag(at::Tag::nondeterministic_seeded) && !family.ends_with("_for_cpu");
     // The other forms of random ops check their parameters' values, or only call these.
     if (random && !library && family != "native_dropout") deferrable &= handle.operator_name().name.ends_with('_');
+    takesAnySizes = !random && (elementwise || table().anySizes.contains(family));
     usesCub = family == "sort";
     scatters = table().scattering.contains(family);
     indexes = scatters || table().indexing.contains(family);

@@ -8,7 +8,16 @@
 namespace bide {
 
 /// Whether a number is part of the program, or an argument of each run.
-enum class NumberUse : uint8_t { Constant, RunTime, ConstantIfOne, ConstantIfRound };
+enum class NumberUse : uint8_t {
+  Constant,
+  RunTime,
+  ConstantIfOne,
+  ConstantIfRound,
+  /// An integer decides the shape of a result, from which alone the compiler learns of it.
+  Size,
+  /// Likewise, but the kernel needs it too.
+  SizeAndRunTime,
+};
 
 struct OpInfo {
   struct Argument {
@@ -38,6 +47,8 @@ struct OpInfo {
   bool usesCub = false;
   /// Each result depends on the same element of each operand, so a result may be an operand.
   bool elementwise = false;
+  /// Its errors depend only on how its sizes compare, and each size of a result is an operand's or, for `cat`, a sum.
+  bool takesAnySizes = false;
   bool random = false;
   /// Reads or writes at positions that a tensor gives.
   bool indexes = false;

@@ -3,25 +3,18 @@
 #include "tracer/dump.h"
 #include "tracer/journal.h"
 #include "tracer/to_trace.h"
+#include "tracer/variant_table.h"
 
 namespace bide {
 namespace {
 
-constexpr size_t kMostVariantsOfPath = 16;
-constexpr size_t kMostStoredOperands = 2'000'000;
 constexpr size_t kMostPrograms = 256;
-constexpr int kMostCompilesOfVariant = 8;
 
 /// The policy `auto`. It looks only at the program, so that runs reproduce.
 bool repaysCompiling(const Graph& graph, const Variant& variant) {
-  constexpr size_t kManyNodes = 8;
-  constexpr double kManyBytes = 1 << 20;
   if (graph.nodes.size() < 2) return false;
-  double bytes = 0;
-  for (const Graph::Node& node : graph.nodes) {
-    if (!node.signature().op->library) bytes += static_cast<double>(node.signature().bytesMoved);
-  }
-  if (variant.sightings >= (graph.nodes.size() >= kManyNodes || bytes >= kManyBytes ? 2 : 3)) return true;
+  if (variant.sizes.isGeneral() || variant.sightings >= sightingsToCompile(graph)) return true;
+  double bytes = bytesMovedBy(graph);
   // What eager moves in the time that a kernel takes to compile. Fusion leaves fewer kernels than there are signatures.
   double bytesPerKernel = graph.stream.device_type() == c10::kCPU ? 1e9 : 1e11;
   if (bytes < bytesPerKernel) return false;
@@ -31,14 +24,40 @@ bool repaysCompiling(const Graph& graph, const Variant& variant) {
 }
 
 std::vector<int64_t> structureOf(const Graph& graph, const Variant& variant) {
-  std::vector<int64_t> key{std::ssize(graph.nodes)};
+  std::vector<int64_t> key{std::ssize(graph.nodes), int64_t{variant.sizes.isGeneral()}};
   for (const Graph::Node& node : graph.nodes) {
-    key.insert(key.end(), node.signature().key.begin() + 1, node.signature().key.end());
+    const std::vector<int64_t>& own = variant.sizes.isGeneral() ? *node.signature().family : node.signature().key;
+    key.insert(key.end(), own.begin() + 1, own.end());
     key.insert(key.end(), node.place->wiring.begin(), node.place->wiring.end());
   }
   key.insert(key.end(), variant.live.begin(), variant.live.end());
-  variant.offsets.appendTo(key);
+  if (variant.sizes.isGeneral()) {
+    variant.sizes.appendTo(key);
+  } else {
+    key.insert(key.end(), variant.shape.elements.begin(), variant.shape.elements.end());
+    variant.offsets.appendTo(key);
+  }
   return key;
+}
+
+/// How the graph differs from the compiled one that it follows furthest.
+std::string describeNovelty(const Graph& graph, const Variant& variant) {
+  if (variant.novelty != nullptr) return std::string(": ") + variant.novelty;
+  auto first = std::ranges::find_if(graph.nodes, [](const Graph::Node& node) { return !node.place->wasCompiled; });
+  if (first == graph.nodes.begin()) return "";
+  if (first == graph.nodes.end()) {
+    return graph.nodes.back().place->compiled != nullptr ? ": it stops short of an earlier one"
+                                                         : ": other results than before are kept";
+  }
+  const TrieNode& ours = *first->place;
+  std::string text = c10::str(": its op ", first - graph.nodes.begin() + 1, ", aten::", ours.signature->op->name, " (",
+                              ours.source.str(), "), ");
+  const TrieNode* theirs = ours.parent->compiled;
+  if (theirs == nullptr) return text + "comes where an earlier one ended";
+  if (theirs->signature->op != ours.signature->op) return text + "was aten::" + theirs->signature->op->name + " before";
+  return text + (theirs->signature->family == ours.signature->family
+                     ? "takes other tensors than before"
+                     : "has other dtypes, constants, strides or sizes of 0 and 1 than before");
 }
 
 std::string describeFailure(const compiler::Trace& trace, const std::exception& error) {
@@ -66,38 +85,19 @@ std::shared_ptr<const Program> compileGraph(const Graph& graph, const compiler::
   return std::make_shared<Program>(trace, ops, target, device);
 }
 
-std::shared_ptr<Variant> ProgramCache::variantOf(const Graph& graph, const std::vector<bool>& live) {
-  if (storedOperands_ > kMostStoredOperands) forgetPaths();
-  std::vector<std::shared_ptr<Variant>>& variants = variants_[graph.nodes.back().place];
-  auto found = std::ranges::find_if(variants, [&](const auto& variant) { return variant->live == live; });
-  if (found == variants.end()) {
-    if (variants.size() == kMostVariantsOfPath) variants.pop_back();
-    found =
-        variants.insert(variants.end(), std::make_shared<Variant>(Variant{.live = live, .offsets = Offsets(graph)}));
-    for (const Graph::Node& node : graph.nodes) (*found)->path.push_back(node.place);
-    storedOperands_ += graph.operands.size();
-  }
-  std::rotate(variants.begin(), found, found + 1);
-  Variant& variant = *variants.front();
-  variant.sightings = std::min(variant.sightings + 1, 1 << 30);
-  if (!variant.offsets.match(graph)) {
-    variant.offsets.generalize(graph);
-    variant.program.reset();
-    variant.hopeless |= variant.compiles >= kMostCompilesOfVariant;
-  }
-  return variants.front();
-}
-
-std::shared_ptr<const Program> ProgramCache::programFor(const Graph& graph, Variant& variant,
+std::shared_ptr<const Program> ProgramCache::programFor(const Graph& graph, const std::shared_ptr<Variant>& variant,
                                                         const Settings& settings) {
-  if (settings.policy == Policy::Never || variant.hopeless) return nullptr;
-  std::shared_ptr<const Program> program = variant.program.lock();
-  if (!program && (settings.policy == Policy::Always || repaysCompiling(graph, variant))) {
-    std::vector<int64_t> structure = structureOf(graph, variant);
-    auto known = programs_.find(structure);
-    program = known != programs_.end() ? known->second : compile(graph, variant, settings);
+  if (settings.policy == Policy::Never || variant->hopeless) return nullptr;
+  std::shared_ptr<const Program> program = variant->program.lock();
+  if (!program && (settings.policy == Policy::Always || repaysCompiling(graph, *variant))) {
+    std::vector<int64_t> structure = structureOf(graph, *variant);
+    if (auto known = programs_.find(structure); known != programs_.end()) {
+      program = known->second;
+    } else if (settings.policy == Policy::Always || runaways_.allows(variant)) {
+      program = compile(graph, *variant, settings);
+    }
     if (program) programs_.try_emplace(std::move(structure), program);
-    variant.program = program;
+    variant->program = program;
   }
   if (!program) return nullptr;
   lastUse_[program.get()] = ++clock_;
@@ -111,8 +111,13 @@ std::shared_ptr<const Program> ProgramCache::programFor(const Graph& graph, Vari
 }
 
 std::shared_ptr<const Program> ProgramCache::compile(const Graph& graph, Variant& variant, const Settings& settings) {
-  JournalEvent event(EventKind::Compile, "a graph of " + std::to_string(graph.nodes.size()) + " ops");
-  compiler::Trace trace = toTrace(graph, variant.live, variant.offsets, settings);
+  JournalEvent event(EventKind::Compile,
+                     c10::str("a graph of ", graph.nodes.size(), " ops", describeNovelty(graph, variant)));
+  for (const Graph::Node& node : graph.nodes) {
+    node.place->wasCompiled = true;
+    node.place->parent->compiled = node.place;
+  }
+  compiler::Trace trace = toTrace(graph, variant.live, variant, settings);
   ++variant.compiles;
   try {
     return compileGraph(graph, trace, settings);
@@ -121,11 +126,6 @@ std::shared_ptr<const Program> ProgramCache::compile(const Graph& graph, Variant
     if (!std::exchange(warned_, true)) TORCH_WARN(describeFailure(trace, error));
     return nullptr;
   }
-}
-
-void ProgramCache::forgetPaths() {
-  variants_.clear();
-  storedOperands_ = 0;
 }
 
 }  // namespace bide

@@ -35,7 +35,8 @@ constexpr Cause kRawAccess{"raw memory was accessed"};
 
 int64_t openScope(Settings settings) {
   TracerLock lock;
-  scopes().open.emplace(++scopes().opened, std::move(settings));
+  settings.scope = ++scopes().opened;
+  scopes().open.emplace(scopes().opened, std::move(settings));
   scopes().apply();
   return scopes().opened;
 }
@@ -61,6 +62,11 @@ void sync(bool wait, const char* reason) {
   if (stream->device_type() != c10::kCPU) stream->synchronize();
   TracerLock lock;
   Tracer::get().errors().raiseAll();
+}
+
+void forgetGraphs() {
+  TracerLock lock;
+  Tracer::get().forgetPaths("the record of earlier graphs was emptied");
 }
 
 void setCapturing(bool capturing) {

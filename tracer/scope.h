@@ -14,6 +14,8 @@ void closeScope(int64_t scope);
 
 /// Launches what is pending. `wait` also waits for it, and raises what its index checks have found.
 void sync(bool wait, const char* reason);
+/// Forgets which ops and graphs have been seen. Compiled programs stay.
+void forgetGraphs();
 /// While a CUDA graph is being captured, all ops run at once.
 void setCapturing(bool capturing);
 

@@ -21,6 +21,8 @@ struct Settings {
   /// Where to save each traced graph, if anywhere.
   std::string dumpFolder;
   std::string cacheFolder;
+  /// Tells one scope from another.
+  int64_t scope = 0;
 };
 
 }  // namespace bide

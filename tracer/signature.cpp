@@ -42,11 +42,11 @@ EagerOp describeCall(const Invocation& call) {
 uint32_t versionOf(const at::Tensor& tensor) { return tensor.is_inference() ? 0 : tensor._version(); }
 
 /// Generators read their state straight from host memory, and cannot be guarded.
-bool mayBeGeneratorState(const at::Tensor& tensor) {
+bool mayBeGeneratorState(const Layout& layout, c10::Device device) {
   constexpr int64_t kCpuStateBytes = 5056;
   constexpr int64_t kCudaStateBytes = 16;
-  return tensor.is_cpu() && tensor.scalar_type() == c10::kByte && tensor.dim() == 1 &&
-         (tensor.numel() == kCpuStateBytes || tensor.numel() == kCudaStateBytes);
+  return device.is_cpu() && layout.dtype == c10::kByte && layout.sizes.size() == 1 &&
+         (layout.numel() == kCpuStateBytes || layout.numel() == kCudaStateBytes);
 }
 
 /// Compares the state before a kernel runs with the state after.
@@ -59,9 +59,6 @@ class Observer {
         device_(call.device) {
     for (size_t i = 0; i < operands_.size(); ++i) {
       Layout layout = Layout::of(operands_[i]);
-      if (call.isWritten(i) && (mayOverlapItself(layout) || mayBeGeneratorState(operands_[i])))
-        signature_->deferrable = false;
-      signature_->bytesMoved += std::min(layout.numel(), layout.span()) * layout.itemSize();
       signature_->operands.push_back(
           {layout, layout.span(), call.operandHoles[i].item, call.isWritten(i), versionOf(operands_[i])});
       storages_.insert(operands_[i].storage().unsafeGetStorageImpl());
@@ -74,6 +71,7 @@ class Observer {
     for (size_t i = 0; i < operands_.size(); ++i) compare(signature_->operands[i], operands_[i]);
     for (const c10::IValue& value : returned) signature_->returns.push_back(describe(value));
     if (generator_.defined()) signature_->philoxIncrement = reserveDraws(generator_, 0).offset - before_.offset;
+    signature_->finishLayouts(device_);
     eager_.drawsRandomly = signature_->philoxIncrement != 0;
     signature_->eager = std::make_shared<EagerOp>(std::move(eager_));
     return std::move(signature_);
@@ -109,12 +107,12 @@ class Observer {
       return {.kind = std::exchange(sawSeed_, true) ? Returned::Kind::Offset : Returned::Kind::Seed};
     }
     if (!isPlain(tensor) || tensor.device() != device_ || !toCompilerType(tensor.scalar_type()) ||
-        mayBeGeneratorState(tensor) || !storages_.insert(tensor.storage().unsafeGetStorageImpl()).second) {
+         !storages_.insert(tensor.storage().unsafeGetStorageImpl()).second) {
       signature_->deferrable = false;
       return {};
     }
     auto bytes = static_cast<int64_t>(tensor.storage().nbytes());
-    signature_->bytesMoved += bytes;
+    
     signature_->results.push_back({Layout::of(tensor), tensor.storage_offset(), bytes});
     eager_.results.push_back(position);
     return {.kind = Returned::Kind::Result, .index = static_cast<int>(signature_->results.size() - 1)};
@@ -191,6 +189,30 @@ Signature::Values Signature::buildReturns(std::span<c10::IValue> arguments, std:
   Values values;
   for (const Returned& returned : returns) values.push_back(build(returned, arguments, made, draws));
   return values;
+}
+
+void Signature::takeOperands(const Invocation& call) {
+  key = call.key().vec();
+  for (size_t i = 0; i < operands.size(); ++i) {
+    operands[i].layout = Layout::of(*call.operands[i]);
+    operands[i].span = operands[i].layout.span();
+  }
+  if (std::ranges::count(op->arguments, NumberUse::Size, &OpInfo::Argument::numbers) == 0) return;
+  EagerOp resized = describeCall(call);
+  resized.results = eager->results;
+  eager = std::make_shared<EagerOp>(std::move(resized));
+}
+
+void Signature::finishLayouts(c10::Device device) {
+  bytesMoved = 0;
+  for (const auto& [layout, span, item, written, bumps, resized] : operands) {
+    if (written && (mayOverlapItself(layout) || mayBeGeneratorState(layout, device))) deferrable = false;
+    bytesMoved += std::min(layout.numel(), span) * layout.itemSize();
+  }
+  for (const Result& result : results) {
+    if (mayBeGeneratorState(result.layout, device)) deferrable = false;
+    bytesMoved += result.bytes;
+  }
 }
 
 std::unique_ptr<Signature> learnByRunning(const Invocation& call, Stack& stack, RunKernel run) {

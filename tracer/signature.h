@@ -7,6 +7,9 @@
 
 namespace bide {
 
+/// What the signatures of one op have in common when they differ only in sizes.
+using Family = std::vector<int64_t>;
+
 struct Signature {
   struct Operand {
     Layout layout;
@@ -20,6 +23,8 @@ struct Signature {
     std::optional<Layout> resized;
   };
   struct Result {
+    bool operator==(const Result&) const = default;
+
     Layout layout;
     int64_t offset;
     int64_t bytes;
@@ -38,8 +43,14 @@ struct Signature {
   /// What the op returns, moved out of its arguments and the tensors that were made for its results.
   Values buildReturns(std::span<c10::IValue> arguments, std::span<at::Tensor> made, PhiloxState draws) const;
 
+  /// Becomes the signature of a call that differs only in sizes, as far as the operands go.
+  void takeOperands(const Invocation& call);
+  /// Works out what follows from the layouts.
+  void finishLayouts(c10::Device device);
+
   const OpInfo* op = nullptr;
   std::vector<int64_t> key;
+  const Family* family = nullptr;
   bool deferrable = false;
   bool resizes = false;
   std::vector<Operand> operands;

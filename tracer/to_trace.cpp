@@ -71,11 +71,11 @@ bool keepsEagerKernel(const Signature& signature, const Settings& settings) {
 
 }  // namespace
 
-Trace toTrace(const Graph& graph, const std::vector<bool>& live, const Offsets& offsets, const Settings& settings) {
+Trace toTrace(const Graph& graph, const std::vector<bool>& live, const Variant& variant, const Settings& settings) {
   Trace trace;
   for (const Buffer* buffer : graph.buffers) {
     trace.buffers.push_back({.dtype = typeOf(buffer->dtype),
-                             .elements = buffer->bytes / static_cast<int64_t>(c10::elementSize(buffer->dtype)),
+                             .elements = buffer->elements(),
                              .input = buffer->input,
                              .written = buffer->written,
                              .live = live[buffer->index]});
@@ -89,7 +89,7 @@ Trace toTrace(const Graph& graph, const std::vector<bool>& live, const Offsets& 
     addArguments(*signature.eager, node, trace.scalars);
     for (int i = 0; i < std::ssize(signature.operands); ++i) {
       int place = recorded.firstOperand + i;
-      node.operands.push_back(viewOf(graph.operands[place].buffer, signature.operands[i].layout, offsets.of(place)));
+      node.operands.push_back(viewOf(graph.operands[place].buffer, signature.operands[i].layout, variant.offsets.of(place)));
       if (signature.operands[i].written) node.mutated.push_back(i);
     }
     for (int i = 0; i < std::ssize(signature.results); ++i) {
@@ -97,6 +97,7 @@ Trace toTrace(const Graph& graph, const std::vector<bool>& live, const Offsets& 
           viewOf(recorded.firstResult + i, signature.results[i].layout, signature.results[i].offset));
     }
   }
+  variant.sizes.applyTo(trace);
   return trace;
 }
 

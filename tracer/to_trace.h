@@ -1,12 +1,12 @@
 // Describes a graph for the compiler.
 #pragma once
 
-#include "tracer/offsets.h"
 #include "tracer/settings.h"
+#include "tracer/variant.h"
 
 namespace bide {
 
-compiler::Trace toTrace(const Graph& graph, const std::vector<bool>& live, const Offsets& offsets,
+compiler::Trace toTrace(const Graph& graph, const std::vector<bool>& live, const Variant& variant,
                         const Settings& settings);
 
 }  // namespace bide

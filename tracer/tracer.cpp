@@ -66,15 +66,23 @@ void Tracer::configure(const Settings* settings) {
   deferredType_ = settings->device;
 }
 
-void Tracer::forgetPaths() {
-  flush({"the record of earlier graphs was full"});
+void Tracer::forgetPaths(const char* reason) {
+  flush({reason});
   executor_->forgetPaths();
   trie_ = std::make_unique<Trie>();
 }
 
-void Tracer::learn(std::unique_ptr<Signature> signature) {
-  if (trie_->isFull()) forgetPaths();
-  trie_->addSignature(std::move(signature));
+bool Tracer::makeRoom() {
+  if (!trie_->isFull() && !signatures().needsSweep()) return false;
+  trie_->sweep(executor_->sweep());
+  if (trie_->isFull()) forgetPaths("the record of earlier graphs was full");
+  return true;
+}
+
+void Tracer::learn(std::unique_ptr<Signature> signature, const Outline& outline) {
+  if (signatures().isFull()) flush({"the record of earlier graphs was full"});
+  if (graph_.nodes.empty()) makeRoom();
+  signatures().learn(std::move(signature), outline);
 }
 
 Tracer::Verdict Tracer::record(const Invocation& call, std::span<c10::IValue> arguments, Signature::Values& returns) {
@@ -85,10 +93,7 @@ Tracer::Verdict Tracer::record(const Invocation& call, std::span<c10::IValue> ar
   enterStream(call.device);
   if (signature->resizes) return resizeOutputs(call, *signature) ? Verdict::TryAgain : Verdict::AtOnce;
   if (const char* reason = cuts_.reasonBefore(graph_, call, *signature)) flush({reason});
-  if (graph_.nodes.empty() && trie_->isFull()) {
-    forgetPaths();
-    return Verdict::TryAgain;
-  }
+  if (graph_.nodes.empty() && makeRoom()) return Verdict::TryAgain;
   if (errors_.hasErrors()) {
     for (const at::Tensor* operand : call.operands) errors_.raiseFor(&storageOf(*operand));
   }
@@ -108,7 +113,7 @@ Tracer::Verdict Tracer::record(const Invocation& call, std::span<c10::IValue> ar
 
   if (call.op.indexes) graph_.checks.push_back(static_cast<int>(graph_.nodes.size()));
   if (call.op.indexes || call.op.alwaysFallsBack) place->source = language().currentLine();
-  graph_.nodes.push_back({place, static_cast<int>(firstOperand), static_cast<int>(graph_.buffers.size()),
+  graph_.nodes.push_back({place, signature, static_cast<int>(firstOperand), static_cast<int>(graph_.buffers.size()),
                           static_cast<int>(graph_.scalars.size())});
   graph_.scalars.insert(graph_.scalars.end(), call.scalars.begin(), call.scalars.end());
   PhiloxState draws{};
@@ -163,7 +168,7 @@ Tracer::Verdict Tracer::wire(const Invocation& call, const Signature& signature,
         return Verdict::AtOnce;
       }
       addBuffer(*buffer, operand.layout.dtype);
-      wiring.words.push_back(~((buffer->bytes * 2) + int64_t{buffer->input}));
+      wiring.words.push_back(~int64_t{buffer->input});
     }
     int64_t offset = operand.span == 0 ? 0 : call.operands[i]->storage_offset();
     if ((offset + operand.span) * operand.layout.itemSize() > buffer->bytes) return Verdict::AtOnce;
@@ -254,7 +259,7 @@ void Tracer::flush(Cause cause) {
   if (graph_.nodes.empty()) return;
   JournalEvent event(EventKind::Flush, cause.str());
   count(Metric::Flushes);
-  executor_->execute(graph_, settings_, errors_);
+  executor_->execute(graph_, settings_, cause.learning, errors_);
   // PyTorch checks for the hook and calls it in two steps, between which a storage must not change.
   language().exclusively([&] {
     for (Buffer* buffer : graph_.buffers) buffer->settle();

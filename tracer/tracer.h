@@ -21,7 +21,10 @@ class Tracer {
 
   /// If the op is recorded, `returns` gets what it returns.
   Verdict record(const Invocation& call, std::span<c10::IValue> arguments, Signature::Values& returns);
-  void learn(std::unique_ptr<Signature> signature);
+  void learn(std::unique_ptr<Signature> signature, const Outline& outline);
+  SignatureTable& signatures() { return trie_->signatures(); }
+  bool hasPendingOps() const { return !graph_.nodes.empty(); }
+  void forgetPaths(const char* reason);
   /// Puts off the allocation of a storage's memory, which fusion may make needless.
   Buffer& promise(c10::StorageImpl& storage, int64_t bytes);
   std::optional<c10::Scalar> peek(const at::Tensor& tensor) const;
@@ -48,7 +51,8 @@ class Tracer {
   TrieNode* findPlace(const Signature& signature, const Wiring& wiring, std::span<const Graph::Operand> operands);
   void unwire(size_t buffers, size_t operands);
   TrieNode& cursor() { return graph_.nodes.empty() ? *trie_->root() : *graph_.nodes.back().place; }
-  void forgetPaths();
+  /// For an empty graph. True if signatures may have been dropped.
+  bool makeRoom();
 
   std::atomic<c10::DeviceType> deferredType_ = c10::kMeta;
   Settings settings_;

@@ -4,41 +4,40 @@ namespace bide {
 namespace {
 
 constexpr size_t kMostNodes = 200'000;
-constexpr size_t kMostSignatures = 8192;
-/// Ops on long lists have long keys.
+/// Ops on long lists have long wirings.
 constexpr size_t kMostWords = 4'000'000;
 
 }  // namespace
 
 const Signature* Trie::findSignature(const TrieNode& after, c10::IntArrayRef key) const {
   if (after.predicted != nullptr && key.equals(after.predicted->signature->key)) return after.predicted->signature;
-  auto found = signatures_.find(Words(key.data(), key.size()));
-  return found != signatures_.end() ? found->second.get() : nullptr;
-}
-
-void Trie::addSignature(std::unique_ptr<Signature> signature) {
-  Words key = signature->key;
-  words_ += key.size();
-  signatures_.try_emplace(key, std::move(signature));
+  return signatures_.find(key);
 }
 
 TrieNode* Trie::findChild(TrieNode& parent, const Signature& signature, c10::IntArrayRef wiring) {
-  TrieNode* predicted = parent.predicted;
-  if (predicted != nullptr && predicted->signature == &signature && wiring.equals(predicted->wiring)) return predicted;
-  auto found = children_.find(Edge(&parent, &signature, Words(wiring.data(), wiring.size())));
-  return found != children_.end() ? parent.predicted = found->second : nullptr;
+  TrieNode* child = parent.predicted;
+  if (child == nullptr || child->signature->family != signature.family || !wiring.equals(child->wiring)) {
+    auto found = children_.find(Edge(&parent, signature.family, Words(wiring.data(), wiring.size())));
+    if (found == children_.end()) return nullptr;
+    child = parent.predicted = found->second;
+  }
+  child->signature = &signature;
+  return child;
 }
 
 TrieNode* Trie::addChild(TrieNode& parent, TrieNode child) {
   TrieNode& node = nodes_.emplace_back(std::move(child));
   node.parent = &parent;
   words_ += node.wiring.size();
-  children_[Edge(&parent, node.signature, Words(node.wiring.data(), node.wiring.size()))] = &node;
+  children_[Edge(&parent, node.signature->family, Words(node.wiring.data(), node.wiring.size()))] = &node;
   return parent.predicted = &node;
 }
 
-bool Trie::isFull() const {
-  return nodes_.size() > kMostNodes || signatures_.size() > kMostSignatures || words_ > kMostWords;
+void Trie::sweep(SignatureTable::Set kept) {
+  for (const TrieNode& node : nodes_) kept.insert(node.signature);
+  signatures_.sweep(kept);
 }
+
+bool Trie::isFull() const { return nodes_.size() > kMostNodes || words_ > kMostWords || signatures_.isFull(); }
 
 }  // namespace bide

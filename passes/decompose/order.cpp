@@ -18,6 +18,7 @@ Rule scan(ReduceKind kind) {
   return [kind](const Call& call) -> Results {
     Tensor x = call.get("self", call.dtype()).widen().atLeast1d();
     int64_t dim = x.wrap(call.integer("dim"));
+    if (!x.size(dim).isConstant()) return {};
     if (x.size(dim).estimate() > kLongestScan && (x.numel() * x.size(dim)).estimate() > kMostScanWork) return {};
     // Eager's CUDA kernels round as they go, which shows in 16 bits; its CPU kernel carries float32 in float64.
     if (call.options().cuda && x.isFloat() && bytesPerElement(call.dtype()) == 2) return {};

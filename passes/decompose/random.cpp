@@ -26,8 +26,10 @@ Tensor uniform(const Call& call, ExprRange stream, double top = 1) {
   return fma(whole, whole.constant(top * 0x1p-32), whole.constant(top * 0x1p-33));
 }
 
-int64_t threadsFor(const Call& call, int64_t count) {
-  return std::min<int64_t>(static_cast<int64_t>(llvm::alignTo(count, kBlockSize)), call.options().residentThreads);
+int64_t threadsFor(const Call& call, const Expr& count) {
+  // With fewer elements than threads, each has the same place in the stream however many threads there are.
+  if (!count.isConstant()) return call.options().residentThreads;
+  return std::min<int64_t>(static_cast<int64_t>(llvm::alignTo(count.constantPart(), kBlockSize)), call.options().residentThreads);
 }
 
 /// Where in the stream each element is, for the kernel behind eager's distributions. It walks the result in the order
@@ -45,7 +47,7 @@ std::optional<Exprs> streamOf(const Call& call, int64_t values = kWordsPerDraw) 
       order, [&](int a, int b) { return layout.getStrides()[a].estimate() > layout.getStrides()[b].estimate(); });
   Expr element = 0;
   for (int dim : order) element = element * layout.getSizes()[dim] + (layout.getSizes()[dim] == 1 ? 0 : Expr::dim(dim));
-  int64_t threads = threadsFor(call, count.constantPart());
+  int64_t threads = threadsFor(call, count);
   Expr round = ranges.div(element, threads);
   return Exprs{ranges.mod(element, threads), ranges.div(round, values), ranges.mod(round, values)};
 }
@@ -105,11 +107,11 @@ Results dropout(const Call& call) {
   // Eager has other kernels for inputs that it cannot read as aligned vectors.
   int64_t width = 16 / bytesPerElement(layout.getDtype());
   ViewType output = call.outputs()[0];
-  if (width < kWordsPerDraw || !count.isConstant() || !count.exactDiv(width) || !layout.getOffset().exactDiv(width) ||
+  if (width < kWordsPerDraw || !count.exactDiv(width) || !layout.getOffset().exactDiv(width) ||
       layout.getAddress() - layout.getOffset() != output.getAddress()) {
     return {};
   }
-  int64_t threads = threadsFor(call, count.constantPart());
+  int64_t threads = threadsFor(call, count);
   Ranges ranges(output.getSizes());
   Expr element = output.getAddress();
   Expr vector = ranges.div(element, width);

@@ -96,6 +96,20 @@ Rule softmaxBackward(bool logarithm) {
   };
 }
 
+Results isIn(const Call& call) {
+  constexpr int64_t kMostComparisons = 64;
+  if (!call.has("elements") || !call.has("test_elements") || call.flag("assume_unique")) return {};
+  Tensor tests = call["test_elements"].widen();
+  // Eager sorts longer lists, and how it promotes depends on that.
+  bool mixes = call["elements"].dtype() != call["test_elements"].dtype();
+  if (mixes || !Ranges().isLess(tests.numel(), kMostComparisons)) return {};
+  Exprs sizes(call.sizes());
+  sizes.push_back(1);
+  Tensor matches = equal(call["elements"].widen().reshape(sizes), tests.reshape(tests.numel()));
+  Tensor found = matches.reduce(ReduceKind::Max, matches.rank() - 1);
+  return {call.flag("invert") ? ~found : found};
+}
+
 /// Whether the reduced elements lie side by side in memory, so that a second pass finds them close at hand.
 bool reducesShortRows(ViewType layout, ArrayRef<int64_t> dims) {
   constexpr int64_t kLongestRow = 32768;
@@ -142,6 +156,7 @@ void addReductionRules(Rules& rules) {
   rules["min"] = extreme(ReduceKind::Min);
   rules["argmax"] = [](const Call& call) -> Results { return {extremeWithIndex(call, ReduceKind::Max)[1]}; };
   rules["argmin"] = [](const Call& call) -> Results { return {extremeWithIndex(call, ReduceKind::Min)[1]}; };
+  rules["isin"] = isIn;
   rules["any"] = truth(ReduceKind::Max);
   rules["all"] = truth(ReduceKind::Min);
   rules["mean"] = [](const Call& call) -> Results {
@@ -161,6 +176,7 @@ void addReductionRules(Rules& rules) {
   };
   rules["trace"] = [](const Call& call) -> Results {
     Tensor x = accumulated(call);
+    if (!(x.size(0) - x.size(1)).isConstant()) return {};
     Expr length = Ranges().isLess(x.size(0), x.size(1)) ? x.size(0) : x.size(1);
     return {x.reindex(length, {Expr::dim(0), Expr::dim(0)}).sum(0)};
   };

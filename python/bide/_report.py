@@ -5,6 +5,7 @@ from typing import Any
 from bide import _C
 
 _HEADINGS = ("Flushes", "Compiles", "Fallbacks")
+_LEARNING = "an op was new for these shapes, and ran at once so that it could be learned"
 _activity_before_reset = 0
 
 
@@ -30,13 +31,15 @@ def activity() -> int:
 
 def explain() -> str:
     """Each flush, compile and fallback since `reset_metrics`, with its count, time, cause and source line."""
-    entries = sorted(_C.journal(), key=lambda entry: -entry[4])
+    sections: list[dict[str, tuple[int, float]]] = [{} for _ in _HEADINGS]
+    for kind, cause, source, count, seconds in _C.journal():
+        # A first step has hundreds of these, and there is nothing to do about them.
+        text = _LEARNING if cause.endswith("was new for these shapes") else f"{cause}, at {source}"
+        count_before, seconds_before = sections[kind].get(text, (0, 0.0))
+        sections[kind][text] = count_before + count, seconds_before + seconds
     lines = []
-    for kind, heading in enumerate(_HEADINGS):
-        rows = [
-            f"  {count:>6}x {seconds * 1e3:>9.1f} ms  {cause}, at {source}"
-            for entry_kind, cause, source, count, seconds in entries
-            if entry_kind == kind
-        ]
-        lines += [f"{heading}:", *rows] if rows else [f"{heading}: none"]
+    for heading, section in zip(_HEADINGS, sections, strict=True):
+        lines.append(f"{heading}:" if section else f"{heading}: none")
+        for text, (count, seconds) in sorted(section.items(), key=lambda row: -row[1][1]):
+            lines.append(f"  {count:>6}x {seconds * 1e3:>9.1f} ms  {text}")
     return "\n".join(lines)
