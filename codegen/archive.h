@@ -95,7 +95,8 @@ class Archive {
   void transfer(Plan::Step& step) {
     size_t action = step.action.index();
     read(action, step.allocate, step.release, step.writes);
-    if (reads_) step.action = std::array<decltype(step.action), 3>{Plan::Launch(), Plan::Call(), Plan::Copy()}.at(action);
+    if (reads_)
+      step.action = std::array<decltype(step.action), 3>{Plan::Launch(), Plan::Call(), Plan::Copy()}.at(action);
     std::visit([&](auto& chosen) { transfer(chosen); }, step.action);
   }
   void transfer(std::vector<Plan::Step>& steps) {

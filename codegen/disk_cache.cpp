@@ -17,8 +17,6 @@
 
 namespace bide {
 
-
-
 namespace {
 
 constexpr size_t kDigestBytes = 16;

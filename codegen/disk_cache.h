@@ -1,4 +1,5 @@
-// Kernels and plans that outlive the process. Whatever is wrong with an entry or the folder costs a compile and no more.
+// Kernels and plans that outlive the process. Whatever is wrong with an entry or the folder costs a compile and no
+// more.
 #pragma once
 
 #include <optional>

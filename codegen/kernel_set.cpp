@@ -125,7 +125,8 @@ void lowerKernels(ModuleOp module, const Target& target) {
 std::shared_ptr<const Kernel> KernelSet::add(KernelOp op, const std::string& name, int batch) {
   std::shared_ptr<const Kernel>& kernel = known_[name];
   if (!kernel) kernel = KernelCache::get().find(name);
-  if (!kernel) kernel = missing_.emplace_back(op, std::make_shared<Kernel>(Kernel{.name = name, .batch = batch})).second;
+  if (!kernel)
+    kernel = missing_.emplace_back(op, std::make_shared<Kernel>(Kernel{.name = name, .batch = batch})).second;
   return kernel;
 }
 

@@ -181,7 +181,10 @@ PyObject* listOps(PyObject* /*module*/, PyObject* /*args*/) {
   return dict;
 }
 
-PyObject* hasCuda(PyObject* /*module*/, PyObject* /*args*/) { return PyBool_FromLong(supportsCuda() ? 1 : 0); }
+template <bool (*Question)()>
+PyObject* answer(PyObject* /*module*/, PyObject* /*args*/) {
+  return PyBool_FromLong(Question() ? 1 : 0);
+}
 
 PyObject* typeModified(PyObject* /*module*/, PyObject* args) {
   PyTypeObject* type = nullptr;
@@ -207,7 +210,8 @@ std::array methods{
     PyMethodDef{"reset_metrics", withNothing<reset>, METH_NOARGS},
     PyMethodDef{"inspect", inspectGraph, METH_VARARGS},
     PyMethodDef{"deferred_ops", listOps, METH_NOARGS},
-    PyMethodDef{"supports_cuda", hasCuda, METH_NOARGS},
+    PyMethodDef{"supports_cuda", answer<supportsCuda>, METH_NOARGS},
+    PyMethodDef{"in_scope", answer<inScope>, METH_NOARGS},
     PyMethodDef{"type_modified", typeModified, METH_VARARGS},
     PyMethodDef{},
 };

@@ -31,6 +31,16 @@ c10::DataPtr allocate(c10::Device device, int64_t bytes);
 bool couldFit(int64_t bytes, c10::Device device);
 
 c10::Storage storageOver(c10::DataPtr data, int64_t bytes, c10::Allocator* allocator = nullptr);
+/// One that can grow.
+inline c10::Storage emptyStorage(c10::Device device) {
+  return storageOver({nullptr, device}, 0, allocatorFor(device.type()));
+}
+inline c10::StorageImpl& storageOf(const at::Tensor& tensor) { return *tensor.storage().unsafeGetStorageImpl(); }
+/// Makes writes to either tensor count for both, if both have version counters.
+inline void shareVersion(const at::Tensor& base, const at::Tensor& alias) {
+  if (base.is_inference() || alias.is_inference()) return;
+  alias.unsafeGetTensorImpl()->set_version_counter(base.unsafeGetTensorImpl()->version_counter());
+}
 at::Tensor tensorOver(c10::Storage storage, const Layout& layout, int64_t offset);
 /// A tensor that does not own its memory.
 at::Tensor tensorOver(void* address, int64_t bytes, c10::Device device, const Layout& layout, int64_t offset);

@@ -74,7 +74,11 @@ def write_wheel(folder: Path, files: dict[str, bytes]) -> str:
             *(f"Requires-Dist: {requirement}" for requirement in project["dependencies"]),
         ],
         "WHEEL": ["Wheel-Version: 1.0", "Generator: make_wheel", "Root-Is-Purelib: false", f"Tag: {TAG}"],
-        "entry_points.txt": ["[console_scripts]", *(f"{name} = {to}" for name, to in project["scripts"].items())],
+        "entry_points.txt": [
+            line
+            for group, entries in ({"console_scripts": project["scripts"]} | project["entry-points"]).items()
+            for line in (f"[{group}]", *(f"{name} = {to}" for name, to in entries.items()))
+        ],
     }
     files = files | {f"{stem}.dist-info/{name}": "\n".join([*lines, ""]).encode() for name, lines in metadata.items()}
     record = f"{stem}.dist-info/RECORD"

@@ -64,12 +64,24 @@ bool Buffer::canAdopt(c10::StorageImpl& storage) {
          reinterpret_cast<uintptr_t>(data.get()) % kAlignment == 0 && !registry().lent.contains(&storage);
 }
 
-Buffer& Buffer::attach(c10::StorageImpl& storage, void* shownAddress) {
-  c10::Device device = storage.device();
-  std::vector<Buffer*>& idle = registry().idle(device.type());
-  if (idle.empty()) idle.push_back(new Buffer(device.type()));
+Buffer& Buffer::takeIdle(c10::DeviceType type) {
+  std::vector<Buffer*>& idle = registry().idle(type);
+  if (idle.empty()) idle.push_back(new Buffer(type));
   Buffer& buffer = *idle.back();
   idle.pop_back();
+  return buffer;
+}
+
+Buffer& Buffer::temporary(c10::DeviceType type, int64_t bytes) {
+  Buffer& buffer = takeIdle(type);
+  buffer.bytes = bytes;
+  referenceCount(*buffer.context_) = kHeld - 1;
+  return buffer;
+}
+
+Buffer& Buffer::attach(c10::StorageImpl& storage, void* shownAddress) {
+  c10::Device device = storage.device();
+  Buffer& buffer = takeIdle(device.type());
   buffer.memory = std::move(storage._mutable_data_ptr_no_checks());
   buffer.bytes = static_cast<int64_t>(storage.nbytes());
   buffer.storage_ = weakReference(storage);

@@ -22,6 +22,9 @@ class Buffer final : public c10::Allocator {
   /// Gives a storage that has no memory a size, and no memory yet.
   static Buffer& promise(c10::StorageImpl& storage, int64_t bytes);
 
+  /// A buffer that no storage stands for.
+  static Buffer& temporary(c10::DeviceType type, int64_t bytes);
+
   /// Whether the storage still exists, and still stands for this buffer.
   bool isLive() const;
   /// Makes the memory unreadable, since a pending op writes it.
@@ -44,6 +47,7 @@ class Buffer final : public c10::Allocator {
 
  private:
   explicit Buffer(c10::DeviceType type);
+  static Buffer& takeIdle(c10::DeviceType type);
   static Buffer& attach(c10::StorageImpl& storage, void* shownAddress);
   void recycle();
 

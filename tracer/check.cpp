@@ -100,8 +100,8 @@ void checkProgram(const Graph& graph, const Variant& variant, std::shared_ptr<co
   if (!difference) return;
   // The cause may be a value that the program never stores.
   std::vector<bool> all(graph.buffers.size(), true);
-  std::optional<std::string> earlier = firstDifference(
-      graph, variant, all, compileGraph(graph, toTrace(graph, all, variant, settings), settings));
+  std::optional<std::string> earlier =
+      firstDifference(graph, variant, all, compileGraph(graph, toTrace(graph, all, variant, settings), settings));
   TORCH_WARN("bide: the result of ", earlier.value_or(*difference));
 }
 

@@ -19,23 +19,21 @@ constexpr int64_t kMostDeadBytesOnGpu = int64_t{2} << 30;
 
 bool inBackward() { return torch::autograd::get_current_graph_task_id() != -1; }
 
-bool buildsAutogradGraph(const Invocation& call) {
-  return c10::GradMode::is_enabled() && std::ranges::any_of(call.operands, &at::Tensor::requires_grad);
-}
-
 }  // namespace
 
-const char* Cuts::reasonBefore(const Graph& graph, const Invocation& call, const Signature& signature) {
+const char* Cuts::reasonBefore(const Graph& graph, c10::Device device, const Signature* signature,
+                               Question buildsAutogradGraph) {
   if (graph.nodes.empty()) return nullptr;
-  if (sawBackward_ && buildsAutogradGraph(call) && !inBackward()) return "a training step ended";
+  if (sawBackward_ && buildsAutogradGraph() && !inBackward()) return "a training step ended";
   Lengths lengths = tracksGradients_ ? kTraining : kInference;
   const Signature& first = graph.nodes.front().signature();
-  if (graph.nodes.size() >= lengths.enough && &signature == &first) return "a loop came round";
-  if (graph.nodes.size() >= std::max(lengths.enough, lengths.most / 2) && signature.family == first.family)
+  if (graph.nodes.size() >= lengths.enough && signature == &first) return "a loop came round";
+  if (graph.nodes.size() >= std::max(lengths.enough, lengths.most / 2) && signature != nullptr &&
+      signature->family == first.family)
     return "a loop came round with other sizes";
   if (graph.nodes.size() >= lengths.most) return "the graph reached its greatest length";
 
-  int64_t limit = call.device.is_cpu() ? kMostDeadBytesOnCpu : kMostDeadBytesOnGpu;
+  int64_t limit = device.is_cpu() ? kMostDeadBytesOnCpu : kMostDeadBytesOnGpu;
   if (unscannedBytes_ < limit / 4) return nullptr;
   unscannedBytes_ = 0;
   int64_t dead = 0;
@@ -43,9 +41,9 @@ const char* Cuts::reasonBefore(const Graph& graph, const Invocation& call, const
   return dead > limit ? "the graph held too many inputs that had been dropped" : nullptr;
 }
 
-void Cuts::note(const Invocation& call, int64_t inputBytes) {
+void Cuts::note(Question buildsAutogradGraph, int64_t inputBytes) {
   sawBackward_ = sawBackward_ || inBackward();
-  tracksGradients_ = tracksGradients_ || sawBackward_ || buildsAutogradGraph(call);
+  tracksGradients_ = tracksGradients_ || sawBackward_ || buildsAutogradGraph();
   unscannedBytes_ += inputBytes;
 }
 

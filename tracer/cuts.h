@@ -2,16 +2,18 @@
 #pragma once
 
 #include "tracer/graph.h"
-#include "tracer/invocation.h"
 
 namespace bide {
 
 class Cuts {
  public:
-  /// Why the graph should be flushed before this op, or null.
-  const char* reasonBefore(const Graph& graph, const Invocation& call, const Signature& signature);
+  using Question = c10::function_ref<bool()>;
+
+  /// Why the graph should be flushed before this op, or null. The op's `signature` need not be known.
+  const char* reasonBefore(const Graph& graph, c10::Device device, const Signature* signature,
+                           Question buildsAutogradGraph);
   /// Notes an op that has been recorded, and the bytes of the inputs that it brought.
-  void note(const Invocation& call, int64_t inputBytes);
+  void note(Question buildsAutogradGraph, int64_t inputBytes);
 
  private:
   bool tracksGradients_ = false;

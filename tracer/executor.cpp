@@ -146,11 +146,11 @@ void Executor::execute(const Graph& graph, const Settings& settings, bool interr
   }
 }
 
-void Executor::run(const Graph& graph, const std::shared_ptr<Variant>& variant, const Settings& settings, LateErrors& errors) {
+void Executor::run(const Graph& graph, const std::shared_ptr<Variant>& variant, const Settings& settings,
+                   LateErrors& errors) {
   const std::vector<bool>& live = variant->live;
   if (!settings.dumpFolder.empty() && std::exchange(variant->savedIn, settings.dumpFolder) != settings.dumpFolder) {
-    warnIfThrows("save a graph",
-                 [&] { saveTrace(toTrace(graph, live, *variant, settings), settings.dumpFolder); });
+    warnIfThrows("save a graph", [&] { saveTrace(toTrace(graph, live, *variant, settings), settings.dumpFolder); });
   }
   std::shared_ptr<const Program> program = cache_.programFor(graph, variant, settings);
   std::unique_ptr<Binding> binding = lookahead_.claim(*variant, program.get());

@@ -36,6 +36,8 @@ struct Touched {
 };
 
 bool isRelevant(c10::DispatchKeySet keys) {
+  // Fake tensors carry the key of the device that they stand for, too.
+  if (keys.has_backend(c10::BackendComponent::MetaBit)) return false;
   const Tracer& tracer = Tracer::get();
   return (tracer.defersOn(c10::kCUDA) && keys.has_backend(c10::BackendComponent::CUDABit)) ||
          (tracer.defersOn(c10::kCPU) && keys.has_backend(c10::BackendComponent::CPUBit));
@@ -101,6 +103,7 @@ bool answerFromHost(Stack& stack) {
   std::optional<c10::Scalar> value;
   {
     TracerLock lock;
+    Tracer::get().regions().spoil();
     value = Tracer::get().peek(stack.back().toTensor());
   }
   if (value) stack.back() = *value;
@@ -125,6 +128,7 @@ void runAtOnce(const OpInfo& op, Stack& stack, RunKernel run, const char* reason
   bool watchesErrors = false;
   {
     TracerLock lock;
+    tracer.regions().spoil();
     if (touched.gpu && tracer.defersOn(c10::kCUDA)) tracer.enterStream(*touched.gpu);
     Cause cause{computes ? reason : "read a value", &op, reason == kNew};
     if (touched.hidden) tracer.settleAll(cause);

@@ -60,7 +60,7 @@ void Lookahead::expectAfter(const std::shared_ptr<Variant>& flushed) {
   }
   last_ = flushed;
   std::shared_ptr<Variant> next = flushed->successor.lock();
-  if (!next || !flushed->successorIsSteady || next->path.size() < kFewestNodes ) return;
+  if (!next || !flushed->successorIsSteady || next->path.size() < kFewestNodes) return;
   if (next->offsets.hasSymbols() || next->sizes.isGeneral()) return;
   std::shared_ptr<const Program> program = next->program.lock();
   if (program && program->target.isGpu()) expected_ = std::move(next);

@@ -50,7 +50,8 @@ struct Table {
       "sparse_dim is_coalesced is_pinned _fused_sdp_choice _assert_scalar _assert_tensor_metadata sym_* lift "
       "empty_like zeros_like ones_like full_like rand_like randn_like randint_like new_* zeros ones full rand randn "
       "randint _new_zeros_with_same_feature_meta embedding stack repeat rot90 block_diag constant_pad_nd "
-      "diag_embed select_backward slice_backward diagonal_backward select_scatter diagonal_scatter _reshape_copy "
+      "diag_embed select_backward slice_backward diagonal_backward select_scatter slice_scatter diagonal_scatter "
+      "_reshape_copy "
       "logsumexp logcumsumexp _safe_softmax softmax log_softmax linear celu deg2rad rad2deg ldexp mvlgamma dist "
       "_euclidean_dist _trilinear binary_cross_entropy_with_logits soft_margin_loss* rrelu_with_noise_backward "
       "_unsafe_index _unsafe_index_put _unsafe_masked_index* _is_all_true _is_any_true allclose "
@@ -165,7 +166,7 @@ OpInfo::OpInfo(const c10::OperatorHandle& handle)
 }
 
 bool isTransparent(const c10::OperatorHandle& op) {
-  if (!isAten(op)) return false;
+  if (!isAten(op)) return op.operator_name().name.starts_with("bide_regions::");
   if (returnsView(op.schema()) || op.hasTag(at::Tag::inplace_view)) return true;
   std::string family = familyOf(op);
   if (hasDenseKernel(op)) return table().transparentKernels.contains(family);

@@ -24,8 +24,9 @@ bool RunawayGuard::allows(const std::shared_ptr<Variant>& variant) {
   auto abandoned = [&](const auto& earlier) { return isAbandoned(earlier.lock().get(), variant->lastSeen); };
   if (std::ranges::count_if(line.variants, abandoned) >= kMostAbandoned) {
     line = {.ranAway = true};
-    TORCH_WARN("bide keeps compiling graphs that end at ", source.str(), " and do not come again. From now on they run ",
-               "op by op, unless one comes ", kUsefulSightings, " times. bide.explain() says how they differ.");
+    TORCH_WARN("bide keeps compiling graphs that end at ", source.str(),
+               " and do not come again. From now on they run ", "op by op, unless one comes ", kUsefulSightings,
+               " times. bide.explain() says how they differ.");
     return false;
   }
   line.variants.push_back(variant);

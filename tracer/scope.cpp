@@ -49,6 +49,11 @@ void closeScope(int64_t scope) {
   if (scopes().captures == 0) Tracer::get().errors().raiseAll();
 }
 
+bool inScope() {
+  TracerLock lock;
+  return !scopes().open.empty();
+}
+
 void sync(bool wait, const char* reason) {
   std::optional<c10::Stream> stream;
   {

@@ -12,6 +12,8 @@ int64_t openScope(Settings settings);
 /// Launches what is pending, and raises the errors that it has left.
 void closeScope(int64_t scope);
 
+bool inScope();
+
 /// Launches what is pending. `wait` also waits for it, and raises what its index checks have found.
 void sync(bool wait, const char* reason);
 /// Forgets which ops and graphs have been seen. Compiled programs stay.

@@ -107,12 +107,12 @@ class Observer {
       return {.kind = std::exchange(sawSeed_, true) ? Returned::Kind::Offset : Returned::Kind::Seed};
     }
     if (!isPlain(tensor) || tensor.device() != device_ || !toCompilerType(tensor.scalar_type()) ||
-         !storages_.insert(tensor.storage().unsafeGetStorageImpl()).second) {
+        !storages_.insert(tensor.storage().unsafeGetStorageImpl()).second) {
       signature_->deferrable = false;
       return {};
     }
     auto bytes = static_cast<int64_t>(tensor.storage().nbytes());
-    
+
     signature_->results.push_back({Layout::of(tensor), tensor.storage_offset(), bytes});
     eager_.results.push_back(position);
     return {.kind = Returned::Kind::Result, .index = static_cast<int>(signature_->results.size() - 1)};

@@ -205,7 +205,8 @@ std::optional<std::vector<int64_t>> Sizes::match(const Graph& graph) const {
     // Kernels that were shaped for short rows would be slow, and their sums rough, on very long ones.
     constexpr int64_t kMostGrowth = 64;
     constexpr int64_t kAlwaysSuited = 16384;
-    if (symbol.isSize && symbols.back() > symbol.typical * kMostGrowth && numbers[symbol.position] > kAlwaysSuited) return std::nullopt;
+    if (symbol.isSize && symbols.back() > symbol.typical * kMostGrowth && numbers[symbol.position] > kAlwaysSuited)
+      return std::nullopt;
   }
   std::vector<int64_t> values;
   values.reserve(forms_.size());

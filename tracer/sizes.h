@@ -28,7 +28,7 @@ class Sizes {
   void applyTo(compiler::Trace& trace) const;
 
   bool isGeneral() const { return samples_.size() > 1; }
-  
+
   void appendTo(std::vector<int64_t>& key) const;
 
  private:

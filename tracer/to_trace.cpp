@@ -89,7 +89,8 @@ Trace toTrace(const Graph& graph, const std::vector<bool>& live, const Variant& 
     addArguments(*signature.eager, node, trace.scalars);
     for (int i = 0; i < std::ssize(signature.operands); ++i) {
       int place = recorded.firstOperand + i;
-      node.operands.push_back(viewOf(graph.operands[place].buffer, signature.operands[i].layout, variant.offsets.of(place)));
+      node.operands.push_back(
+          viewOf(graph.operands[place].buffer, signature.operands[i].layout, variant.offsets.of(place)));
       if (signature.operands[i].written) node.mutated.push_back(i);
     }
     for (int i = 0; i < std::ssize(signature.results); ++i) {

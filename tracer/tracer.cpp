@@ -11,8 +11,6 @@ namespace {
 
 constexpr size_t kMostBlanks = 4096;
 
-c10::StorageImpl& storageOf(const at::Tensor& tensor) { return *tensor.storage().unsafeGetStorageImpl(); }
-
 /// Such ops cost less than recording them, and their results are often read at once, as Adam's step counts are.
 bool isSmallAndReady(const Invocation& call) {
   return call.device.is_cpu() && std::ranges::all_of(call.operands, [](const at::Tensor* operand) {
@@ -69,12 +67,14 @@ void Tracer::configure(const Settings* settings) {
 void Tracer::forgetPaths(const char* reason) {
   flush({reason});
   executor_->forgetPaths();
+  regions_.forget();
   trie_ = std::make_unique<Trie>();
 }
 
 bool Tracer::makeRoom() {
   if (!trie_->isFull() && !signatures().needsSweep()) return false;
   trie_->sweep(executor_->sweep());
+  regions_.forget();
   if (trie_->isFull()) forgetPaths("the record of earlier graphs was full");
   return true;
 }
@@ -92,7 +92,13 @@ Tracer::Verdict Tracer::record(const Invocation& call, std::span<c10::IValue> ar
   if (!signature->deferrable) return Verdict::AtOnce;
   enterStream(call.device);
   if (signature->resizes) return resizeOutputs(call, *signature) ? Verdict::TryAgain : Verdict::AtOnce;
-  if (const char* reason = cuts_.reasonBefore(graph_, call, *signature)) flush({reason});
+  auto buildsAutogradGraph = [&] {
+    return c10::GradMode::is_enabled() && std::ranges::any_of(call.operands, &at::Tensor::requires_grad);
+  };
+  regions_.noteRecordedOp();
+  if (!regions_.isUnderWay(graph_)) {
+    if (const char* reason = cuts_.reasonBefore(graph_, call.device, signature, buildsAutogradGraph)) flush({reason});
+  }
   if (graph_.nodes.empty() && makeRoom()) return Verdict::TryAgain;
   if (errors_.hasErrors()) {
     for (const at::Tensor* operand : call.operands) errors_.raiseFor(&storageOf(*operand));
@@ -111,16 +117,8 @@ Tracer::Verdict Tracer::record(const Invocation& call, std::span<c10::IValue> ar
     return Verdict::TryAgain;
   }
 
-  if (call.op.indexes) graph_.checks.push_back(static_cast<int>(graph_.nodes.size()));
   if (call.op.indexes || call.op.alwaysFallsBack) place->source = language().currentLine();
-  graph_.nodes.push_back({place, signature, static_cast<int>(firstOperand), static_cast<int>(graph_.buffers.size()),
-                          static_cast<int>(graph_.scalars.size())});
-  graph_.scalars.insert(graph_.scalars.end(), call.scalars.begin(), call.scalars.end());
-  PhiloxState draws{};
-  if (signature->philoxIncrement != 0) {
-    draws = reserveDraws(call.generator(), signature->philoxIncrement);
-    graph_.scalars.insert(graph_.scalars.end(), {static_cast<int64_t>(draws.seed), static_cast<int64_t>(draws.offset)});
-  }
+  PhiloxState draws = addNode(*place, firstOperand, call.scalars, [&] { return call.generator(); });
   for (size_t i = 0; i < operands.size(); ++i) {
     if (!signature->operands[i].written) continue;
     Buffer& buffer = *graph_.buffers[operands[i].buffer];
@@ -131,17 +129,30 @@ Tracer::Verdict Tracer::record(const Invocation& call, std::span<c10::IValue> ar
   }
   Tensors made;
   for (const Signature::Result& result : signature->results) {
-    c10::Storage storage = storageOver(c10::DataPtr(nullptr, call.device), 0, allocatorFor(call.device.type()));
+    c10::Storage storage = emptyStorage(call.device);
     Buffer& buffer = Buffer::promise(*storage.unsafeGetStorageImpl(), result.bytes);
     buffer.written = true;
     addBuffer(buffer, result.layout.dtype);
     made.push_back(tensorOver(std::move(storage), result.layout, result.offset));
   }
-  count(Metric::RecordedOps);
-  cuts_.note(call, wiring.inputBytes);
+  cuts_.note(buildsAutogradGraph, wiring.inputBytes);
   returns = signature->buildReturns(arguments, made, draws);
   executor_->follow(graph_);
   return Verdict::Recorded;
+}
+
+PhiloxState Tracer::addNode(TrieNode& place, size_t firstOperand, std::span<const int64_t> scalars,
+                            c10::function_ref<at::Generator()> generator) {
+  const Signature& signature = *place.signature;
+  if (signature.op->indexes) graph_.checks.push_back(static_cast<int>(graph_.nodes.size()));
+  graph_.nodes.push_back({&place, &signature, static_cast<int>(firstOperand), static_cast<int>(graph_.buffers.size()),
+                          static_cast<int>(graph_.scalars.size())});
+  graph_.scalars.insert(graph_.scalars.end(), scalars.begin(), scalars.end());
+  count(Metric::RecordedOps);
+  if (signature.philoxIncrement == 0) return {};
+  PhiloxState draws = reserveDraws(generator(), signature.philoxIncrement);
+  graph_.scalars.insert(graph_.scalars.end(), {static_cast<int64_t>(draws.seed), static_cast<int64_t>(draws.offset)});
+  return draws;
 }
 
 void Tracer::addBuffer(Buffer& buffer, c10::ScalarType dtype) {
@@ -150,26 +161,31 @@ void Tracer::addBuffer(Buffer& buffer, c10::ScalarType dtype) {
   graph_.buffers.push_back(&buffer);
 }
 
+Buffer* Tracer::wireStorage(c10::StorageImpl& storage, c10::ScalarType dtype, Wiring& wiring) {
+  Buffer* buffer = Buffer::of(storage);
+  if (buffer != nullptr && buffer->index >= 0) {
+    wiring.words.push_back(buffer->index);
+    return buffer;
+  }
+  if (buffer != nullptr) {
+    blanks_.erase(std::ranges::find(blanks_.rbegin(), blanks_.rend(), buffer).base() - 1);
+  } else if (Buffer::canAdopt(storage)) {
+    buffer = &Buffer::adopt(storage);
+    wiring.inputBytes += buffer->bytes;
+  } else {
+    return nullptr;
+  }
+  addBuffer(*buffer, dtype);
+  wiring.words.push_back(Wiring::codeFor(*buffer));
+  return buffer;
+}
+
 Tracer::Verdict Tracer::wire(const Invocation& call, const Signature& signature, Wiring& wiring) {
   for (size_t i = 0; i < call.operands.size(); ++i) {
     const Signature::Operand& operand = signature.operands[i];
-    c10::StorageImpl& storage = storageOf(*call.operands[i]);
-    Buffer* buffer = Buffer::of(storage);
-    if (buffer != nullptr && buffer->index >= 0) {
-      if (buffer->dtype != operand.layout.dtype) return Verdict::TryAgain;
-      wiring.words.push_back(buffer->index);
-    } else {
-      if (buffer != nullptr) {
-        blanks_.erase(std::ranges::find(blanks_.rbegin(), blanks_.rend(), buffer).base() - 1);
-      } else if (Buffer::canAdopt(storage)) {
-        buffer = &Buffer::adopt(storage);
-        wiring.inputBytes += buffer->bytes;
-      } else {
-        return Verdict::AtOnce;
-      }
-      addBuffer(*buffer, operand.layout.dtype);
-      wiring.words.push_back(~int64_t{buffer->input});
-    }
+    const Buffer* buffer = wireStorage(storageOf(*call.operands[i]), operand.layout.dtype, wiring);
+    if (buffer == nullptr) return Verdict::AtOnce;
+    if (buffer->dtype != operand.layout.dtype) return Verdict::TryAgain;
     int64_t offset = operand.span == 0 ? 0 : call.operands[i]->storage_offset();
     if ((offset + operand.span) * operand.layout.itemSize() > buffer->bytes) return Verdict::AtOnce;
     graph_.operands.push_back({buffer->index, offset});
@@ -259,6 +275,7 @@ void Tracer::flush(Cause cause) {
   if (graph_.nodes.empty()) return;
   JournalEvent event(EventKind::Flush, cause.str());
   count(Metric::Flushes);
+  regions_.noteFlush(graph_);
   executor_->execute(graph_, settings_, cause.learning, errors_);
   // PyTorch checks for the hook and calls it in two steps, between which a storage must not change.
   language().exclusively([&] {

@@ -4,6 +4,7 @@
 #include "tracer/cuts.h"
 #include "tracer/executor.h"
 #include "tracer/journal.h"
+#include "tracer/regions.h"
 
 namespace bide {
 
@@ -36,9 +37,14 @@ class Tracer {
   void enterStream(c10::Device device);
   c10::Stream stream() const { return graph_.stream; }
   LateErrors& errors() { return errors_; }
+  Regions& regions() { return regions_; }
 
  private:
+  friend class Regions;
+
   struct Wiring {
+    /// For a buffer that the graph has not used before.
+    static int64_t codeFor(const Buffer& buffer) { return ~int64_t{buffer.input}; }
     c10::SmallVector<int64_t, 8> words;
     int64_t inputBytes = 0;
   };
@@ -47,8 +53,13 @@ class Tracer {
   void settleBlank(Buffer& buffer);
   void addBuffer(Buffer& buffer, c10::ScalarType dtype);
   bool resizeOutputs(const Invocation& call, const Signature& signature);
+  /// Null if the storage cannot be deferred on.
+  Buffer* wireStorage(c10::StorageImpl& storage, c10::ScalarType dtype, Wiring& wiring);
   Verdict wire(const Invocation& call, const Signature& signature, Wiring& wiring);
   TrieNode* findPlace(const Signature& signature, const Wiring& wiring, std::span<const Graph::Operand> operands);
+  /// For operands that are in the graph already. Returns where in the random stream the op draws.
+  PhiloxState addNode(TrieNode& place, size_t firstOperand, std::span<const int64_t> scalars,
+                      c10::function_ref<at::Generator()> generator);
   void unwire(size_t buffers, size_t operands);
   TrieNode& cursor() { return graph_.nodes.empty() ? *trie_->root() : *graph_.nodes.back().place; }
   /// For an empty graph. True if signatures may have been dropped.
@@ -63,6 +74,7 @@ class Tracer {
   Cuts cuts_;
   std::unique_ptr<Executor> executor_ = std::make_unique<Executor>();
   LateErrors errors_;
+  Regions regions_{*this};
   /// Whether a graph has been launched on the graph's stream since that became the stream.
   bool launchedOnStream_ = false;
 };

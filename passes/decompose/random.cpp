@@ -29,7 +29,8 @@ Tensor uniform(const Call& call, ExprRange stream, double top = 1) {
 int64_t threadsFor(const Call& call, const Expr& count) {
   // With fewer elements than threads, each has the same place in the stream however many threads there are.
   if (!count.isConstant()) return call.options().residentThreads;
-  return std::min<int64_t>(static_cast<int64_t>(llvm::alignTo(count.constantPart(), kBlockSize)), call.options().residentThreads);
+  return std::min<int64_t>(static_cast<int64_t>(llvm::alignTo(count.constantPart(), kBlockSize)),
+                           call.options().residentThreads);
 }
 
 /// Where in the stream each element is, for the kernel behind eager's distributions. It walks the result in the order

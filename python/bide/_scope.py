@@ -73,6 +73,7 @@ class scope(contextlib.ContextDecorator):
         self._device = None if device is None else _device_type(device)
         self._policy = None if compile is None else _policy(compile, "compile")
         self._check = bool(check)
+        self._warns = True
         self._entries: dict[int, list[tuple[int, str, int] | None]] = {}
 
     def __enter__(self) -> None:
@@ -101,8 +102,15 @@ class scope(contextlib.ContextDecorator):
             return
         token, device, activity = entry
         _C.close_scope(token)
-        if kind is None and _report.activity() == activity:
+        if self._warns and kind is None and _report.activity() == activity:
             warnings.warn(f"bide.scope recorded nothing: no op ran on {device!r} tensors inside it", stacklevel=2)
+
+
+def implied_scope(device: str | None) -> scope:
+    """A scope that the user did not ask for, and is not warned of."""
+    implied = scope(device)
+    implied._warns = False
+    return implied
 
 
 def sync(wait: bool = False) -> None:

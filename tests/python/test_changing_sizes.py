@@ -102,7 +102,12 @@ def test_a_cache_that_grows_by_one(native, compile):
 
     counts = []
     native.compare(
-        lambda *inputs: decode(*inputs, counts), sample(2, 3, 1, 8), sample(8, 8) / 4, compile=compile, rtol=1e-3, atol=1e-3
+        lambda *inputs: decode(*inputs, counts),
+        sample(2, 3, 1, 8),
+        sample(8, 8) / 4,
+        compile=compile,
+        rtol=1e-3,
+        atol=1e-3,
     )
     early, last = counts[-32], counts[-1]
     assert (last["compiles"], last["fallback_ops"]) == (early["compiles"], early["fallback_ops"])

@@ -1,0 +1,221 @@
+#include "tracer/regions.h"
+
+#include "tracer/intercept.h"
+#include "tracer/tracer.h"
+
+namespace bide {
+namespace {
+
+constexpr size_t kMostStoredUses = 1'000'000;
+
+/// All that decides which ops a region calls. Nothing if its ops could not wait.
+std::optional<std::vector<int64_t>> keyOf(const Regions::Inputs& inputs) {
+  if (inputs.tensors.empty() || !mayDefer(inputs.tensors[0].device().type())) return std::nullopt;
+  c10::impl::LocalDispatchKeySet modes = c10::impl::tls_local_dispatch_key_set();
+  if (modes.included_.has(c10::DispatchKey::Python)) return std::nullopt;
+  c10::Device device = inputs.tensors[0].device();
+  std::vector<int64_t> key{inputs.region, device.index(), static_cast<int64_t>(Ambient::capture(true).bits()),
+                           static_cast<int64_t>(modes.included_.raw_repr()),
+                           static_cast<int64_t>(modes.excluded_.raw_repr())};
+  key.insert(key.end(), inputs.numbers.begin(), inputs.numbers.end());
+  absl::flat_hash_map<const c10::StorageImpl*, int64_t> storages(inputs.tensors.size());
+  for (const at::Tensor& tensor : inputs.tensors) {
+    if (!isPlain(tensor) || tensor.device() != device) return std::nullopt;
+    const c10::StorageImpl& storage = storageOf(tensor);
+    key.insert(key.end(), {storages.try_emplace(&storage, storages.size()).first->second,
+                           static_cast<int64_t>(storage.nbytes()), tensor.storage_offset(), tensor.dim(),
+                           (static_cast<int64_t>(tensor.scalar_type()) * 2) + int64_t{tensor.is_inference()}});
+    key.insert(key.end(), tensor.sizes().begin(), tensor.sizes().end());
+    key.insert(key.end(), tensor.strides().begin(), tensor.strides().end());
+  }
+  return key;
+}
+
+/// The run-time numbers that an op was called with, which are all but its place in the random stream.
+size_t givenScalars(const Signature& signature) { return signature.eager->holes.size() - signature.operands.size(); }
+
+}  // namespace
+
+/// Describes the end of the graph in terms of a region's inputs.
+class Regions::Collector {
+ public:
+  Collector(const Graph& graph, const Capture& capture, const Inputs& inputs)
+      : graph_(graph), capture_(capture), inputs_(inputs) {
+    for (int i = 0; i < std::ssize(inputs.tensors); ++i) {
+      inputOf_.try_emplace(&storageOf(inputs.tensors[i]), i);
+      tensors_.try_emplace(inputs.tensors[i].unsafeGetTensorImpl(), ~i);
+    }
+  }
+
+  std::optional<Recording> collect(const Outputs& outputs) {
+    for (const Graph::Node& node : std::span(graph_.nodes).subspan(capture_.firstNode)) {
+      const Signature& signature = node.signature();
+      recording_.nodes.push_back(&signature);
+      for (auto [buffer, offset] : graph_.operandsOf(node)) recording_.uses.push_back({slotOf(buffer), offset});
+      for (int i = 0; i < std::ssize(signature.results); ++i) recording_.uses.push_back({slotOf(node.firstResult + i)});
+      std::ranges::copy(std::span(graph_.scalars).subspan(node.firstScalar, givenScalars(signature)),
+                        std::back_inserter(recording_.scalars));
+    }
+    for (const at::Tensor& tensor : outputs.tensors) addOutput(tensor);
+    recording_.numbers = outputs.numbers;
+    if (!complete_ || recording_.nodes.empty()) return std::nullopt;
+    return std::move(recording_);
+  }
+
+ private:
+  int addSlot(Slot slot) {
+    recording_.slots.push_back(slot);
+    return static_cast<int>(recording_.slots.size() - 1);
+  }
+
+  int slotOf(int index) {
+    if (auto known = slots_.find(index); known != slots_.end()) return known->second;
+    const Buffer& buffer = *graph_.buffers[index];
+    auto input = inputOf_.find(buffer.storage()._unsafe_get_target());
+    bool isInput = input != inputOf_.end();
+    complete_ &= isInput || (!buffer.input && std::cmp_greater_equal(index, capture_.firstBuffer));
+    return slots_[index] = addSlot({isInput ? input->second : -1, buffer.bytes, buffer.dtype});
+  }
+
+  void addOutput(const at::Tensor& tensor) {
+    if (!isPlain(tensor) || tensor.device() != inputs_.tensors[0].device()) {
+      complete_ = false;
+      return;
+    }
+    Output output{-1, Layout::of(tensor), tensor.storage_offset()};
+    auto [same, isNew] = tensors_.try_emplace(tensor.unsafeGetTensorImpl(), recording_.outputs.size());
+    if (!isNew) output.sameAs = same->second;
+    const Buffer* buffer = Buffer::of(storageOf(tensor));
+    if (buffer != nullptr && buffer->index >= 0) {
+      output.slot = slotOf(buffer->index);
+      recording_.slots[output.slot].isOutput = true;
+    } else if (auto input = inputOf_.find(&storageOf(tensor)); input != inputOf_.end()) {
+      output.slot = addSlot({input->second, 0, c10::ScalarType::Undefined});
+    } else {
+      complete_ &= tensor.storage().nbytes() == 0;
+    }
+    recording_.outputs.push_back(std::move(output));
+  }
+
+  const Graph& graph_;
+  const Capture& capture_;
+  const Inputs& inputs_;
+  absl::flat_hash_map<const c10::StorageImpl*, int> inputOf_;
+  absl::flat_hash_map<const c10::TensorImpl*, int> tensors_;
+  absl::flat_hash_map<int, int> slots_;
+  Recording recording_;
+  bool complete_ = true;
+};
+
+std::optional<Regions::Outputs> Regions::replay(const Inputs& inputs) {
+  spoil();
+  std::optional<std::vector<int64_t>> key = keyOf(inputs);
+  if (!key) return std::nullopt;
+  c10::Device device = inputs.tensors[0].device();
+  Graph& graph = tracer_.graph_;
+  tracer_.enterStream(device);
+  auto found = recordings_.find(*key);
+  const Signature* first = found != recordings_.end() ? found->second.nodes.front() : nullptr;
+  if (const char* reason = tracer_.cuts_.reasonBefore(graph, device, first, [&] { return inputs.tracksGradients; }))
+    tracer_.flush({reason});
+  tracer_.cuts_.note([&] { return inputs.tracksGradients; }, 0);
+  if (graph.nodes.empty() && tracer_.makeRoom()) found = recordings_.end();
+  if (found != recordings_.end() && suitsGraph(found->second, inputs)) return splice(found->second, inputs);
+  capture_ = {std::move(*key), std::this_thread::get_id(), graph.nodes.size(), graph.buffers.size()};
+  return std::nullopt;
+}
+
+bool Regions::suitsGraph(const Recording& recording, const Inputs& inputs) const {
+  return !tracer_.errors_.hasErrors() && std::ranges::all_of(recording.slots, [&](const Slot& slot) {
+    if (slot.input < 0 || slot.dtype == c10::ScalarType::Undefined) return true;
+    c10::StorageImpl& storage = storageOf(inputs.tensors[slot.input]);
+    const Buffer* buffer = Buffer::of(storage);
+    return buffer != nullptr ? buffer->index < 0 || buffer->dtype == slot.dtype : Buffer::canAdopt(storage);
+  });
+}
+
+Regions::Outputs Regions::splice(const Recording& recording, const Inputs& inputs) {
+  Graph& graph = tracer_.graph_;
+  c10::Device device = inputs.tensors[0].device();
+  std::vector<Buffer*> buffers(recording.slots.size());
+  std::vector<c10::Storage> storages(recording.slots.size());
+  auto create = [&](int index) {
+    const Slot& slot = recording.slots[index];
+    if (slot.isOutput) storages[index] = emptyStorage(device);
+    buffers[index] = slot.isOutput ? &Buffer::promise(*storages[index].unsafeGetStorageImpl(), slot.bytes)
+                                   : &Buffer::temporary(device.type(), slot.bytes);
+    tracer_.addBuffer(*buffers[index], slot.dtype);
+  };
+  const Graph::Operand* use = recording.uses.data();
+  std::span<const int64_t> scalars = recording.scalars;
+  for (const Signature* signature : recording.nodes) {
+    size_t firstOperand = graph.operands.size();
+    Tracer::Wiring wiring;
+    for (const Signature::Operand& operand : signature->operands) {
+      auto [index, offset] = *use++;
+      const Slot& slot = recording.slots[index];
+      c10::StorageImpl* given = slot.input >= 0 ? &storageOf(inputs.tensors[slot.input]) : nullptr;
+      if (buffers[index] != nullptr) {
+        wiring.words.push_back(buffers[index]->index);
+      } else if (given != nullptr) {
+        buffers[index] = tracer_.wireStorage(*given, slot.dtype, wiring);
+      } else {
+        create(index);
+        wiring.words.push_back(Tracer::Wiring::codeFor(*buffers[index]));
+      }
+      graph.operands.push_back({buffers[index]->index, offset});
+      if (!operand.written) continue;
+      buffers[index]->written = true;
+      if (given != nullptr) buffers[index]->hide(*given);
+    }
+    TrieNode* place = tracer_.findPlace(*signature, wiring, std::span(graph.operands).subspan(firstOperand));
+    tracer_.addNode(*place, firstOperand, scalars.first(givenScalars(*signature)),
+                    [&] { return at::globalContext().defaultGenerator(device); });
+    scalars = scalars.subspan(givenScalars(*signature));
+    for (size_t i = 0; i < signature->results.size(); ++i) {
+      create(use->buffer);
+      buffers[use++->buffer]->written = true;
+    }
+    tracer_.cuts_.note([] { return false; }, wiring.inputBytes);
+    tracer_.executor_->follow(graph);
+  }
+
+  Outputs outputs{.numbers = recording.numbers};
+  for (const auto& [index, layout, offset, sameAs] : recording.outputs) {
+    if (sameAs) {
+      outputs.tensors.push_back(*sameAs < 0 ? inputs.tensors[~*sameAs] : at::Tensor(outputs.tensors[*sameAs]));
+    } else if (index < 0 || recording.slots[index].input < 0) {
+      outputs.tensors.push_back(tensorOver(index < 0 ? emptyStorage(device) : storages[index], layout, offset));
+    } else {
+      const at::Tensor& base = inputs.tensors[recording.slots[index].input];
+      shareVersion(base, outputs.tensors.emplace_back(tensorOver(base.storage(), layout, offset)));
+    }
+  }
+  return outputs;
+}
+
+void Regions::finish(const Inputs& inputs, const Outputs* outputs) {
+  std::optional<Capture> capture = std::exchange(capture_, {});
+  if (!capture || outputs == nullptr || capture->thread != std::this_thread::get_id()) return;
+  std::optional<Recording> recording = Collector(tracer_.graph_, *capture, inputs).collect(*outputs);
+  if (!recording) return;
+  if (storedUses_ > kMostStoredUses) forget();
+  storedUses_ += recording->uses.size() + capture->key.size();
+  recordings_.insert_or_assign(std::move(capture->key), std::move(*recording));
+}
+
+void Regions::noteRecordedOp() {
+  if (capture_ && capture_->thread != std::this_thread::get_id()) spoil();
+}
+
+void Regions::noteFlush(const Graph& graph) {
+  if (isUnderWay(graph)) spoil();
+  if (capture_) capture_->firstNode = capture_->firstBuffer = 0;
+}
+
+void Regions::forget() {
+  recordings_.clear();
+  storedUses_ = 0;
+}
+
+}  // namespace bide

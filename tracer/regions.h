@@ -1,0 +1,85 @@
+// Regions of torch.compile. The first run for some inputs records its ops one by one, and later runs add all those
+// nodes to the graph at once, with no Python, no dispatch and no tensors but the outputs.
+#pragma once
+
+#include <thread>
+
+#include "tracer/graph.h"
+
+namespace bide {
+
+class Tracer;
+
+/// Needs the TracerLock.
+class Regions {
+ public:
+  struct Inputs {
+    int64_t region;
+    std::vector<at::Tensor> tensors;
+    std::vector<int64_t> numbers;
+    /// Whether it is a forward pass whose backward is to come.
+    bool tracksGradients = false;
+  };
+  struct Outputs {
+    std::vector<at::Tensor> tensors;
+    std::vector<int64_t> numbers;
+  };
+
+  explicit Regions(Tracer& tracer) : tracer_(tracer) {}
+
+  /// Adds the region's nodes if they are known. If not, the caller has to run its ops and then call `finish`.
+  std::optional<Outputs> replay(const Inputs& inputs);
+  /// Keeps the ops since `replay`, if they were all deferred, for the next time. Null `outputs` say that one failed.
+  void finish(const Inputs& inputs, const Outputs* outputs);
+
+  /// Whether the ops of a region are being recorded, among which the graph must not be cut.
+  bool isUnderWay(const Graph& graph) const { return capture_ && graph.nodes.size() > capture_->firstNode; }
+  void noteRecordedOp();
+  void noteFlush(const Graph& graph);
+  /// Something has happened that a replay would leave out.
+  void spoil() { capture_.reset(); }
+  /// Must be called when signatures are dropped.
+  void forget();
+
+ private:
+  /// A buffer that the region uses: an input's, or its own.
+  struct Slot {
+    int input;
+    int64_t bytes;
+    c10::ScalarType dtype;
+    bool isOutput = false;
+  };
+  struct Output {
+    int slot;
+    Layout layout;
+    int64_t offset;
+    /// An earlier output or, counting from -1 down, an input that is this very tensor.
+    std::optional<int> sameAs;
+  };
+  struct Recording {
+    std::vector<Slot> slots;
+    std::vector<const Signature*> nodes;
+    /// For each node, its operands and then its results, with slots for buffers.
+    std::vector<Graph::Operand> uses;
+    std::vector<int64_t> scalars;
+    std::vector<Output> outputs;
+    std::vector<int64_t> numbers;
+  };
+  struct Capture {
+    std::vector<int64_t> key;
+    std::thread::id thread;
+    size_t firstNode;
+    size_t firstBuffer;
+  };
+  class Collector;
+
+  bool suitsGraph(const Recording& recording, const Inputs& inputs) const;
+  Outputs splice(const Recording& recording, const Inputs& inputs);
+
+  Tracer& tracer_;
+  std::optional<Capture> capture_;
+  absl::flat_hash_map<std::vector<int64_t>, Recording> recordings_;
+  size_t storedUses_ = 0;
+};
+
+}  // namespace bide
