@@ -28,6 +28,7 @@ add_subdirectory(codegen)
 # These know PyTorch and not MLIR.
 add_subdirectory(runtime)
 add_subdirectory(tracer)
+add_subdirectory(device)
 add_subdirectory(python)
 
 add_subdirectory(tools)

@@ -1,7 +1,7 @@
 # Every target but `clean` first installs what it needs. PYTEST_ARGS goes to pytest, as in PYTEST_ARGS="-k aliasing".
 BIN := .venv/bin
 COMMA := ,
-CXX_SOURCES = $(shell find codegen examples ir passes python runtime tests tools tracer cmake -name '*.cpp' -o -name '*.h')
+CXX_SOURCES = $(shell find codegen device examples ir passes python runtime tests tools tracer cmake -name '*.cpp' -o -name '*.h')
 
 # Without this, ccache refuses every file that uses a precompiled header.
 export CCACHE_SLOPPINESS := pch_defines,time_macros,include_file_mtime,include_file_ctime
@@ -23,6 +23,7 @@ build/build.ninja: | setup
 test: all
 	$(BIN)/lit -sv build/tests/lit
 	build/bin/bide_compiler_tests --gtest_brief=1
+	build/bin/bide_runtime_tests --gtest_brief=1
 	$(BIN)/pytest $(PYTEST_ARGS)
 
 demo: all

@@ -3,8 +3,10 @@
 
 #include <array>
 
+#include "device/device.h"
 #include "python/interpreter.h"
 #include "runtime/ambient.h"
+#include "runtime/host_pool.h"
 #include "runtime/metrics.h"
 #include "tracer/journal.h"
 #include "tracer/op_table.h"
@@ -83,27 +85,40 @@ PyObject* connect(PyObject* /*module*/, PyObject* args) {
 }
 
 PyObject* open(PyObject* /*module*/, PyObject* args) {
-  int cuda = 0;
+  const char* device = nullptr;
   int policy = 0;
-  int check = 0;
-  int simulate = 0;
+  PyObject* switches = nullptr;
   PyObject* list = nullptr;
   const char* dumpFolder = nullptr;
   const char* cacheFolder = nullptr;
-  if (PyArg_ParseTuple(args, "pippO!yy", &cuda, &policy, &check, &simulate, &PyList_Type, &list, &dumpFolder,
+  if (PyArg_ParseTuple(args, "siO!O!yy", &device, &policy, &PyDict_Type, &switches, &PyList_Type, &list, &dumpFolder,
                        &cacheFolder) == 0)
     return nullptr;
   std::optional<std::vector<std::string>> fallbacks = toStrings(list);
   if (!fallbacks) return nullptr;
-  Settings settings{.device = cuda != 0 ? c10::kCUDA : c10::kCPU,
+  auto isOn = [&](const char* name) { return PyDict_GetItemString(switches, name) == Py_True; };
+  Settings settings{.device = c10::Device(device).type(),
+                    .forBideDevice = isOn("for_bide_device"),
+                    .standing = isOn("standing"),
                     .policy = static_cast<Policy>(policy),
-                    .check = check != 0,
-                    .simulateGpu = simulate != 0,
+                    .check = isOn("check"),
+                    .guard = isOn("guard"),
+                    .simulateGpu = isOn("simulate_gpu"),
                     .fallbacks = {fallbacks->begin(), fallbacks->end()},
                     .dumpFolder = dumpFolder,
                     .cacheFolder = cacheFolder};
   int64_t scope = 0;
   return callTracer([&] { scope = openScope(settings); }) ? PyLong_FromLongLong(scope) : nullptr;
+}
+
+void installDevice(bool onCuda) { device::install(onCuda ? c10::kCUDA : c10::kCPU); }
+
+PyObject* memoryStats(PyObject* /*module*/, PyObject* /*args*/) {
+  HostPoolStats pool = readHostPool();
+  return toDict({{"live_bytes", pool.live},
+                 {"peak_bytes", pool.peak},
+                 {"cached_bytes", pool.cached},
+                 {"planned_bytes", mostPlannedBytes().load()}});
 }
 
 PyObject* close(PyObject* /*module*/, PyObject* args) {
@@ -160,6 +175,7 @@ PyObject* journal(PyObject* /*module*/, PyObject* /*args*/) {
 
 void reset() {
   resetMetrics();
+  resetHostPoolPeak();
   clearJournal();
 }
 
@@ -205,6 +221,9 @@ std::array methods{
     PyMethodDef{"make_tensor_current", makeCurrentAt<c10::TensorImpl>, METH_VARARGS},
     PyMethodDef{"make_storage_current", makeCurrentAt<c10::StorageImpl>, METH_VARARGS},
     PyMethodDef{"exchange_eager", exchangeEager, METH_VARARGS},
+    PyMethodDef{"install_device", withFlag<installDevice>, METH_VARARGS},
+    PyMethodDef{"memory_stats", memoryStats, METH_NOARGS},
+    PyMethodDef{"empty_host_pool", withNothing<emptyHostPool>, METH_NOARGS},
     PyMethodDef{"metrics", metrics, METH_NOARGS},
     PyMethodDef{"journal", journal, METH_NOARGS},
     PyMethodDef{"reset_metrics", withNothing<reset>, METH_NOARGS},

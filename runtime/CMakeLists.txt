@@ -1,2 +1,2 @@
-target_sources(bide_torch PRIVATE ambient.cpp eager_op.cpp gpu.cpp host_pool.cpp memory.cpp metrics.cpp program.cpp
-                                  random.cpp run.cpp)
+target_sources(bide_torch PRIVATE ambient.cpp eager_op.cpp gpu.cpp guarded_copy.cpp host_pool.cpp memory.cpp metrics.cpp
+                                  program.cpp random.cpp run.cpp)

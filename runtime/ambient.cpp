@@ -75,6 +75,7 @@ void change(uint64_t from, uint64_t to) {
 }
 
 constinit thread_local ThreadMode currentMode = ThreadMode::Record;
+constinit thread_local int deviceOps = 0;
 
 }  // namespace
 
@@ -107,6 +108,12 @@ AmbientGuard::~AmbientGuard() { change(wanted_, before_); }
 ThreadMode threadMode() { return currentMode; }
 
 ThreadMode exchangeThreadMode(ThreadMode mode) { return std::exchange(currentMode, mode); }
+
+InDeviceOp::InDeviceOp() { ++deviceOps; }
+
+InDeviceOp::~InDeviceOp() { --deviceOps; }
+
+bool InDeviceOp::isActive() { return deviceOps != 0; }
 
 CleanDispatch::CleanDispatch()
     : keys_(c10::DispatchKeySet(c10::DispatchKey::BackendSelect),

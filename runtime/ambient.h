@@ -63,6 +63,17 @@ class ThreadModeGuard {
   ThreadMode before_;
 };
 
+/// Marks the time in which this thread runs an op of the `bide` device on the backing tensors.
+class InDeviceOp {
+ public:
+  InDeviceOp();
+  ~InDeviceOp();
+  InDeviceOp(const InDeviceOp&) = delete;
+  InDeviceOp& operator=(const InDeviceOp&) = delete;
+
+  static bool isActive();
+};
+
 /// Keeps Bide's own ops away from the tracer and from whatever the thread is in: autograd, autocast, vmap, modes.
 class CleanDispatch {
  public:

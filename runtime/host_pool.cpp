@@ -34,6 +34,7 @@ class HostPool final : public c10::Allocator {
     } else {
       c10::profiledCPUMemoryReporter().New(block, bytes);
     }
+    noteInUse(malloc_usable_size(block));
     return {block, block, &release, c10::Device(c10::kCPU)};
   }
 
@@ -44,6 +45,22 @@ class HostPool final : public c10::Allocator {
     std::scoped_lock lock(mutex_);
     open_ = open;
     if (!open) trim(kIdleBytes);
+  }
+
+  void empty() {
+    std::scoped_lock lock(mutex_);
+    trim(0);
+    peak_ = inUse_;
+  }
+
+  HostPoolStats stats() {
+    std::scoped_lock lock(mutex_);
+    return {static_cast<int64_t>(inUse_), static_cast<int64_t>(recentPeak_), static_cast<int64_t>(cached_)};
+  }
+
+  void resetPeak() {
+    std::scoped_lock lock(mutex_);
+    recentPeak_ = inUse_;
   }
 
  private:
@@ -68,12 +85,17 @@ class HostPool final : public c10::Allocator {
     std::scoped_lock lock(mutex_);
     auto fit = bySize_.lower_bound({bytes, nullptr});
     bool fits = fit != bySize_.end() && fit->first.first <= bytes + (bytes / kSlackDivisor);
-    inUse_ += fits ? fit->first.first : bytes;
-    peak_ = std::max(peak_, inUse_);
     if (fits) return remove(fit->second);
     // Blocks of sizes that are not asked for again must not pile up.
-    trim((2 * peak_) - inUse_);
+    trim((2 * std::max(peak_, inUse_ + bytes)) - inUse_ - bytes);
     return nullptr;
+  }
+
+  void noteInUse(size_t bytes) {
+    std::scoped_lock lock(mutex_);
+    inUse_ += bytes;
+    peak_ = std::max(peak_, inUse_);
+    recentPeak_ = std::max(recentPeak_, inUse_);
   }
 
   void keep(Block block) {
@@ -102,6 +124,7 @@ class HostPool final : public c10::Allocator {
   size_t cached_ = 0;
   size_t inUse_ = 0;
   size_t peak_ = 0;
+  size_t recentPeak_ = 0;
   bool open_ = false;
 };
 
@@ -114,5 +137,14 @@ void useHostPool(bool on) {
   pool.setOpen(on);
   c10::SetCPUAllocator(on ? &pool : standard);
 }
+
+void emptyHostPool() {
+  HostPool::get().empty();
+  malloc_trim(0);
+}
+
+HostPoolStats readHostPool() { return HostPool::get().stats(); }
+
+void resetHostPoolPeak() { HostPool::get().resetPeak(); }
 
 }  // namespace bide

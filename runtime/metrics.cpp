@@ -40,7 +40,13 @@ Metrics readMetrics() {
   return metrics;
 }
 
+Counter& mostPlannedBytes() {
+  static Counter bytes;
+  return bytes;
+}
+
 void resetMetrics() {
+  mostPlannedBytes() = 0;
   for (Counter& counter : counters().totals) counter = 0;
   std::scoped_lock lock(counters().mutex);
   for (auto& [op, counter] : counters().fallbacks) counter = 0;

@@ -3,6 +3,9 @@
 #include <ATen/core/CachingHostAllocator.h>
 #include <torch/csrc/stable/c/shim.h>
 
+#include <c10/util/ScopeExit.h>
+
+#include "runtime/guarded_copy.h"
 #include "runtime/memory.h"
 
 namespace bide {
@@ -48,12 +51,20 @@ Run::Run(std::shared_ptr<const Program> program)
     : program_(std::move(program)),
       addresses_(program_->plan.slotBytes.size()),
       owned_(addresses_.size()),
+      heldBytes_(addresses_.size()),
       scalars_(program_->scalarCount),
       flags_(program_->device, program_->plan.checks.size()) {}
 
-void Run::own(int slot, c10::DataPtr memory) {
+void Run::own(int slot, c10::DataPtr memory, int64_t bytes) {
   addresses_[slot] = memory.get();
   owned_[slot] = std::move(memory);
+  totalHeldBytes_ += bytes - std::exchange(heldBytes_[slot], bytes);
+  if (totalHeldBytes_ > mostPlannedBytes()) mostPlannedBytes() = totalHeldBytes_;
+}
+
+void Run::release(int slot) {
+  owned_[slot].clear();
+  totalHeldBytes_ -= std::exchange(heldBytes_[slot], 0);
 }
 
 void Run::donate(int slot, c10::DataPtr memory) { owned_[slot] = std::move(memory); }
@@ -64,9 +75,12 @@ void Run::advance(size_t end, c10::Stream stream) {
   c10::Allocator* allocator = allocatorFor(program_->device.type());
   for (; next_ < end; next_.store(next_ + 1, std::memory_order_release)) {
     const Plan::Step& step = program_->plan.steps[next_];
-    for (int slot : step.allocate) own(slot, allocator->allocate(bytesOf(slot)));
+    for (int slot : step.allocate) {
+      int64_t bytes = bytesOf(slot);
+      own(slot, allocator->allocate(bytes), bytes);
+    }
     if (const auto* kernel = std::get_if<Plan::Launch>(&step.action)) {
-      launch(*kernel, queue);
+      guarded_ ? launchGuarded(*kernel, queue) : launch(*kernel, queue);
     } else if (const auto* eager = std::get_if<Plan::Call>(&step.action)) {
       call(*eager);
     } else if (auto [from, to] = std::get<Plan::Copy>(step.action); queue) {
@@ -74,7 +88,7 @@ void Run::advance(size_t end, c10::Stream stream) {
     } else if (bytesOf(to) != 0) {
       std::memcpy(addresses_[to], addresses_[from], bytesOf(to));
     }
-    for (int slot : step.release) owned_[slot].clear();
+    for (int slot : step.release) release(slot);
   }
 }
 
@@ -105,6 +119,23 @@ void Run::launch(const Plan::Launch& launch, const std::optional<gpu::Queue>& qu
   }
 }
 
+void Run::launchGuarded(const Plan::Launch& launch, const std::optional<gpu::Queue>& queue) {
+  std::map<int, GuardedCopy> copies;
+  auto restore = c10::make_scope_exit([&] {
+    for (auto& [slot, copy] : copies) addresses_[slot] = copy.original();
+  });
+  for (const Plan::Word& word : launch.words) {
+    if (word.kind != Plan::Word::Kind::Slot) continue;
+    auto copy = copies.try_emplace(word.index, addresses_[word.index], bytesOf(word.index), program_->device).first;
+    addresses_[word.index] = copy->second.address();
+  }
+  this->launch(launch, queue);
+  for (auto& [slot, copy] : copies) copy.check(launch.kernel->name);
+  for (int slot : program_->plan.steps[next_].writes) {
+    if (auto copy = copies.find(slot); copy != copies.end()) copy->second.copyBack();
+  }
+}
+
 void Run::call(const Plan::Call& call) {
   const Program::Node& node = program_->nodes[call.node];
   Tensors operands;
@@ -117,8 +148,9 @@ void Run::call(const Plan::Call& call) {
   Tensors results = op.call(operands, scalars_.data() + node.firstScalar, program_->device);
   for (size_t i = 0; i < call.results.size(); ++i) {
     const compiler::View& view = call.results[i];
-    own(view.buffer, takeMemory(std::move(results[i]), bytesOf(view.buffer), layoutOf(view, symbols_),
-                                view.offset.evaluate(symbols_)));
+    int64_t bytes = bytesOf(view.buffer);
+    own(view.buffer, takeMemory(std::move(results[i]), bytes, layoutOf(view, symbols_), view.offset.evaluate(symbols_)),
+        bytes);
   }
 }
 

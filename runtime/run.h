@@ -32,6 +32,9 @@ class Run {
   /// If there are any, they stand in for those of the program's nodes.
   std::vector<const EagerOp*>& ops() { return ops_; }
 
+  /// From now on, throws `Overrun` if a kernel writes outside its buffers.
+  void guardBuffers() { guarded_ = true; }
+
   /// Takes the steps before `end`. The stream must be the current one.
   void advance(size_t end, c10::Stream stream);
   size_t stepsTaken() const { return next_; }
@@ -44,19 +47,25 @@ class Run {
 
  private:
   int64_t bytesOf(int slot) const { return program_->plan.slotBytes[slot].evaluate(symbols_); }
-  void own(int slot, c10::DataPtr memory);
+  void own(int slot, c10::DataPtr memory, int64_t bytes);
+  void release(int slot);
   int64_t valueOf(const compiler::Plan::Word& word) const;
   void launch(const compiler::Plan::Launch& launch, const std::optional<gpu::Queue>& queue);
+  void launchGuarded(const compiler::Plan::Launch& launch, const std::optional<gpu::Queue>& queue);
   void call(const compiler::Plan::Call& call);
 
   std::shared_ptr<const Program> program_;
   std::vector<void*> addresses_;
   std::vector<c10::DataPtr> owned_;
+  /// Of the slots that this run has allocated.
+  std::vector<int64_t> heldBytes_;
+  int64_t totalHeldBytes_ = 0;
   std::vector<int64_t> scalars_;
   std::vector<int64_t> symbols_;
   std::vector<const EagerOp*> ops_;
   std::vector<int64_t> words_;
   ErrorFlags flags_;
+  bool guarded_ = false;
   std::atomic<size_t> next_ = 0;
 };
 

@@ -19,11 +19,33 @@ namespace {
 /// `data_ptr()` that is on its way to `allocate`. It must never reach zero, where PyTorch would delete the context.
 constexpr int64_t kHeld = 1 << 20;
 
+WeakStorage weakReference(c10::StorageImpl& storage) {
+  // Not by way of a strong reference, which may take the GIL.
+  return WeakStorage::reclaim(c10::raw::intrusive_ptr::make_weak(&storage));
+}
+
+/// Forgets a storage some time after it has gone.
+class StorageSet {
+ public:
+  bool contains(const c10::StorageImpl& storage) const { return !members_.empty() && members_.contains(&storage); }
+
+  void insert(c10::StorageImpl& storage) {
+    members_.try_emplace(&storage, weakReference(storage));
+    if (members_.size() <= 2 * sizeAfterPruning_) return;
+    absl::erase_if(members_, [](const auto& entry) { return entry.second.expired(); });
+    sizeAfterPruning_ = members_.size();
+  }
+
+ private:
+  absl::flat_hash_map<const c10::StorageImpl*, WeakStorage> members_;
+  size_t sizeAfterPruning_ = 0;
+};
+
 struct Registry {
   std::vector<Buffer*> idleOnCpu;
   std::vector<Buffer*> idleOnCuda;
-  absl::flat_hash_map<const c10::StorageImpl*, WeakStorage> lent;
-  size_t lentAfterPruning = 0;
+  StorageSet lent;
+  StorageSet inCollectives;
 
   std::vector<Buffer*>& idle(c10::DeviceType type) { return type == c10::kCPU ? idleOnCpu : idleOnCuda; }
 };
@@ -31,11 +53,6 @@ struct Registry {
 Registry& registry() {
   static auto* const kInstance = new Registry;
   return *kInstance;
-}
-
-WeakStorage weakReference(c10::StorageImpl& storage) {
-  // Not by way of a strong reference, which may take the GIL.
-  return WeakStorage::reclaim(c10::raw::intrusive_ptr::make_weak(&storage));
 }
 
 /// Set between the two calls with which PyTorch believes that it copies a storage.
@@ -61,7 +78,7 @@ bool Buffer::canAdopt(c10::StorageImpl& storage) {
   // PyTorch marks memory that it lends to NumPy as not resizable, and wraps foreign and shared memory in a context.
   constexpr uintptr_t kAlignment = 64;
   return storage.resizable() && data.get() != nullptr && data.get() == data.get_context() &&
-         reinterpret_cast<uintptr_t>(data.get()) % kAlignment == 0 && !registry().lent.contains(&storage);
+         reinterpret_cast<uintptr_t>(data.get()) % kAlignment == 0 && !registry().lent.contains(storage);
 }
 
 Buffer& Buffer::takeIdle(c10::DeviceType type) {
@@ -95,6 +112,7 @@ Buffer& Buffer::attach(c10::StorageImpl& storage, void* shownAddress) {
 Buffer& Buffer::adopt(c10::StorageImpl& storage) {
   Buffer& buffer = attach(storage, storage._mutable_data_ptr_no_checks().get());
   buffer.input = true;
+  buffer.lingers = registry().inCollectives.contains(storage);
   return buffer;
 }
 
@@ -131,7 +149,7 @@ void Buffer::settle() {
   if (storage) TracerLock::dropLater(std::move(storage));
   memory = {};
   index = -1;
-  input = written = false;
+  input = written = lingers = false;
   if (waiting_ == 0) recycle();
 }
 
@@ -161,12 +179,8 @@ void Buffer::copy_data(void* to, const void* from, size_t bytes) const {
   if (!std::exchange(handedBack, false)) allocatorFor(type_)->copy_data(to, from, bytes);
 }
 
-void markAsLent(c10::StorageImpl& storage) {
-  Registry& all = registry();
-  all.lent.try_emplace(&storage, weakReference(storage));
-  if (all.lent.size() <= 2 * all.lentAfterPruning) return;
-  absl::erase_if(all.lent, [](const auto& entry) { return entry.second.expired(); });
-  all.lentAfterPruning = all.lent.size();
-}
+void markAsLent(c10::StorageImpl& storage) { registry().lent.insert(storage); }
+
+void markAsInCollective(c10::StorageImpl& storage) { registry().inCollectives.insert(storage); }
 
 }  // namespace bide

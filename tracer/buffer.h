@@ -44,6 +44,8 @@ class Buffer final : public c10::Allocator {
   c10::ScalarType dtype = c10::ScalarType::Undefined;
   bool input = false;
   bool written = false;
+  /// Another thread lets go of it at some moment. It counts as live, so that the program does not depend on timing.
+  bool lingers = false;
 
  private:
   explicit Buffer(c10::DeviceType type);
@@ -61,5 +63,7 @@ class Buffer final : public c10::Allocator {
 
 /// Says that code outside PyTorch has a pointer to this storage's memory, so that ops on it are never deferred.
 void markAsLent(c10::StorageImpl& storage);
+/// Says that a collective's worker has had the storage, so that its buffers linger.
+void markAsInCollective(c10::StorageImpl& storage);
 
 }  // namespace bide

@@ -3,6 +3,7 @@
 #include <c10/core/StreamGuard.h>
 #include <c10/util/ScopeExit.h>
 
+#include "runtime/guarded_copy.h"
 #include "tracer/check.h"
 #include "tracer/dump.h"
 #include "tracer/interpret.h"
@@ -92,6 +93,8 @@ void runCompiled(const Graph& graph, const Variant& variant, std::unique_ptr<Bin
   }
   try {
     run.advance(plan.steps.size(), graph.stream);
+  } catch (const Overrun&) {
+    throw;
   } catch (const std::exception&) {
     return salvage(graph, variant.live, std::move(binding), std::current_exception(), errors);
   }
@@ -154,10 +157,12 @@ void Executor::run(const Graph& graph, const std::shared_ptr<Variant>& variant, 
   }
   std::shared_ptr<const Program> program = cache_.programFor(graph, variant, settings);
   std::unique_ptr<Binding> binding = lookahead_.claim(*variant, program.get());
-  if (settings.policy != Policy::Never) lookahead_.expectAfter(variant);
+  if (settings.policy != Policy::Never && !settings.guard) lookahead_.expectAfter(variant);
   if (program) {
     if (settings.check) warnIfThrows("check a graph", [&] { checkProgram(graph, *variant, program, settings); });
-    return runCompiled(graph, *variant, binding ? std::move(binding) : std::make_unique<Binding>(program), errors);
+    if (!binding) binding = std::make_unique<Binding>(program);
+    if (settings.guard) binding->run.guardBuffers();
+    return runCompiled(graph, *variant, std::move(binding), errors);
   }
   JournalEvent event(EventKind::Fallback, variant->hopeless ? "a graph that could not be compiled ran op by op"
                                                             : "a graph that was not compiled ran op by op");

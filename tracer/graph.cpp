@@ -14,7 +14,7 @@ c10::SmallVector<int, 4> Graph::writtenBy(const Node& node) const {
 
 std::vector<bool> Graph::liveness() const {
   std::vector<bool> live(buffers.size());
-  for (size_t i = 0; i < buffers.size(); ++i) live[i] = buffers[i]->isLive();
+  for (size_t i = 0; i < buffers.size(); ++i) live[i] = buffers[i]->lingers || buffers[i]->isLive();
   return live;
 }
 

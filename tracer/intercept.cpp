@@ -1,6 +1,8 @@
 #include "tracer/intercept.h"
 
 #include <ATen/Parallel.h>
+#include <c10/util/ScopeExit.h>
+#include <c10/util/thread_name.h>
 
 #include "tracer/tracer.h"
 
@@ -38,9 +40,23 @@ struct Touched {
 bool isRelevant(c10::DispatchKeySet keys) {
   // Fake tensors carry the key of the device that they stand for, too.
   if (keys.has_backend(c10::BackendComponent::MetaBit)) return false;
+  // An op of the `bide` device comes again, with the backing tensors.
+  if (keys.has_backend(c10::BackendComponent::PrivateUse1Bit) && c10::get_privateuse1_backend() == "bide") return false;
   const Tracer& tracer = Tracer::get();
   return (tracer.defersOn(c10::kCUDA) && keys.has_backend(c10::BackendComponent::CUDABit)) ||
          (tracer.defersOn(c10::kCPU) && keys.has_backend(c10::BackendComponent::CPUBit));
+}
+
+/// Whether this thread is in a collective op, or is one of their workers.
+bool& servesCollective() {
+  thread_local bool serves = c10::getThreadName().starts_with("pt_gloo");
+  return serves;
+}
+
+/// A worker calls ops at moments that differ from step to step, and so would make each graph a new one.
+ThreadMode modeOfCaller() {
+  ThreadMode mode = threadMode();
+  return mode == ThreadMode::Record && servesCollective() ? ThreadMode::AtOnce : mode;
 }
 
 constexpr const char* kNew = "was new for these shapes";
@@ -113,7 +129,7 @@ bool answerFromHost(Stack& stack) {
 }  // namespace
 
 bool mayDefer(c10::DeviceType type) {
-  return threadMode() == ThreadMode::Record && Tracer::get().defersOn(type) && !at::in_parallel_region();
+  return modeOfCaller() == ThreadMode::Record && Tracer::get().defersOn(type) && !at::in_parallel_region();
 }
 
 void runAtOnce(const OpInfo& op, Stack& stack, RunKernel run, const char* reason) {
@@ -124,7 +140,7 @@ void runAtOnce(const OpInfo& op, Stack& stack, RunKernel run, const char* reason
   }
   bool transfers = op.family == "copy" && touched.gpu && touched.onHost;
   bool computes = op.counter != nullptr && !transfers;
-  bool isOutermost = threadMode() == ThreadMode::Record;
+  bool isOutermost = modeOfCaller() == ThreadMode::Record;
   bool watchesErrors = false;
   {
     TracerLock lock;
@@ -135,6 +151,7 @@ void runAtOnce(const OpInfo& op, Stack& stack, RunKernel run, const char* reason
     for (auto [storage, written] : touched.storages) {
       Buffer* buffer = Buffer::of(*storage);
       if (buffer != nullptr && (written || buffer->written || !buffer->input)) tracer.settle(*buffer, cause);
+      if (op.collective || servesCollective()) markAsInCollective(*storage);
     }
     watchesErrors = !tracer.errors().empty();
     if (watchesErrors) {
@@ -150,6 +167,8 @@ void runAtOnce(const OpInfo& op, Stack& stack, RunKernel run, const char* reason
   }
   {
     ThreadModeGuard atOnce(ThreadMode::AtOnce);
+    bool served = std::exchange(servesCollective(), op.collective || servesCollective());
+    auto restore = c10::make_scope_exit([&] { servesCollective() = served; });
     run(stack);
   }
   // A read has waited for the GPU, whose checks are known only now.
@@ -159,7 +178,7 @@ void runAtOnce(const OpInfo& op, Stack& stack, RunKernel run, const char* reason
 }
 
 void intercept(const OpInfo& op, c10::DispatchKeySet keys, Stack& stack, RunKernel run) {
-  ThreadMode mode = threadMode();
+  ThreadMode mode = modeOfCaller();
   if (mode == ThreadMode::Bypass || !isRelevant(keys) || at::in_parallel_region()) return run(stack);
   const char* reason = "is not an op that can wait";
   if (mode == ThreadMode::Record) {

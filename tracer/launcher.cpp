@@ -47,6 +47,8 @@ void Launcher::start(Run& run, c10::Stream stream) {
   failed_ = false;
   // The simulator is there for tests, which must reach the thread on any machine.
   usesThread_ = (kHasCore || stream.device_type() == c10::kCPU) && !run.program().mixesSettings;
+  // A profiler sees only the threads that PyTorch knows.
+  usesThread_ &= !at::hasCallbacks();
   if (!usesThread_) return;
   if (threadsProcess_ == 0) {
     threadsProcess_ = getpid();

@@ -40,9 +40,9 @@ struct Table {
       "_scaled_dot_product_cudnn_attention*"};
   /// Eager kernels that can wait: the shapes of their results and their errors do not depend on values.
   Families eagerNodes{
-      "sort _logcumsumexp searchsorted renorm logspace _upsample_* adaptive_* avg_pool3d* max_pool3d_with_indices "
+      "sort _logcumsumexp renorm logspace _upsample_* adaptive_* avg_pool3d* max_pool3d_with_indices "
       "grid_sampler_2d* grid_sampler_3d* special_* lgamma digamma polygamma erfinv i0 igamma igammac gcd lcm nextafter "
-      "frexp bucketize _cdist_* _pdist_* _weight_norm_interface* _thnn_fused_* _fused_adam _fused_adamw _fused_sgd "
+      "frexp _cdist_* _pdist_* _weight_norm_interface* _thnn_fused_* _fused_adam _fused_adamw _fused_sgd "
       "_foreach_lgamma exponential"};
   /// Composites that reach memory only through other ops, and ops that touch no elements.
   Families transparent{
@@ -136,7 +136,8 @@ OpInfo::OpInfo(const c10::OperatorHandle& handle)
     : handle(handle),
       name(withoutNamespace(c10::toString(handle.operator_name()))),
       family(familyOf(handle)),
-      foreign(!isAten(handle)) {
+      foreign(!isAten(handle)),
+      collective(handle.operator_name().name.starts_with("c10d::")) {
   if (!foreign) {
     library = table().library.contains(family);
     alwaysFallsBack = !library && !compiler::hasRule(name);

@@ -41,6 +41,7 @@ struct OpInfo {
   bool deferrable = false;
   /// Not PyTorch's own, so it may write any argument.
   bool foreign = false;
+  bool collective = false;
   bool library = false;
   bool alwaysFallsBack = false;
   /// On CUDA, its eager kernel is a call of CUB.

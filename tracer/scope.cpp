@@ -11,6 +11,9 @@
 namespace bide {
 namespace {
 
+/// Comes before the number of any other scope.
+constexpr int64_t kStanding = 0;
+
 struct Scopes {
   std::map<int64_t, Settings> open;
   int64_t opened = 0;
@@ -36,9 +39,10 @@ constexpr Cause kRawAccess{"raw memory was accessed"};
 int64_t openScope(Settings settings) {
   TracerLock lock;
   settings.scope = ++scopes().opened;
-  scopes().open.emplace(scopes().opened, std::move(settings));
+  int64_t place = settings.standing ? kStanding : settings.scope;
+  scopes().open.emplace(place, std::move(settings));
   scopes().apply();
-  return scopes().opened;
+  return place;
 }
 
 void closeScope(int64_t scope) {
@@ -51,7 +55,7 @@ void closeScope(int64_t scope) {
 
 bool inScope() {
   TracerLock lock;
-  return !scopes().open.empty();
+  return scopes().open.size() > scopes().open.count(kStanding);
 }
 
 void sync(bool wait, const char* reason) {

@@ -12,8 +12,14 @@ enum class Policy : uint8_t { Auto, Always, Never };
 
 struct Settings {
   c10::DeviceType device = c10::DeviceType::CPU;
+  /// Defers only the ops that the `bide` device passes on to `device`.
+  bool forBideDevice = false;
+  /// Holds whenever no other scope is open.
+  bool standing = false;
   Policy policy = Policy::Auto;
   bool check = false;
+  /// Puts guard bytes round the buffers of each generated kernel.
+  bool guard = false;
   /// Runs a GPU's kernels on CPU tensors, by simulation.
   bool simulateGpu = false;
   /// The ops that keep their eager kernels, such as "add" or "add.Tensor".

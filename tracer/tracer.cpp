@@ -61,6 +61,7 @@ void Tracer::configure(const Settings* settings) {
     executor_ = std::make_unique<Executor>();
   }
   settings_ = *settings;
+  forBideDevice_ = settings->forBideDevice;
   deferredType_ = settings->device;
 }
 

@@ -15,7 +15,10 @@ class Tracer {
 
   static Tracer& get();
 
-  bool defersOn(c10::DeviceType type) const { return deferredType_.load(std::memory_order_relaxed) == type; }
+  bool defersOn(c10::DeviceType type) const {
+    return deferredType_.load(std::memory_order_relaxed) == type &&
+           (!forBideDevice_.load(std::memory_order_relaxed) || InDeviceOp::isActive());
+  }
   /// Flushes, then takes new settings or, given none, stops deferring.
   void configure(const Settings* settings);
   const Settings& settings() const { return settings_; }
@@ -66,6 +69,7 @@ class Tracer {
   bool makeRoom();
 
   std::atomic<c10::DeviceType> deferredType_ = c10::kMeta;
+  std::atomic<bool> forBideDevice_ = false;
   Settings settings_;
   std::unique_ptr<Trie> trie_ = std::make_unique<Trie>();
   Graph graph_;

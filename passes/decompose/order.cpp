@@ -1,4 +1,4 @@
-// Ops that depend on the order along a dimension: short scans, and the few largest elements.
+// Ops that depend on the order along a dimension: short scans, searches, and the few largest elements.
 #include <bit>
 
 #include "passes/decompose/rule.h"
@@ -31,6 +31,28 @@ Rule scan(ReduceKind kind) {
     return {
         where(all.positions(-1) <= all.positions(dim), all, kind == ReduceKind::Sum ? 0 : 1).reduce(kind, x.rank())};
   };
+}
+
+/// Eager's bisection, step for step, so that NaNs and unsorted sequences give its answer too.
+Results search(const Call& call, StringRef sequenceName) {
+  bool right = call.flag("right") || (call.has("side") && call.text("side") == "right");
+  Type dtype = call.promote({sequenceName, "self"});
+  Tensor sequence = call.get(sequenceName, dtype);
+  if (call.has("sorter") || !sequence.size(-1).isConstant() || sequence.isBool()) return {};
+  Tensor value = call.get("self", dtype).widen();
+  Exprs index = identityIndex(sequence.rank());
+  index.back() = Expr::dim(static_cast<int>(value.rank()));
+  int64_t length = sequence.size(-1).estimate();
+  Tensor start = Tensor::index(call.builder(), value.sizes(), 0);
+  Tensor end = Tensor::index(call.builder(), value.sizes(), length);
+  for (int64_t left = length; left > 0; left /= 2) {
+    Tensor middle = apply<arith::ShRSIOp>(start + end, start.constant(1));
+    Tensor found = sequence.reindex(value.sizes(), index, minimum(middle, middle.count(length - 1))).widen();
+    Tensor goesLeft = (start >= end) | (right ? found > value : found >= value);
+    start = where(goesLeft, start, middle + 1);
+    end = where(goesLeft, middle, end);
+  }
+  return {start};
 }
 
 struct Ranked {
@@ -122,6 +144,8 @@ Results topK(const Call& call) {
 void addOrderRules(Rules& rules) {
   rules["cumsum"] = scan(ReduceKind::Sum);
   rules["cumprod"] = scan(ReduceKind::Product);
+  rules["searchsorted"] = [](const Call& call) { return search(call, "sorted_sequence"); };
+  rules["bucketize"] = [](const Call& call) { return search(call, "boundaries"); };
   rules["topk"] = topK;
 }
 

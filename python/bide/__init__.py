@@ -4,11 +4,24 @@ import os
 
 import torch  # The extension needs PyTorch's libraries to be loaded.
 
-from bide import _C, _guards
+from bide import _C, _guards, ops
+from bide._device import register_device
+from bide._memory import empty_cache, memory_stats
 from bide._report import explain, metrics, reset_metrics
 from bide._scope import eager, scope, sync
 
-__all__ = ["eager", "explain", "metrics", "reset_metrics", "scope", "sync"]
+__all__ = [
+    "eager",
+    "empty_cache",
+    "explain",
+    "memory_stats",
+    "metrics",
+    "ops",
+    "register_device",
+    "reset_metrics",
+    "scope",
+    "sync",
+]
 __version__ = "0.1.0"
 
 _C.connect([os.path.join(os.path.dirname(path), "") for path in (torch.__file__, __file__)])

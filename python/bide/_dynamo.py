@@ -57,7 +57,7 @@ class _Region:
         devices = _devices(module)
         kinds = {device.type for device in devices}
         self._device = next((kind for kind in ("cuda" * _C.supports_cuda(), "cpu") if kind in kinds), None)
-        self._replayable = len(devices) == 1 and _only_computes(module)
+        self._replayable = self._device is not None and len(devices) == 1 and _only_computes(module)
         attributes = [getattr(module, node.target, None) for node in module.graph.nodes if node.op == "get_attr"]
         self._constants = [value for value in attributes if isinstance(value, Tensor)]
         # For each output: 0 for a tensor, 1 for an integer, 2 for None.

@@ -135,6 +135,21 @@ def _guard_queues() -> None:
     _replace(torch.cuda.CUDAGraph, "capture_end", _ends_capture)
 
 
+def _by_way_of_host(original: _Function) -> _Function:
+    def guarded(storage: torch.UntypedStorage, *args: Any) -> Any:
+        if storage.device.type != "bide":
+            return original(storage, *args)
+        host = storage.cpu()
+        return storage.copy_(host) if original(host, *args) is host else None
+
+    return guarded
+
+
+def install_for_device() -> None:
+    """Pickling reaches a storage's memory by its address, which the `bide` device does not allow."""
+    _replace(torch.UntypedStorage, "_set_from_file _write_file", _by_way_of_host)
+
+
 def install() -> None:
     _guard_memory()
     _guard_queues()

@@ -23,17 +23,23 @@ def _folder(variable: str, default: str = "") -> bytes:
     return os.fsencode(path and os.path.abspath(path))
 
 
-def _device_type(device: torch.device | str | int | None) -> str:
+def device_type(device: torch.device | str | int | None) -> str:
     if device is None:
         return "cuda" if _C.supports_cuda() and torch.cuda.is_available() else "cpu"
+    if isinstance(device, str) and device.partition(":")[0] == "bide" and not hasattr(torch, "bide"):
+        raise RuntimeError("there is no 'bide' device yet: call bide.register_device first")
     kind = torch.device(device).type
-    if kind not in ("cpu", "cuda"):
+    if kind not in ("cpu", "cuda", "bide"):
         raise ValueError(f"bide.scope defers ops on 'cpu' or 'cuda', not on {kind!r}")
     if kind == "cuda" and not torch.cuda.is_available():
         raise RuntimeError("bide.scope('cuda') needs a CUDA GPU, and PyTorch finds none")
     if kind == "cuda" and not _C.supports_cuda():
         raise RuntimeError("this Bide was built without CUDA: install the CUDA toolkit and build it again")
     return kind
+
+
+def real_device_type(kind: str) -> str:
+    return torch.get_device_module(kind).backing if kind == "bide" else kind
 
 
 def _policy(value: str, origin: str) -> int:
@@ -53,13 +59,31 @@ def _fallbacks() -> list[str]:
     return names
 
 
+def _open(device: str, policy: int | None, **switches: bool) -> int:
+    if policy is None:
+        policy = _policy(os.environ.get("BIDE_COMPILE") or "auto", "BIDE_COMPILE")
+    switches["for_bide_device"] = device == "bide"
+    device = real_device_type(device)
+    switches["guard"] = _is_set("BIDE_GUARD")
+    switches["simulate_gpu"] = device == "cpu" and _is_set("BIDE_SIMULATE_GPU")
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    folders = _folder("BIDE_DUMP"), _folder("BIDE_CACHE_DIR", os.path.join(caches, "bide"))
+    return _C.open_scope(device, policy, switches, _fallbacks(), *folders)
+
+
+def open_standing_scope() -> None:
+    """Defers the ops of the `bide` device whenever no scope is open."""
+    if not _is_set("BIDE_DISABLE"):
+        _open("bide", None, standing=True)
+
+
 class scope(contextlib.ContextDecorator):
     """Defers the ops on a device, in the whole process, and runs them as fused kernels.
 
     It is a context manager and a decorator, and may nest. Leaving it launches what is pending.
 
     Args:
-        device: "cuda" or "cpu". The default is CUDA if there is a GPU.
+        device: "cuda", "cpu" or, once it is registered, "bide". The default is CUDA if there is a GPU.
         compile: "auto" runs a graph op by op until it repeats or is big enough to repay compiling, "always" compiles
             every graph, and "never" none. The default is BIDE_COMPILE, or else "auto".
         check: also runs each compiled graph op by op, and warns of the first value that differs.
@@ -70,7 +94,7 @@ class scope(contextlib.ContextDecorator):
     ) -> None:
         if callable(device):
             raise TypeError("write @bide.scope(), with the parentheses")
-        self._device = None if device is None else _device_type(device)
+        self._device = None if device is None else device_type(device)
         self._policy = None if compile is None else _policy(compile, "compile")
         self._check = bool(check)
         self._warns = True
@@ -79,14 +103,8 @@ class scope(contextlib.ContextDecorator):
     def __enter__(self) -> None:
         entry = None
         if not _is_set("BIDE_DISABLE"):
-            device = self._device or _device_type(None)
-            policy = self._policy
-            if policy is None:
-                policy = _policy(os.environ.get("BIDE_COMPILE") or "auto", "BIDE_COMPILE")
-            simulate = device == "cpu" and _is_set("BIDE_SIMULATE_GPU")
-            caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-            folders = _folder("BIDE_DUMP"), _folder("BIDE_CACHE_DIR", os.path.join(caches, "bide"))
-            token = _C.open_scope(device == "cuda", policy, self._check, simulate, _fallbacks(), *folders)
+            device = self._device or device_type(None)
+            token = _open(device, self._policy, check=self._check)
             entry = token, device, _report.activity()
         self._entries.setdefault(threading.get_ident(), []).append(entry)
 
