@@ -1,7 +1,7 @@
 # Every target but `clean` first installs what it needs. PYTEST_ARGS goes to pytest, as in PYTEST_ARGS="-k aliasing".
 BIN := .venv/bin
 COMMA := ,
-CXX_SOURCES = $(shell find codegen device examples ir passes python runtime tests tools tracer cmake -name '*.cpp' -o -name '*.h')
+CXX_SOURCES = $(shell find api codegen device examples ir passes python runtime tests tools tracer cmake -name '*.cpp' -o -name '*.h')
 
 # Without this, ccache refuses every file that uses a precompiled header.
 export CCACHE_SLOPPINESS := pch_defines,time_macros,include_file_mtime,include_file_ctime
@@ -18,9 +18,10 @@ CONFIGURE = cmake -G Ninja -DCMAKE_C_COMPILER=clang-22 -DCMAKE_CXX_COMPILER=clan
   -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python"
 
 build/build.ninja: | setup
-	$(CONFIGURE) -B build -DCMAKE_CXX_FLAGS_RELEASE=-O2
+	$(CONFIGURE) -B build -DCMAKE_CXX_FLAGS_RELEASE=-O2 -DBIDE_PACKAGE_DIR="$(CURDIR)/python/bide"
 
 test: all
+	@tools/setup.sh --tests
 	$(BIN)/lit -sv build/tests/lit
 	build/bin/bide_compiler_tests --gtest_brief=1
 	build/bin/bide_runtime_tests --gtest_brief=1
@@ -29,8 +30,11 @@ test: all
 demo: all
 	@$(BIN)/python examples/train_transformer.py
 
-wheel: all
-	@$(BIN)/python tools/make_wheel.py
+wheel: setup
+	rm -rf dist
+	$(BIN)/python -m pip wheel --quiet --disable-pip-version-check --no-deps --no-build-isolation --wheel-dir dist . \
+	  --config-settings build-dir=build/wheel --config-settings cmake.define.CMAKE_CXX_COMPILER_LAUNCHER=ccache
+	@ls dist/*.whl
 
 # clang-tidy reads the build's generated and precompiled headers.
 lint: all
@@ -49,10 +53,10 @@ format: all
 
 # $(call sanitized_pytest,<runtime>,<sanitizers>): builds a package of its own in build/<runtime>, and tests that.
 define sanitized_pytest
-	$(CONFIGURE) -B build/$(1) -DBIDE_PACKAGE_DIR="$(CURDIR)/build/$(1)/bide" \
+	$(CONFIGURE) -B build/$(1)  \
 	  -DCMAKE_CXX_FLAGS_RELEASE="-O0 -gline-tables-only -fsanitize=$(2) -fno-sanitize-recover=all -shared-libsan"
 	ninja -C build/$(1) bide_python
-	cp python/bide/*.py build/$(1)/bide
+	cp -r python/bide/*.py python/bide/irdump build/$(1)/bide
 	PYTHONPATH=build/$(1) LD_PRELOAD="$$(clang++-22 -print-file-name=libclang_rt.$(1)-$$(uname -m).so) libstdc++.so.6" \
 	  $(BIN)/python -m pytest --capture=sys
 endef

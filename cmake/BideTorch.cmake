@@ -6,6 +6,13 @@ execute_process(
 if(missing)
   message(FATAL_ERROR "PyTorch is missing: ${Python_EXECUTABLE} -m pip install torch==2.11.0")
 endif()
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -c "import importlib.metadata as m; print(m.version('torch').partition('+')[0])"
+  OUTPUT_VARIABLE BIDE_TORCH_VERSION OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+if(BIDE_TORCH_VERSION VERSION_LESS 2.11)
+  message(FATAL_ERROR "Bide needs PyTorch 2.11 or later, not ${BIDE_TORCH_VERSION}")
+endif()
+file(CONFIGURE OUTPUT ${BIDE_PACKAGE_DIR}/lib/torch-version.txt CONTENT "${BIDE_TORCH_VERSION}\n")
 find_package(absl CONFIG QUIET)
 if(NOT absl_FOUND)
   message(FATAL_ERROR "abseil is missing: apt-get install libabsl-dev")
@@ -18,7 +25,9 @@ target_precompile_headers(bide_torch PRIVATE ${PROJECT_SOURCE_DIR}/cmake/torch_p
 target_compile_options(bide_torch PUBLIC -fclang-abi-compat=17)
 target_link_libraries(bide_torch PUBLIC ${BIDE_TORCH_DIR}/lib/libc10.so ${BIDE_TORCH_DIR}/lib/libtorch_cpu.so
                       PRIVATE bide_compiler absl::flat_hash_map ${CMAKE_DL_LIBS})
-target_link_options(bide_torch PRIVATE LINKER:--no-undefined LINKER:--as-needed LINKER:-Bsymbolic-functions)
+# An old-style RPATH also serves abseil's libraries in finding each other.
+target_link_options(bide_torch PRIVATE LINKER:--no-undefined LINKER:--as-needed LINKER:-Bsymbolic-functions
+                    LINKER:--disable-new-dtags)
 # Python loads PyTorch's libraries first, so only Bide's own folder is searched.
 set_target_properties(bide_torch PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${BIDE_PACKAGE_DIR}/lib
                       BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "$ORIGIN")

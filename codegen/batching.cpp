@@ -37,7 +37,9 @@ std::vector<DraftStep> batchLaunches(std::vector<DraftStep> steps) {
       auto room = static_cast<int>(kMostWords / launch->words.size());
       if (batch.count < room) {
         llvm::append_range(batch.words, launch->words);
+        llvm::append_range(first.reads, step.reads);
         llvm::append_range(first.writes, step.writes);
+        llvm::append_range(first.ops, step.ops);
         first.capacity = std::min(room, static_cast<int>(llvm::PowerOf2Ceil(std::max(++batch.count, 16))));
         continue;
       }

@@ -11,6 +11,8 @@ struct DraftStep {
   decltype(compiler::Plan::Step::action) action;
   llvm::SmallVector<int> reads;
   llvm::SmallVector<int> writes;
+  /// What it runs: one op, or the kernels of a batch.
+  llvm::SmallVector<mlir::Operation*, 1> ops;
   KernelOp kernel;
   std::string name;
   /// The runs of words that the kernel must have room for.

@@ -1,6 +1,5 @@
 #include "codegen/build_plan.h"
 
-#include "codegen/batching.h"
 #include "codegen/kernel_analysis.h"
 #include "codegen/kernel_set.h"
 #include "codegen/sizes.h"
@@ -29,21 +28,21 @@ class PlanBuilder {
     firstScalar_ = static_cast<int>(slots_.size());
   }
 
-  Plan build() {
+  Plan build(AddKernel addKernel, std::vector<DraftStep>* drafts) {
     for (Operation& op : function_.front().without_terminator()) add(&op);
     auto result = function_.front().getTerminator()->operand_begin();
     for (const Trace::Buffer& buffer : trace_.buffers)
       plan_.results.push_back(buffer.written && buffer.live ? slots_.at(*result++) : -1);
 
-    KernelSet kernels(target_);
-    for (DraftStep& draft : target_.isGpu() ? batchLaunches(std::move(drafts_)) : std::move(drafts_)) {
+    if (target_.isGpu()) drafts_ = batchLaunches(std::move(drafts_));
+    for (DraftStep& draft : drafts_) {
       if (auto* launch = std::get_if<Plan::Launch>(&draft.action)) {
-        std::string name = draft.capacity == 1 ? draft.name : draft.name + "_x" + std::to_string(draft.capacity);
-        launch->kernel = kernels.add(draft.kernel, name, draft.capacity);
+        if (draft.capacity != 1) draft.name += "_x" + std::to_string(draft.capacity);
+        launch->kernel = addKernel(draft.kernel, draft.name, draft.capacity);
       }
       plan_.steps.push_back({.action = std::move(draft.action), .writes = {draft.writes.begin(), draft.writes.end()}});
     }
-    kernels.compile(plan_);
+    if (drafts != nullptr) *drafts = std::move(drafts_);
     compiler::planLifetimes(trace_, plan_);
     return std::move(plan_);
   }
@@ -66,7 +65,7 @@ class PlanBuilder {
 
   void add(Operation* op) {
     if (!op->hasTrait<InMemory>()) return;
-    DraftStep draft{.action = Plan::Launch()};
+    DraftStep draft{.action = Plan::Launch(), .ops = {op}};
     for (Value operand : op->getOperands()) {
       if (isInMemory(operand)) draft.reads.push_back(slots_.at(operand));
     }
@@ -132,8 +131,9 @@ class PlanBuilder {
 
 }  // namespace
 
-Plan buildPlan(func::FuncOp function, const Trace& trace, const compiler::Target& target) {
-  return PlanBuilder(function, trace, target).build();
+Plan buildPlan(func::FuncOp function, const Trace& trace, const compiler::Target& target, AddKernel addKernel,
+               std::vector<DraftStep>* drafts) {
+  return PlanBuilder(function, trace, target).build(addKernel, drafts);
 }
 
 void compiler::planLifetimes(const Trace& trace, Plan& plan) {

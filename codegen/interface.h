@@ -198,17 +198,11 @@ struct Plan {
   bool fromDisk = false;
 };
 
-enum class Stage : uint8_t { Trace, Functional, Fused, Kernel, Llvm, Ptx };
-
 // These throw std::runtime_error.
 
 Plan compile(const Trace& trace, const Target& target);
 /// Makes each step allocate the slots that it is the first to use, and release those that it is the last to use.
 void planLifetimes(const Trace& trace, Plan& plan);
-/// The trace as MLIR.
-std::string print(const Trace& trace);
-/// A printed trace after it has been compiled as far as `stage`. `name` is for error messages.
-std::string inspect(const std::string& text, const std::string& name, Stage stage, const Target& target);
 /// Whether the compiler has a rule for an op such as "add.Tensor".
 bool hasRule(const std::string& op);
 bool supportsCuda();

@@ -8,6 +8,8 @@
 #include "codegen/host_jit.h"
 #include "codegen/llvm_backend.h"
 #include "codegen/lower.h"
+#include "codegen/origins.h"
+#include "codegen/progress.h"
 #include "llvm/Support/BLAKE3.h"
 #include "llvm/Support/ThreadPool.h"
 #include "passes/kernel_body.h"
@@ -64,6 +66,18 @@ int64_t takeOffset(BlockArgument argument) {
   return offset * bytesPerElement(buffer.getElementType());
 }
 
+/// The first few of the ops in a kernel, as in "add_layer_norm_".
+std::string labelOf(KernelOp kernel) {
+  constexpr size_t kMostOps = 5;
+  llvm::SmallSetVector<StringRef, kMostOps> names;
+  for (auto [node, op] : originsOf(kernel)) {
+    StringRef name = op.take_while([](char c) { return llvm::isAlnum(c) || c == '_'; }).trim('_');
+    for (StringRef prefix : {"foreach_", "native_"}) name.consume_front(prefix);
+    if (names.size() < kMostOps) names.insert(name);
+  }
+  return names.empty() ? "" : llvm::join(names, "_") + "_";
+}
+
 }  // namespace
 
 SmallVector<int64_t> normalizeKernel(KernelOp kernel) {
@@ -96,7 +110,7 @@ std::string kernelName(KernelOp kernel, const Target& target) {
   if (kernel.getChunk() != 0) shape = "columns";
   if (!kernel.getBody()->getOps<RowReduceOp>().empty()) shape = kernel.getChunk() != 0 ? "rows_columns" : "rows";
   if (llvm::any_of(kernel.getTies(), [](int64_t tie) { return tie >= 0; })) shape = "scatter";
-  return ("bide_" + shape + "_" +
+  return ("bide_" + shape + "_" + labelOf(kernel) +
           llvm::toHex(llvm::BLAKE3::hash<10>(llvm::arrayRefFromStringRef(text)), /*LowerCase=*/true))
       .str();
 }
@@ -172,6 +186,7 @@ void KernelSet::compile(compiler::Plan& plan) {
   llvm::DefaultThreadPool pool(llvm::optimal_concurrency(missing_.size()));
   context->setThreadPool(pool);
   std::vector<std::string> errors(missing_.size());
+  Progress progress(missing_.size());
   for (size_t i = 0; i < missing_.size(); ++i) {
     pool.async([&, i] {
       try {
@@ -179,6 +194,7 @@ void KernelSet::compile(compiler::Plan& plan) {
       } catch (const std::exception& error) {
         errors[i] = error.what();
       }
+      progress.advance();
     });
   }
   pool.wait();

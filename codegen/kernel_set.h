@@ -11,7 +11,7 @@ namespace bide {
 /// addresses. Returns the offset in bytes that each block argument's pointer must then be given.
 llvm::SmallVector<int64_t> normalizeKernel(KernelOp kernel);
 
-/// A name that depends on all that a normalized kernel's code does.
+/// A name that tells of the ops in it, and depends on all that a normalized kernel's code does.
 std::string kernelName(KernelOp kernel, const compiler::Target& target);
 
 /// Adds the function for a kernel to `module`, and fills in the kernel's launch shape.

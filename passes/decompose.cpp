@@ -1,3 +1,4 @@
+#include "llvm/Support/CrashRecoveryContext.h"
 #include "passes/decompose/rule.h"
 #include "passes/passes.h"
 
@@ -115,7 +116,12 @@ struct Decompose : impl::DecomposeBase<Decompose> {
       FailureOr<Site> site = findSite(op);
       if (failed(site)) return signalPassFailure();
       ImplicitLocOpBuilder builder(op.getLoc(), op);
-      decompose::Results results = applyRule(builder, *site, options);
+      decompose::Results results;
+      // Only irdump enables this, for saved graphs: rules trust eager to have checked the arguments.
+      if (!llvm::CrashRecoveryContext().RunSafely([&] { results = applyRule(builder, *site, options); })) {
+        op.emitError("the arguments do not fit ") << op.getCalleeAttr();
+        return signalPassFailure();
+      }
       if (results.empty()) replaceByCall(builder, *site);
       for (auto [output, result] : llvm::zip(op.getOutputs(), results)) output.replaceAllUsesWith(result.value());
       op.erase();

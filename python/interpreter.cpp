@@ -82,6 +82,7 @@ void withGil(c10::function_ref<void()> action) {
 void connectInterpreter(std::vector<std::string> libraryFolders) {
   files().libraryFolders = std::move(libraryFolders);
   language() = {
+      .guardsForks = true,
       .currentLine = currentLine,
       .suspend = []() -> void* {
         return Py_IsInitialized() != 0 && PyGILState_Check() != 0 ? PyEval_SaveThread() : nullptr;

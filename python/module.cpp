@@ -26,6 +26,8 @@ void setError(const std::exception_ptr& exception) {
     std::rethrow_exception(exception);
   } catch (const c10::IndexError& error) {
     PyErr_SetString(PyExc_IndexError, error.what_without_backtrace());
+  } catch (const c10::ValueError& error) {
+    PyErr_SetString(PyExc_ValueError, error.what_without_backtrace());
   } catch (const c10::OutOfMemoryError& error) {
     Object torch(PyImport_ImportModule("torch"));
     Object type(torch ? PyObject_GetAttrString(torch.get(), "OutOfMemoryError") : nullptr);
@@ -87,28 +89,21 @@ PyObject* connect(PyObject* /*module*/, PyObject* args) {
 PyObject* open(PyObject* /*module*/, PyObject* args) {
   const char* device = nullptr;
   int policy = 0;
-  PyObject* switches = nullptr;
-  PyObject* list = nullptr;
-  const char* dumpFolder = nullptr;
-  const char* cacheFolder = nullptr;
-  if (PyArg_ParseTuple(args, "siO!O!yy", &device, &policy, &PyDict_Type, &switches, &PyList_Type, &list, &dumpFolder,
-                       &cacheFolder) == 0)
-    return nullptr;
-  std::optional<std::vector<std::string>> fallbacks = toStrings(list);
-  if (!fallbacks) return nullptr;
-  auto isOn = [&](const char* name) { return PyDict_GetItemString(switches, name) == Py_True; };
-  Settings settings{.device = c10::Device(device).type(),
-                    .forBideDevice = isOn("for_bide_device"),
-                    .standing = isOn("standing"),
-                    .policy = static_cast<Policy>(policy),
-                    .check = isOn("check"),
-                    .guard = isOn("guard"),
-                    .simulateGpu = isOn("simulate_gpu"),
-                    .fallbacks = {fallbacks->begin(), fallbacks->end()},
-                    .dumpFolder = dumpFolder,
-                    .cacheFolder = cacheFolder};
-  int64_t scope = 0;
-  return callTracer([&] { scope = openScope(settings); }) ? PyLong_FromLongLong(scope) : nullptr;
+  int check = 0;
+  int forBideDevice = 0;
+  int standing = 0;
+  if (PyArg_ParseTuple(args, "sippp", &device, &policy, &check, &forBideDevice, &standing) == 0) return nullptr;
+  std::optional<int64_t> scope;
+  bool succeeded = callTracer([&] {
+    std::optional<Settings> settings = settingsFromEnvironment(
+        c10::Device(device).type(), policy < 0 ? std::nullopt : std::optional(static_cast<Policy>(policy)));
+    if (!settings) return;
+    settings->check = check != 0;
+    settings->forBideDevice = forBideDevice != 0;
+    settings->standing = standing != 0;
+    scope = openScope(*settings);
+  });
+  return scope && succeeded ? PyLong_FromLongLong(*scope) : noneIf(succeeded);
 }
 
 void installDevice(bool onCuda) { device::install(onCuda ? c10::kCUDA : c10::kCPU); }
@@ -147,8 +142,9 @@ template <typename Impl>
 PyObject* makeCurrentAt(PyObject* /*module*/, PyObject* args) {
   Py_ssize_t address = 0;
   int lends = 0;
-  return noneIf(PyArg_ParseTuple(args, "np", &address, &lends) != 0 &&
-                callTracer([&] { makeCurrent(*std::bit_cast<Impl*>(address), lends != 0); }));
+  const char* reason = nullptr;
+  return noneIf(PyArg_ParseTuple(args, "nps", &address, &lends, &reason) != 0 &&
+                callTracer([&] { makeCurrent(*std::bit_cast<Impl*>(address), lends != 0, reason); }));
 }
 
 PyObject* exchangeEager(PyObject* /*module*/, PyObject* args) {
@@ -182,7 +178,7 @@ void reset() {
 PyObject* inspectGraph(PyObject* /*module*/, PyObject* args) {
   std::array<const char*, 4> strings{};
   Py_ssize_t size = 0;
-  if (PyArg_ParseTuple(args, "s#sss", strings.data(), &size, &strings[1], &strings[2], &strings[3]) == 0)
+  if (PyArg_ParseTuple(args, "y#yss", strings.data(), &size, &strings[1], &strings[2], &strings[3]) == 0)
     return nullptr;
   std::string text;
   if (!callTracer([&] { text = inspect(std::string(strings[0], size), strings[1], strings[2], strings[3]); }))

@@ -110,6 +110,7 @@ void Run::launch(const Plan::Launch& launch, const std::optional<gpu::Queue>& qu
   int64_t tasks = kernel.tasks.evaluate(symbols_);
   if (tasks == 0) return;
   count(Metric::KernelLaunches);
+  RECORD_FUNCTION(kernel.name, c10::ArrayRef<const c10::IValue>());
   if (queue) {
     queue->launch(*program_->functions[next_], tasks, launch.count, kernel.threadsPerBlock, words_.data());
   } else if (program_->target.isGpu()) {

@@ -1,13 +1,16 @@
 #!/usr/bin/env bash
 # Installs the system packages and fills .venv, doing only what is missing. PYTHON chooses the interpreter.
+# --system leaves .venv out, for a build by pip. --tests adds the programs that show irdump's output.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 packages=(
   binutils ccache clang-22 clang-format-22 clang-tidy-22 cmake libabsl-dev libclang-rt-22-dev libgtest-dev
-  libmlir-22-dev libzstd-dev lld-22 llvm-22-dev llvm-22-tools make mlir-22-tools ninja-build patchelf python3-dev
+  libmlir-22-dev libzstd-dev lld-22 llvm-22-dev llvm-22-tools make mlir-22-tools ninja-build  python3-dev
   python3-venv zlib1g-dev
 )
+
+[[ ${1:-} != --tests ]] || packages+=(chromium graphviz)
 
 fail() {
   echo "setup: $*" >&2
@@ -47,9 +50,12 @@ fill_environment() {
   echo "setup: installing Python packages into .venv (PyTorch is a download of about 3 GB)"
   local install=(.venv/bin/python -m pip install --quiet --disable-pip-version-check)
   "${install[@]}" -r requirements.txt || fail "pip cannot install requirements.txt: check the network and the free disk space"
-  "${install[@]}" --no-deps --no-build-isolation --editable .
+  # Only the entry points are installed. An editable install would add an import hook, which wins over PYTHONPATH.
+  "${install[@]}" --no-deps --no-build-isolation . --config-settings wheel.cmake=false \
+    --config-settings wheel.platlib=true --config-settings 'wheel.exclude=bide/**'
+  echo "$PWD/python" >"$(.venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/bide.pth"
   echo "$wanted" >$stamp
 }
 
 install_packages
-fill_environment
+[[ ${1:-} == --system ]] || fill_environment

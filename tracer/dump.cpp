@@ -3,10 +3,13 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "codegen/inspect.h"
+
 namespace bide {
 
-std::filesystem::path saveTrace(const compiler::Trace& trace, const std::filesystem::path& folder) {
-  std::string text = compiler::print(trace);
+std::filesystem::path saveTrace(const compiler::Trace& trace, const std::filesystem::path& folder,
+                                const std::string& ending) {
+  std::string text = compiler::print(trace, ending);
   std::filesystem::create_directories(folder);
   static std::filesystem::path lastFolder;
   static int number = 0;

@@ -7,7 +7,7 @@
 #include "tracer/check.h"
 #include "tracer/dump.h"
 #include "tracer/interpret.h"
-#include "tracer/journal.h"
+
 #include "tracer/to_trace.h"
 
 namespace bide {
@@ -130,9 +130,16 @@ void warnIfThrows(const char* what, c10::function_ref<void()> action) {
   }
 }
 
+void saveOnce(const Graph& graph, Variant& variant, const Settings& settings, Cause cause) {
+  if (settings.dumpFolder.empty() || std::exchange(variant.savedIn, settings.dumpFolder) == settings.dumpFolder) return;
+  std::string ending = cause.str() + ", at " + language().currentLine().str();
+  warnIfThrows("save a graph",
+               [&] { saveTrace(toTrace(graph, variant.live, variant, settings), settings.dumpFolder, ending); });
+}
+
 }  // namespace
 
-void Executor::execute(const Graph& graph, const Settings& settings, bool interrupted, LateErrors& errors) {
+void Executor::execute(const Graph& graph, const Settings& settings, Cause cause, LateErrors& errors) {
   std::vector<bool> live = graph.liveness();
   if (std::ranges::none_of(graph.buffers,
                            [&](const Buffer* buffer) { return buffer->written && live[buffer->index]; })) {
@@ -142,7 +149,9 @@ void Executor::execute(const Graph& graph, const Settings& settings, bool interr
     CleanDispatch clean;
     c10::StreamGuard stream(graph.stream);
     errors.noteUse();
-    run(graph, variants_.find(graph, live, settings, interrupted), settings, errors);
+    std::shared_ptr<Variant> variant = variants_.find(graph, live, settings, cause.learning);
+    saveOnce(graph, *variant, settings, cause);
+    run(graph, variant, settings, errors);
     allocateMissing(graph, live, errors);
   } catch (const std::exception&) {
     errors.add(std::current_exception(), storagesOf(graph, live));
@@ -152,9 +161,6 @@ void Executor::execute(const Graph& graph, const Settings& settings, bool interr
 void Executor::run(const Graph& graph, const std::shared_ptr<Variant>& variant, const Settings& settings,
                    LateErrors& errors) {
   const std::vector<bool>& live = variant->live;
-  if (!settings.dumpFolder.empty() && std::exchange(variant->savedIn, settings.dumpFolder) != settings.dumpFolder) {
-    warnIfThrows("save a graph", [&] { saveTrace(toTrace(graph, live, *variant, settings), settings.dumpFolder); });
-  }
   std::shared_ptr<const Program> program = cache_.programFor(graph, variant, settings);
   std::unique_ptr<Binding> binding = lookahead_.claim(*variant, program.get());
   if (settings.policy != Policy::Never && !settings.guard) lookahead_.expectAfter(variant);

@@ -1,6 +1,7 @@
 // Runs a finished graph, compiled or op by op, and leaves the results in its buffers.
 #pragma once
 
+#include "tracer/journal.h"
 #include "tracer/late_errors.h"
 #include "tracer/lookahead.h"
 #include "tracer/program_cache.h"
@@ -11,7 +12,7 @@ namespace bide {
 class Executor {
  public:
   /// Never throws: what goes wrong is kept in `errors`.
-  void execute(const Graph& graph, const Settings& settings, bool interrupted, LateErrors& errors);
+  void execute(const Graph& graph, const Settings& settings, Cause cause, LateErrors& errors);
   void follow(const Graph& graph) { lookahead_.follow(graph); }
   /// The signatures that it still needs.
   SignatureTable::Set sweep();

@@ -88,6 +88,7 @@ const char* defer(const OpInfo& op, Stack& stack, RunKernel run) {
     std::optional<Outline> outline;
     bool probes = false;
     {
+      RECORD_FUNCTION("bide::record", c10::ArrayRef<const c10::IValue>());
       TracerLock lock;
       verdict = tracer.record(call, arguments, returns);
       if (verdict == Tracer::Verdict::Unknown) {

@@ -18,6 +18,8 @@ struct SourceLine {
 };
 
 struct Language {
+  /// Whether it calls `beforeFork` and `afterFork` itself.
+  bool guardsForks = false;
   SourceLine (*currentLine)() = [] { return SourceLine(); };
   /// Lets other threads run the interpreter while this one waits. The result is for `resume`.
   void* (*suspend)() = [] { return static_cast<void*>(nullptr); };

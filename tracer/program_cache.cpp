@@ -111,6 +111,7 @@ std::shared_ptr<const Program> ProgramCache::programFor(const Graph& graph, cons
 }
 
 std::shared_ptr<const Program> ProgramCache::compile(const Graph& graph, Variant& variant, const Settings& settings) {
+  RECORD_FUNCTION("bide::compile", c10::ArrayRef<const c10::IValue>());
   JournalEvent event(EventKind::Compile,
                      c10::str("a graph of ", graph.nodes.size(), " ops", describeNovelty(graph, variant)));
   for (const Graph::Node& node : graph.nodes) {

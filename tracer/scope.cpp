@@ -4,6 +4,7 @@
 
 #include <charconv>
 
+#include "codegen/inspect.h"
 #include "runtime/host_pool.h"
 #include "tracer/registration.h"
 #include "tracer/tracer.h"
@@ -31,8 +32,6 @@ Scopes& scopes() {
   static auto* const kInstance = new Scopes;
   return *kInstance;
 }
-
-constexpr Cause kRawAccess{"raw memory was accessed"};
 
 }  // namespace
 
@@ -84,15 +83,15 @@ void setCapturing(bool capturing) {
   scopes().apply();
 }
 
-void makeCurrent(c10::TensorImpl& tensor, bool lends) {
-  if (tensor.has_storage()) return makeCurrent(*tensor.unsafe_storage().unsafeGetStorageImpl(), lends);
+void makeCurrent(c10::TensorImpl& tensor, bool lends, const char* reason) {
+  if (tensor.has_storage()) return makeCurrent(*tensor.unsafe_storage().unsafeGetStorageImpl(), lends, reason);
   TracerLock lock;
-  Tracer::get().settleAll(kRawAccess);
+  Tracer::get().settleAll({reason});
 }
 
-void makeCurrent(c10::StorageImpl& storage, bool lends) {
+void makeCurrent(c10::StorageImpl& storage, bool lends, const char* reason) {
   TracerLock lock;
-  if (Buffer* buffer = Buffer::of(storage)) Tracer::get().settle(*buffer, kRawAccess);
+  if (Buffer* buffer = Buffer::of(storage)) Tracer::get().settle(*buffer, {reason});
   Tracer::get().errors().raiseFor(&storage);
   if (lends) markAsLent(storage);
 }
@@ -112,11 +111,8 @@ void afterFork(bool inChild) {
 
 bool supportsCuda() { return compiler::supportsCuda(); }
 
-std::string inspect(const std::string& text, const std::string& name, const std::string& stage,
+std::string inspect(const std::string& text, const std::string& name, const std::string& view,
                     const std::string& target) {
-  constexpr std::array<std::string_view, 6> kStages{"trace", "functional", "fused", "kernel", "llvm", "ptx"};
-  const auto* found = std::ranges::find(kStages, stage);
-  TORCH_CHECK(found != kStages.end(), "unknown stage '", stage, "'");
   compiler::Target machine;
   if (target != "cpu") {
     const char* end = target.data() + target.size();
@@ -129,7 +125,7 @@ std::string inspect(const std::string& text, const std::string& name, const std:
                 "': Bide generates code for sm_", kOldest, " to sm_", kNewest);
     machine.kind = compiler::Target::Kind::Cuda;
   }
-  return compiler::inspect(text, name, static_cast<compiler::Stage>(found - kStages.begin()), machine);
+  return compiler::inspect(text, name, view, machine);
 }
 
 }  // namespace bide

@@ -22,8 +22,8 @@ void forgetGraphs();
 void setCapturing(bool capturing);
 
 /// For code that is about to reach the memory by a way that has no hook. `lends` if it keeps the pointer.
-void makeCurrent(c10::TensorImpl& tensor, bool lends);
-void makeCurrent(c10::StorageImpl& storage, bool lends);
+void makeCurrent(c10::TensorImpl& tensor, bool lends, const char* reason);
+void makeCurrent(c10::StorageImpl& storage, bool lends, const char* reason);
 
 /// Flushes, and keeps the lock until `afterFork`.
 void beforeFork();
@@ -31,7 +31,7 @@ void beforeFork();
 void afterFork(bool inChild);
 
 bool supportsCuda();
-std::string inspect(const std::string& text, const std::string& name, const std::string& stage,
+std::string inspect(const std::string& text, const std::string& name, const std::string& view,
                     const std::string& target);
 
 }  // namespace bide

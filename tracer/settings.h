@@ -3,6 +3,7 @@
 
 #include <c10/core/DeviceType.h>
 
+#include <optional>
 #include <set>
 #include <string>
 
@@ -30,5 +31,8 @@ struct Settings {
   /// Tells one scope from another.
   int64_t scope = 0;
 };
+
+/// Nothing if BIDE_DISABLE is set. Throws if a variable has a wrong value.
+std::optional<Settings> settingsFromEnvironment(c10::DeviceType device, std::optional<Policy> policy);
 
 }  // namespace bide

@@ -275,9 +275,10 @@ void Tracer::settleAll(Cause cause) {
 void Tracer::flush(Cause cause) {
   if (graph_.nodes.empty()) return;
   JournalEvent event(EventKind::Flush, cause.str());
+  RECORD_FUNCTION("bide::flush", c10::ArrayRef<const c10::IValue>());
   count(Metric::Flushes);
   regions_.noteFlush(graph_);
-  executor_->execute(graph_, settings_, cause.learning, errors_);
+  executor_->execute(graph_, settings_, cause, errors_);
   // PyTorch checks for the hook and calls it in two steps, between which a storage must not change.
   language().exclusively([&] {
     for (Buffer* buffer : graph_.buffers) buffer->settle();

@@ -2,8 +2,11 @@
 
 import os
 
-import torch  # The extension needs PyTorch's libraries to be loaded.
+import torch
 
+from bide._compatibility import LIBRARIES
+
+# isort: split
 from bide import _C, _guards, ops
 from bide._device import register_device
 from bide._memory import empty_cache, memory_stats
@@ -11,6 +14,7 @@ from bide._report import explain, metrics, reset_metrics
 from bide._scope import eager, scope, sync
 
 __all__ = [
+    "cmake_prefix_path",
     "eager",
     "empty_cache",
     "explain",
@@ -23,6 +27,8 @@ __all__ = [
     "sync",
 ]
 __version__ = "0.1.0"
+# For CMake's find_package(Bide).
+cmake_prefix_path = str(LIBRARIES / "cmake")
 
 _C.connect([os.path.join(os.path.dirname(path), "") for path in (torch.__file__, __file__)])
 _guards.install()

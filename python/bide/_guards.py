@@ -32,7 +32,7 @@ def _replace(owner: Any, names: str, wrap: Callable[[_Function], _Function]) -> 
             _C.type_modified(owner)
 
 
-def _reads_first(lends: bool = False) -> Callable[[_Function], _Function]:
+def _reads_first(reason: str = "raw memory was accessed", lends: bool = False) -> Callable[[_Function], _Function]:
     """For a function that reads the memory of its tensor and storage arguments."""
 
     def wrap(original: _Function) -> _Function:
@@ -40,9 +40,9 @@ def _reads_first(lends: bool = False) -> Callable[[_Function], _Function]:
             for value in () if torch.compiler.is_compiling() else args:
                 if isinstance(value, torch.Tensor):
                     with torch._C.DisableTorchFunction():
-                        _C.make_tensor_current(value._cdata, lends)
+                        _C.make_tensor_current(value._cdata, lends, reason)
                 elif isinstance(value, torch.UntypedStorage):
-                    _C.make_storage_current(value._cdata, lends)
+                    _C.make_storage_current(value._cdata, lends, reason)
             return original(*args, **kwargs)
 
         return guarded
@@ -103,9 +103,10 @@ def _ends_capture(original: _Function) -> _Function:
 
 
 def _guard_memory() -> None:
-    _replace(torch.Tensor, "tolist", _runs_at_once(_reads_first()))
+    _replace(torch.Tensor, "tolist", _runs_at_once(_reads_first("tolist() read a tensor")))
+    _replace(torch._tensor_str, "_str", _runs_at_once(_reads_first("a tensor was printed")))
     _replace(torch.Tensor, "numpy const_data_ptr", _reads_first())
-    _replace(torch.UntypedStorage, _STORAGE_METHODS, _reads_first())
+    _replace(torch.UntypedStorage, _STORAGE_METHODS, _reads_first("a storage was read, written or resized"))
     for owner, names in (
         (torch._C, "_to_dlpack _to_dlpack_versioned"),
         (torch.utils.dlpack, "to_dlpack"),

@@ -1,7 +1,6 @@
 """Opening scopes, and stepping out of them."""
 
 import contextlib
-import os
 import threading
 import warnings
 from collections.abc import Iterator
@@ -12,15 +11,6 @@ import torch
 from bide import _C, _report
 
 POLICIES = ("auto", "always", "never")
-
-
-def _is_set(variable: str) -> bool:
-    return os.environ.get(variable, "").strip().lower() not in ("", "0", "false", "no", "off")
-
-
-def _folder(variable: str, default: str = "") -> bytes:
-    path = os.environ.get(variable) or default
-    return os.fsencode(path and os.path.abspath(path))
 
 
 def device_type(device: torch.device | str | int | None) -> str:
@@ -42,39 +32,14 @@ def real_device_type(kind: str) -> str:
     return torch.get_device_module(kind).backing if kind == "bide" else kind
 
 
-def _policy(value: str, origin: str) -> int:
-    if value not in POLICIES:
-        raise ValueError(f"{origin} must be 'auto', 'always' or 'never', not {value!r}")
-    return POLICIES.index(value)
-
-
-def _fallbacks() -> list[str]:
-    """The ops in BIDE_FALLBACK, which may be written as add, aten::add, aten.add or add.Tensor."""
-    words = [word.strip() for word in os.environ.get("BIDE_FALLBACK", "").split(",")]
-    names = [word.removeprefix("aten::").removeprefix("aten.").removesuffix(".default") for word in words if word]
-    for name in names:
-        packet, _, overload = name.partition(".")
-        if not hasattr(getattr(torch.ops.aten, packet, None), overload or "overloads"):
-            raise ValueError(f"BIDE_FALLBACK names {name!r}, which is not an ATen op")
-    return names
-
-
-def _open(device: str, policy: int | None, **switches: bool) -> int:
-    if policy is None:
-        policy = _policy(os.environ.get("BIDE_COMPILE") or "auto", "BIDE_COMPILE")
-    switches["for_bide_device"] = device == "bide"
-    device = real_device_type(device)
-    switches["guard"] = _is_set("BIDE_GUARD")
-    switches["simulate_gpu"] = device == "cpu" and _is_set("BIDE_SIMULATE_GPU")
-    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folders = _folder("BIDE_DUMP"), _folder("BIDE_CACHE_DIR", os.path.join(caches, "bide"))
-    return _C.open_scope(device, policy, switches, _fallbacks(), *folders)
+def _open(device: str, compile: str | None = None, check: bool = False, standing: bool = False) -> int | None:
+    policy = -1 if compile is None else POLICIES.index(compile)
+    return _C.open_scope(real_device_type(device), policy, check, device == "bide", standing)
 
 
 def open_standing_scope() -> None:
     """Defers the ops of the `bide` device whenever no scope is open."""
-    if not _is_set("BIDE_DISABLE"):
-        _open("bide", None, standing=True)
+    _open("bide", standing=True)
 
 
 class scope(contextlib.ContextDecorator):
@@ -94,18 +59,18 @@ class scope(contextlib.ContextDecorator):
     ) -> None:
         if callable(device):
             raise TypeError("write @bide.scope(), with the parentheses")
+        if compile is not None and compile not in POLICIES:
+            raise ValueError(f"compile must be 'auto', 'always' or 'never', not {compile!r}")
         self._device = None if device is None else device_type(device)
-        self._policy = None if compile is None else _policy(compile, "compile")
+        self._compile = compile
         self._check = bool(check)
         self._warns = True
         self._entries: dict[int, list[tuple[int, str, int] | None]] = {}
 
     def __enter__(self) -> None:
-        entry = None
-        if not _is_set("BIDE_DISABLE"):
-            device = self._device or device_type(None)
-            token = _open(device, self._policy, check=self._check)
-            entry = token, device, _report.activity()
+        device = self._device or device_type(None)
+        token = _open(device, self._compile, self._check)
+        entry = None if token is None else (token, device, _report.activity())
         self._entries.setdefault(threading.get_ident(), []).append(entry)
 
     def __exit__(

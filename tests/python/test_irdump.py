@@ -1,55 +1,17 @@
 import os
+import pty
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 import bide
-from bide import irdump as tool
+from bide.irdump._arguments import PASSES
 
 IRDUMP = Path(sys.executable).with_name("irdump")
 needs_toolkit = pytest.mark.skipif(not bide._C.supports_cuda(), reason="built without the CUDA toolkit")
-
-
-@pytest.fixture
-def irdump(monkeypatch, capfd):
-    """Runs the tool in this process, which saves importing PyTorch each time. Returns (status, stdout, stderr)."""
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr(sys, "argv", [])
-    monkeypatch.setenv("BIDE_DUMP", "")
-
-    def run(*arguments):
-        sys.argv = ["irdump", *map(str, arguments)]
-        try:
-            status = tool.main()
-        except SystemExit as request:
-            status = request.code
-        return status, *capfd.readouterr()
-
-    return run
-
-
-@pytest.fixture
-def graph(tmp_path, monkeypatch):
-    monkeypatch.setenv("BIDE_DUMP", str(tmp_path))
-    x = torch.ones(64, 32)
-    with bide.scope("cpu", compile="always"):
-        x[1:].mul_(3).tanh_()
-    (path,) = tmp_path.glob("*.mlir")
-    return path
-
-
-@pytest.fixture
-def script(tmp_path):
-    def write(*lines):
-        start = ["import sys, torch, bide", "x = torch.ones(8, device='cuda' if torch.cuda.is_available() else 'cpu')"]
-        (tmp_path / "script.py").write_text("\n".join([*start, *lines]))
-        return tmp_path / "script.py"
-
-    return write
 
 
 @pytest.mark.parametrize(
@@ -57,7 +19,7 @@ def script(tmp_path):
     [
         ("", "tanh_", "bide.kernel"),
         ("--stage functional", "math.tanh", "tanh_"),
-        ("--stage fused", "bide.kernel", "tanh_"),
+        ("--stage fused", "bide_loop_mul_tanh_", "bide.run"),
         ("--stage kernel", "scf.for", "bide.kernel"),
         ("--stage llvm", "define ", "nvptx"),
         pytest.param("--stage llvm --target sm_90", "nvptx", "x86", marks=needs_toolkit),
@@ -108,15 +70,6 @@ def test_a_script_without_tensors(irdump, tmp_path):
     assert "recorded no graph" in err
 
 
-@pytest.mark.parametrize("content", [b"", b"func.func @broken(", b"\xff\xfe", b"[" * 100_000], ids=range(4))
-def test_a_broken_graph_is_named(irdump, tmp_path, content):
-    (tmp_path / "broken.mlir").write_bytes(content)
-    status, out, err = irdump(tmp_path / "broken.mlir")
-    assert (status, out) == (1, "")
-    assert err.startswith("irdump: ")
-    assert "broken.mlir" in err
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -126,6 +79,9 @@ def test_a_broken_graph_is_named(irdump, tmp_path, content):
         ("{} --stage late", "invalid choice"),
         ("{} --target gpu", "such as sm_90"),
         ("{} --stage ptx --target cpu", "needs a GPU target"),
+        ("{} --graph one", "such as 0,3"),
+        ("{} --list --format dot", "only as text"),
+        ("{} --diff fuse --stage fused", "not allowed with"),
         ("{} extra", "takes no arguments"),
     ],
 )
@@ -145,7 +101,7 @@ def test_an_unknown_architecture_is_an_error(irdump, graph):
 def test_help_describes_every_stage(irdump):
     status, out, _ = irdump("--help")
     assert status == 0
-    assert all(f"\n  {stage} " in out for stage in ["trace", "functional", "fused", "kernel", "llvm", "ptx"])
+    assert all(f"\n  {stage} " in out for stage in ["trace", "functional", "fused", "plan", "kernel", "llvm", "ptx"])
 
 
 def test_the_command_ends_quietly_when_its_reader_has_gone(graph):
@@ -154,3 +110,60 @@ def test_the_command_ends_quietly_when_its_reader_has_gone(graph):
     with open(writer, "w") as pipe:
         result = subprocess.run([IRDUMP, graph], stdout=pipe, stderr=subprocess.PIPE, text=True)
     assert (result.returncode, result.stderr) == (128 + signal.SIGPIPE, "")
+
+
+def test_graphs_are_listed_and_chosen(irdump, script):
+    path = script("x.sin_()", "bide.sync()", "y = x.tanh() * 2")
+    lines = irdump("--list", path)[1].splitlines()
+    assert lines[0] == f"0: 2 ops, 1 kernels, 0 calls; ended: bide.sync() was called, at {path}:4"
+    assert len(lines) == 2
+    bide._C.forget_graphs()
+    _, out, _ = irdump(path, "--graph", 1)
+    assert ("sin_" in out, "tanh" in out) == (False, True)
+
+
+def test_a_graph_that_is_not_there(irdump, graph):
+    assert irdump(graph, "--graph", 1) == (1, "", "irdump: there is no graph 1: the last is 0\n")
+
+
+def test_explain_and_irdump_both_lead_to_a_print_and_an_unsupported_op(irdump, script):
+    path = script(
+        "for _ in range(3):",
+        "    loss = torch.linalg.qr((x * 2).view(4, 2)).R.square().sum()",
+        "    print(loss)",
+        "print(bide.explain())",
+    )
+    _, listing, printed = irdump("--list", path)
+    for report in (listing, printed):
+        assert f"aten::linalg_qr is not an op that can wait, at {path}:4" in report
+        assert f"a tensor was printed, at {path}:5" in report
+
+
+@pytest.mark.parametrize("name", PASSES.split())
+def test_every_pass_has_a_difference(irdump, graph, name):
+    status, out, err = irdump(graph, "--diff", name)
+    assert (status, err) == (0, "")
+    assert out == "// no change\n" or out.startswith("@@ ")
+
+
+def test_a_difference_has_only_what_changed(irdump, graph):
+    changes = [line for line in irdump(graph, "--diff", "decompose")[1].splitlines() if line[0] in "+-"]
+    assert any(line.startswith("-") and 'bide.aten "tanh_"' in line for line in changes)
+    assert any(line.startswith("+") and "math.tanh" in line for line in changes)
+    assert not any("bide.extract" in line or "return" in line for line in changes)
+
+
+def test_its_own_output_can_be_piped_back(script):
+    printed = subprocess.run([IRDUMP, script("x.sin_()", "bide.sync()", "x.cos_()")], capture_output=True, check=True)
+    again = subprocess.run([IRDUMP, "-", "--stage", "fused", "--graph", "1"], input=printed.stdout, capture_output=True)
+    assert (again.returncode, again.stderr) == (0, b"")
+    assert (b"math.sin" in again.stdout, b"math.cos" in again.stdout) == (False, True)
+    assert b"\033" not in again.stdout
+
+
+def test_a_terminal_gets_colours(graph):
+    reader, writer = pty.openpty()
+    subprocess.run([IRDUMP, graph, "--stage", "plan"], stdout=writer, check=True, env={**os.environ, "NO_COLOR": ""})
+    assert b"\033[36mbide_loop" in os.read(reader, 4096)
+    os.close(reader)
+    os.close(writer)

@@ -1,4 +1,5 @@
 // Seeded random graphs over aliasing views, compared with running their ops one by one.
+#include "codegen/inspect.h"
 #include "tests/unit/graph_test.h"
 
 namespace bide::test {

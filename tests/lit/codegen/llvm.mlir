@@ -9,7 +9,7 @@
 !all = !bide.view<f32 [4096] strides [1] offset 0>
 
 // One kernel, in which each op still rounds by itself.
-// CHECK: define void @bide_loop_{{[0-9a-f]+}}(ptr
+// CHECK: define void @bide_loop_mul_add_{{[0-9a-f]+}}(ptr
 // CHECK: %[[X:.*]] = load <[[LANES:[0-9]+]] x float>
 // CHECK: %[[SQUARE:.*]] = fmul <[[LANES]] x float> %[[X]], %[[X]]
 // CHECK: %[[SUM:.*]] = fadd <[[LANES]] x float> %[[SQUARE]], %[[SQUARE]]
