@@ -80,7 +80,7 @@ std::string withoutLocations(StringRef text) {
   bool inLocation = false;
   for (size_t length = 0; !text.empty(); text = text.drop_front(length)) {
     length = tokenLength(text);
-    inLocation = (inLocation && text[0] != '\n') || text.starts_with(" loc(\"");
+    inLocation = (inLocation && text[0] != '\n') || text.starts_with(" loc(\"") || text.starts_with(" loc(unknown)");
     if (!inLocation) result += text.take_front(length);
     if (text[0] == ')') inLocation = false;
   }

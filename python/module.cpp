@@ -147,6 +147,12 @@ PyObject* makeCurrentAt(PyObject* /*module*/, PyObject* args) {
                 callTracer([&] { makeCurrent(*std::bit_cast<Impl*>(address), lends != 0, reason); }));
 }
 
+PyObject* notePrivateFileAt(PyObject* /*module*/, PyObject* args) {
+  Py_ssize_t address = 0;
+  return noneIf(PyArg_ParseTuple(args, "n", &address) != 0 &&
+                callTracer([&] { notePrivateFile(*std::bit_cast<c10::StorageImpl*>(address)); }));
+}
+
 PyObject* exchangeEager(PyObject* /*module*/, PyObject* args) {
   int eager = 0;
   if (PyArg_ParseTuple(args, "p", &eager) == 0) return nullptr;
@@ -216,6 +222,7 @@ std::array methods{
     PyMethodDef{"after_fork", withFlag<afterFork>, METH_VARARGS},
     PyMethodDef{"make_tensor_current", makeCurrentAt<c10::TensorImpl>, METH_VARARGS},
     PyMethodDef{"make_storage_current", makeCurrentAt<c10::StorageImpl>, METH_VARARGS},
+    PyMethodDef{"note_private_file", notePrivateFileAt, METH_VARARGS},
     PyMethodDef{"exchange_eager", exchangeEager, METH_VARARGS},
     PyMethodDef{"install_device", withFlag<installDevice>, METH_VARARGS},
     PyMethodDef{"memory_stats", memoryStats, METH_NOARGS},

@@ -27,7 +27,7 @@ WeakStorage weakReference(c10::StorageImpl& storage) {
 /// Forgets a storage some time after it has gone.
 class StorageSet {
  public:
-  bool contains(const c10::StorageImpl& storage) const { return !members_.empty() && members_.contains(&storage); }
+  bool contains(const void* storage) const { return !members_.empty() && members_.contains(storage); }
 
   void insert(c10::StorageImpl& storage) {
     members_.try_emplace(&storage, weakReference(storage));
@@ -37,7 +37,7 @@ class StorageSet {
   }
 
  private:
-  absl::flat_hash_map<const c10::StorageImpl*, WeakStorage> members_;
+  absl::flat_hash_map<const void*, WeakStorage> members_;
   size_t sizeAfterPruning_ = 0;
 };
 
@@ -46,6 +46,7 @@ struct Registry {
   std::vector<Buffer*> idleOnCuda;
   StorageSet lent;
   StorageSet inCollectives;
+  StorageSet privateFiles;
 
   std::vector<Buffer*>& idle(c10::DeviceType type) { return type == c10::kCPU ? idleOnCpu : idleOnCuda; }
 };
@@ -78,7 +79,7 @@ bool Buffer::canAdopt(c10::StorageImpl& storage) {
   // PyTorch marks memory that it lends to NumPy as not resizable, and wraps foreign and shared memory in a context.
   constexpr uintptr_t kAlignment = 64;
   return storage.resizable() && data.get() != nullptr && data.get() == data.get_context() &&
-         reinterpret_cast<uintptr_t>(data.get()) % kAlignment == 0 && !registry().lent.contains(storage);
+         reinterpret_cast<uintptr_t>(data.get()) % kAlignment == 0 && !registry().lent.contains(&storage);
 }
 
 Buffer& Buffer::takeIdle(c10::DeviceType type) {
@@ -112,7 +113,9 @@ Buffer& Buffer::attach(c10::StorageImpl& storage, void* shownAddress) {
 Buffer& Buffer::adopt(c10::StorageImpl& storage) {
   Buffer& buffer = attach(storage, storage._mutable_data_ptr_no_checks().get());
   buffer.input = true;
-  buffer.lingers = registry().inCollectives.contains(storage);
+  // No result may take over a file's memory.
+  buffer.lingers =
+      registry().inCollectives.contains(&storage) || registry().privateFiles.contains(buffer.memory.get_context());
   return buffer;
 }
 
@@ -147,6 +150,9 @@ void Buffer::settle() {
   }
   if (storage && storage->allocator() == this) storage->set_allocator(allocator_);
   if (storage) TracerLock::dropLater(std::move(storage));
+  if (lingers && registry().privateFiles.contains(memory.get_context()))
+    TracerLock::dropLater(
+        c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(static_cast<c10::StorageImpl*>(memory.get_context())));
   memory = {};
   index = -1;
   input = written = lingers = false;
@@ -180,6 +186,17 @@ void Buffer::copy_data(void* to, const void* from, size_t bytes) const {
 }
 
 void markAsLent(c10::StorageImpl& storage) { registry().lent.insert(storage); }
+
+void markAsPrivateFile(c10::StorageImpl& storage) { registry().privateFiles.insert(storage); }
+
+bool isPrivateFile(const c10::StorageImpl& storage) { return registry().privateFiles.contains(&storage); }
+
+bool isSliceOfPrivateFile(c10::StorageImpl& storage) {
+  // A slice's context is the storage that it was cut from.
+  const void* whole = storage._mutable_data_ptr_no_checks().get_context();
+  const Registry& all = registry();
+  return all.privateFiles.contains(whole) && !all.lent.contains(whole) && !all.lent.contains(&storage);
+}
 
 void markAsInCollective(c10::StorageImpl& storage) { registry().inCollectives.insert(storage); }
 

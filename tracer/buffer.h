@@ -44,7 +44,7 @@ class Buffer final : public c10::Allocator {
   c10::ScalarType dtype = c10::ScalarType::Undefined;
   bool input = false;
   bool written = false;
-  /// Another thread lets go of it at some moment. It counts as live, so that the program does not depend on timing.
+  /// It counts as live in any case. If another thread lets go of it, the program then does not depend on timing.
   bool lingers = false;
 
  private:
@@ -63,6 +63,11 @@ class Buffer final : public c10::Allocator {
 
 /// Says that code outside PyTorch has a pointer to this storage's memory, so that ops on it are never deferred.
 void markAsLent(c10::StorageImpl& storage);
+/// Says that a storage maps a file for this process alone, as loaders of weights do. Ops on its slices are deferred,
+/// though they may be unaligned, so the caller has to mark it as lent if two slices overlap.
+void markAsPrivateFile(c10::StorageImpl& storage);
+bool isPrivateFile(const c10::StorageImpl& storage);
+bool isSliceOfPrivateFile(c10::StorageImpl& storage);
 /// Says that a collective's worker has had the storage, so that its buffers linger.
 void markAsInCollective(c10::StorageImpl& storage);
 

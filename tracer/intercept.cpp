@@ -150,6 +150,7 @@ void runAtOnce(const OpInfo& op, Stack& stack, RunKernel run, const char* reason
     Cause cause{computes ? reason : "read a value", &op, reason == kNew};
     if (touched.hidden) tracer.settleAll(cause);
     for (auto [storage, written] : touched.storages) {
+      if (isPrivateFile(*storage)) tracer.settleAll(cause);
       Buffer* buffer = Buffer::of(*storage);
       if (buffer != nullptr && (written || buffer->written || !buffer->input)) tracer.settle(*buffer, cause);
       if (op.collective || servesCollective()) markAsInCollective(*storage);

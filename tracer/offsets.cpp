@@ -9,6 +9,8 @@ namespace {
 constexpr int64_t kLargestFactor = 16;
 /// After this many, offsets are no longer expected to keep moving together, except within an op.
 constexpr int kHopefulGeneralizations = 2;
+/// Among the many rows that a shuffled batch is stacked from, some move together, or by even steps, by mere chance.
+constexpr size_t kMostHopefulOperands = 4;
 
 }  // namespace
 
@@ -35,14 +37,16 @@ void Offsets::generalize(const Graph& graph) {
   std::vector<int64_t> factors;
   std::vector<int64_t> lowest;
   for (const Graph::Node& node : graph.nodes) {
+    bool isWide = graph.operandsOf(node).size() > kMostHopefulOperands && node.signature().op->family == "cat";
+    size_t firstNew = factors.size();
     for (size_t i = node.firstOperand; i < node.firstOperand + graph.operandsOf(node).size(); ++i) {
       auto [buffer, now] = graph.operands[i];
       Offset& offset = offsets_[i];
       int64_t move = now - std::exchange(offset.sample, now);
       if (offset.symbol < 0 && move == 0) continue;
-      auto [entry, isNew] =
-          symbols.try_emplace({buffer, offset.symbol, move, hopeful ? 0 : node.firstOperand, hopeful ? 0 : now},
-                              static_cast<int>(factors.size()));
+      std::tuple group{buffer, offset.symbol, move, hopeful ? 0 : node.firstOperand, hopeful ? 0 : now};
+      if (isWide) group = {-1, 0, 0, 0, i};
+      auto [entry, isNew] = symbols.try_emplace(group, static_cast<int>(factors.size()));
       if (isNew) {
         factors.push_back(std::gcd(offset.symbol < 0 ? kLargestFactor : factors_[offset.symbol], move));
         lowest.push_back(now);
@@ -50,6 +54,9 @@ void Offsets::generalize(const Graph& graph) {
       offset.symbol = entry->second;
       lowest[offset.symbol] = std::min(lowest[offset.symbol], now);
     }
+    if (!isWide) continue;
+    std::span<int64_t> own = std::span(factors).subspan(firstNew);
+    std::ranges::fill(own, std::reduce(own.begin(), own.end(), kLargestFactor, std::gcd<int64_t, int64_t>));
   }
   factors_ = std::move(factors);
   for (Offset& offset : offsets_) {

@@ -91,9 +91,15 @@ void makeCurrent(c10::TensorImpl& tensor, bool lends, const char* reason) {
 
 void makeCurrent(c10::StorageImpl& storage, bool lends, const char* reason) {
   TracerLock lock;
+  if (isPrivateFile(storage)) Tracer::get().settleAll({reason});
   if (Buffer* buffer = Buffer::of(storage)) Tracer::get().settle(*buffer, {reason});
   Tracer::get().errors().raiseFor(&storage);
   if (lends) markAsLent(storage);
+}
+
+void notePrivateFile(c10::StorageImpl& storage) {
+  TracerLock lock;
+  markAsPrivateFile(storage);
 }
 
 void beforeFork() {

@@ -25,6 +25,9 @@ void setCapturing(bool capturing);
 void makeCurrent(c10::TensorImpl& tensor, bool lends, const char* reason);
 void makeCurrent(c10::StorageImpl& storage, bool lends, const char* reason);
 
+/// See `markAsPrivateFile`.
+void notePrivateFile(c10::StorageImpl& storage);
+
 /// Flushes, and keeps the lock until `afterFork`.
 void beforeFork();
 /// The child starts outside any scope.

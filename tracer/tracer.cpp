@@ -20,6 +20,16 @@ bool isSmallAndReady(const Invocation& call) {
          });
 }
 
+/// Such as a data loader's batch. It has nothing to fuse with, and would take a kernel for each piece.
+bool joinsManyReadyPieces(const Invocation& call) {
+  constexpr size_t kManyPieces = 16;
+  return call.operands.size() >= kManyPieces && call.op.family == "cat" &&
+         std::ranges::all_of(call.operands, [](const at::Tensor* operand) {
+           const Buffer* buffer = Buffer::of(storageOf(*operand));
+           return buffer == nullptr || (buffer->input && !buffer->written);
+         });
+}
+
 std::vector<std::pair<int, int>> findAliases(const Signature& signature, std::span<const Graph::Operand> operands) {
   std::vector<std::pair<int, int>> aliases;
   absl::flat_hash_map<int, c10::SmallVector<int, 2>> users;
@@ -88,9 +98,11 @@ void Tracer::learn(std::unique_ptr<Signature> signature, const Outline& outline)
 
 Tracer::Verdict Tracer::record(const Invocation& call, std::span<c10::IValue> arguments, Signature::Values& returns) {
   if (!defersOn(call.device.type()) || isSmallAndReady(call)) return Verdict::AtOnce;
+
   const Signature* signature = trie_->findSignature(cursor(), call.key());
   if (signature == nullptr) return Verdict::Unknown;
-  if (!signature->deferrable) return Verdict::AtOnce;
+  if (!signature->deferrable || (settings_.policy == Policy::Auto && joinsManyReadyPieces(call)))
+    return Verdict::AtOnce;
   enterStream(call.device);
   if (signature->resizes) return resizeOutputs(call, *signature) ? Verdict::TryAgain : Verdict::AtOnce;
   auto buildsAutogradGraph = [&] {
@@ -170,7 +182,7 @@ Buffer* Tracer::wireStorage(c10::StorageImpl& storage, c10::ScalarType dtype, Wi
   }
   if (buffer != nullptr) {
     blanks_.erase(std::ranges::find(blanks_.rbegin(), blanks_.rend(), buffer).base() - 1);
-  } else if (Buffer::canAdopt(storage)) {
+  } else if (Buffer::canAdopt(storage) || (isSliceOfPrivateFile(storage) && !settings_.simulateGpu)) {
     buffer = &Buffer::adopt(storage);
     wiring.inputBytes += buffer->bytes;
   } else {

@@ -1,8 +1,11 @@
 """Guards for the parts of PyTorch that reach memory, or the GPU's queue, without calling an op."""
 
+import bisect
 import functools
 import gc
+import itertools
 import os
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -13,9 +16,13 @@ from bide import _C
 _Function = Callable[..., Any]
 
 _STORAGE_METHODS = (
-    "__getitem__ __setitem__ _byteswap _set_from_file _share_cuda_ _share_fd_cpu_ _share_filename_cpu_ _write_file "
+    "__setitem__ _byteswap _set_from_file _share_cuda_ _share_fd_cpu_ _share_filename_cpu_ _write_file "
     "copy_ fill_ new resize_"
 )
+
+
+# For each file that is mapped privately, the ranges that have been sliced from it, in order.
+_slices: "weakref.WeakKeyDictionary[torch.UntypedStorage, list[tuple[int, int]]]" = weakref.WeakKeyDictionary()
 
 
 def _replace(owner: Any, names: str, wrap: Callable[[_Function], _Function]) -> None:
@@ -80,6 +87,45 @@ def _runs_at_once(guard: Callable[[_Function], _Function]) -> Callable[[_Functio
     return wrap
 
 
+def _lends_on_cpu(original: _Function) -> _Function:
+    lend, read = (_reads_first("numpy() read a tensor", lends)(original) for lends in (True, False))
+    return lambda tensor, *args, **kwargs: (lend if tensor.is_cpu else read)(tensor, *args, **kwargs)
+
+
+def _maps_file(original: _Function) -> _Function:
+    def guarded(filename: str, shared: bool = False, nbytes: int = 0) -> torch.UntypedStorage:
+        storage = original(filename, shared, nbytes)
+        if not shared:
+            _C.note_private_file(storage._cdata)
+            _slices[storage] = []
+        return storage
+
+    return guarded
+
+
+def _is_new_slice_of_file(storage: torch.UntypedStorage, part: slice) -> bool:
+    taken = _slices.get(storage)
+    if taken is None:
+        return False
+    start, end, _ = part.indices(storage.nbytes())
+    if start >= end:
+        return True
+    place = bisect.bisect(taken, (start, end))
+    taken.insert(place, (start, end))
+    return all(first[1] <= second[0] for first, second in itertools.pairwise(taken[max(place - 1, 0) : place + 2]))
+
+
+def _indexes_storage(original: _Function) -> _Function:
+    """A slice is a second storage over the same memory, so from then on ops on the first cannot wait."""
+
+    def guarded(storage: torch.UntypedStorage, index: Any) -> Any:
+        lends = isinstance(index, slice) and not _is_new_slice_of_file(storage, index)
+        _C.make_storage_current(storage._cdata, lends, "a storage was indexed")
+        return original(storage, index)
+
+    return guarded
+
+
 def _begins_capture(original: _Function) -> _Function:
     def guarded(*args: Any, **kwargs: Any) -> Any:
         _C.set_capturing(True)
@@ -105,7 +151,11 @@ def _ends_capture(original: _Function) -> _Function:
 def _guard_memory() -> None:
     _replace(torch.Tensor, "tolist", _runs_at_once(_reads_first("tolist() read a tensor")))
     _replace(torch._tensor_str, "_str", _runs_at_once(_reads_first("a tensor was printed")))
-    _replace(torch.Tensor, "numpy const_data_ptr", _reads_first())
+    _replace(torch.Tensor, "const_data_ptr", _reads_first())
+    _replace(torch.Tensor, "numpy", _lends_on_cpu)
+    _replace(torch.UntypedStorage, "__getitem__", _indexes_storage)
+    _replace(torch.UntypedStorage, "from_file", _maps_file)
+    setattr(torch.UntypedStorage, "from_file", staticmethod(torch.UntypedStorage.from_file))  # noqa: B010
     _replace(torch.UntypedStorage, _STORAGE_METHODS, _reads_first("a storage was read, written or resized"))
     for owner, names in (
         (torch._C, "_to_dlpack _to_dlpack_versioned"),

@@ -192,3 +192,20 @@ def test_explain_says_how_a_graph_differs_from_the_nearest(native):
     assert result.shape == x.shape
     assert "aten::cos (" in bide.explain()
     assert "was aten::sin before" in bide.explain()
+
+
+@pytest.mark.parametrize(("rows", "compile"), [(12, "always"), (12, "auto"), (200, "auto")])
+def test_batches_that_are_stacked_from_shuffled_rows_stop_compiling(native, rows, compile):
+    table = native.sample(100_000, 2)
+    batches = torch.randperm(len(table))[: 12 * rows].view(12, rows).tolist()
+    got = []
+    with native.scope(compile=compile):
+        for step, batch in enumerate(batches):
+            if step == 5:
+                bide.reset_metrics()
+            got.append(torch.stack([table[row] for row in batch]).sin() * 2)
+            bide.sync()
+    metrics = bide.metrics()
+    assert metrics["compiles"] == metrics["disk_cache_hits"] == 0 < metrics["kernel_launches"]
+    assert metrics["fallback_ops"] == ({"aten::cat": 7} if rows > 16 else {})
+    torch.testing.assert_close(got, [table[batch].sin() * 2 for batch in batches])

@@ -1,0 +1,37 @@
+"""The package as it is installed, and its manual."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+import bide
+from harness import ROOT, run_python
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# A snippet that starts with an import is a whole program.
+PROGRAMS = [
+    pytest.param(code, id=f"{page.stem}-{number}")
+    for page in PAGES
+    for number, code in enumerate(re.findall(r"```python\n(import torch.*?)```", page.read_text(), re.DOTALL))
+]
+
+
+@pytest.mark.parametrize("code", PROGRAMS)
+def test_a_program_in_the_manual_runs(code, tmp_path):
+    done = run_python("-c", code, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_the_links_of_the_manual_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_another_torch_is_named_before_any_library_is_loaded(tmp_path):
+    shutil.copytree(Path(bide.__file__).parent, tmp_path / "bide", ignore=shutil.ignore_patterns("*.so*"))
+    (tmp_path / "bide" / "lib" / "torch-version.txt").write_text("2.3.4\n")
+    done = run_python("-c", "import bide", cwd=tmp_path)
+    assert "ImportError: this Bide was built for torch 2.3.4, but torch " in done.stderr
