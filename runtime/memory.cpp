@@ -16,13 +16,6 @@ constexpr std::array kTorchTypes{c10::kBool,     c10::kByte,  c10::kUInt16, c10:
                                  c10::kChar,     c10::kShort, c10::kInt,    c10::kLong,   c10::kHalf,
                                  c10::kBFloat16, c10::kFloat, c10::kDouble};
 
-bool addressesAlike(const at::Tensor& tensor, const Layout& layout) {
-  for (size_t dim = 0; dim < layout.sizes.size(); ++dim) {
-    if (layout.sizes[dim] > 1 && tensor.strides()[dim] != layout.strides[dim]) return false;
-  }
-  return true;
-}
-
 }  // namespace
 
 Layout Layout::of(const at::TensorBase& tensor) {
@@ -36,6 +29,14 @@ int64_t Layout::span() const {
     last += (sizes[dim] - 1) * strides[dim];
   }
   return last + 1;
+}
+
+bool Layout::addressesLike(const Layout& other) const {
+  if (dtype != other.dtype || sizes != other.sizes) return false;
+  for (size_t dim = 0; dim < sizes.size(); ++dim) {
+    if (sizes[dim] > 1 && strides[dim] != other.strides[dim]) return false;
+  }
+  return true;
 }
 
 std::optional<compiler::DType> toCompilerType(c10::ScalarType dtype) {
@@ -83,7 +84,7 @@ c10::DataPtr takeMemory(at::Tensor result, int64_t bytes, const Layout& layout, 
   c10::StorageImpl* storage = result.storage().unsafeGetStorageImpl();
   if (result.use_count() == 1 && result.storage().use_count() == 1 &&
       std::cmp_greater_equal(storage->nbytes(), bytes) && storage->data_ptr().get_context() == storage->data() &&
-      result.storage_offset() == offset && addressesAlike(result, layout)) {
+      result.storage_offset() == offset && Layout::of(result).addressesLike(layout)) {
     return std::move(storage->_mutable_data_ptr_no_checks());
   }
   c10::DataPtr memory = allocate(result.device(), bytes);

@@ -14,6 +14,8 @@ struct Layout {
   int64_t span() const;
   int64_t numel() const { return c10::multiply_integers(sizes); }
   int64_t itemSize() const { return static_cast<int64_t>(c10::elementSize(dtype)); }
+  /// Whether they are equal but for the strides of dimensions of size 1.
+  bool addressesLike(const Layout& other) const;
   bool operator==(const Layout&) const = default;
 
   c10::ScalarType dtype;

@@ -1,20 +1,17 @@
-// The record behind a storage that pending ops use. This is the one place that depends on how PyTorch lets
-// `data_ptr()` be hooked: the storage looks copy-on-write, and the record is the allocator that gets asked for the
-// copy.
+// The record behind a storage that pending ops use.
 #pragma once
 
 #include <c10/core/ScalarType.h>
-#include <c10/core/Storage.h>
+
+#include "tracer/storage_hook.h"
 
 namespace bide {
 
-using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
-
-/// Records are reused and never freed, since PyTorch may keep a pointer to an allocator. All but `of` need the lock.
-class Buffer final : public c10::Allocator {
+/// All but `of` need the lock.
+class Buffer final : public StorageHook {
  public:
   /// The record behind a storage, if it has one.
-  static Buffer* of(c10::StorageImpl& storage);
+  static Buffer* of(c10::StorageImpl& storage) { return static_cast<Buffer*>(StorageHook::of(storage)); }
   /// Whether only PyTorch can reach a storage's memory, and it came from the standard allocator.
   static bool canAdopt(c10::StorageImpl& storage);
   /// Takes the memory of such a storage, which stays readable until `hide`.
@@ -25,17 +22,11 @@ class Buffer final : public c10::Allocator {
   /// A buffer that no storage stands for.
   static Buffer& temporary(c10::DeviceType type, int64_t bytes);
 
-  /// Whether the storage still exists, and still stands for this buffer.
-  bool isLive() const;
   /// Makes the memory unreadable, since a pending op writes it.
   void hide(c10::StorageImpl& storage);
   /// Hands the memory to the storage, which is an ordinary one again, and ends the record.
   void settle();
-  const WeakStorage& storage() const { return storage_; }
   int64_t elements() const { return bytes / static_cast<int64_t>(c10::elementSize(dtype)); }
-
-  c10::DataPtr allocate(size_t bytes) override;
-  void copy_data(void* to, const void* from, size_t bytes) const override;
 
   c10::DataPtr memory;
   int64_t bytes = 0;
@@ -48,17 +39,11 @@ class Buffer final : public c10::Allocator {
   bool lingers = false;
 
  private:
-  explicit Buffer(c10::DeviceType type);
+  explicit Buffer(c10::DeviceType type) : StorageHook(type) {}
   static Buffer& takeIdle(c10::DeviceType type);
-  static Buffer& attach(c10::StorageImpl& storage, void* shownAddress);
-  void recycle();
-
-  c10::DeviceType type_;
-  c10::impl::cow::COWDeleterContext* context_;
-  WeakStorage storage_{c10::intrusive_ptr<c10::StorageImpl>()};
-  c10::Allocator* allocator_ = nullptr;
-  /// The calls of `data_ptr()` that were under way when the buffer was settled.
-  int64_t waiting_ = 0;
+  static Buffer& standFor(c10::StorageImpl& storage, void* shownAddress);
+  void onAccess() override;
+  void reuse() override;
 };
 
 /// Says that code outside PyTorch has a pointer to this storage's memory, so that ops on it are never deferred.

@@ -51,7 +51,7 @@ bool hasHarmfulOverlap(const TrieNode& place, std::span<const Graph::Operand> op
     int64_t aOffset = operands[pair.first].offset;
     int64_t bOffset = operands[pair.second].offset;
     bool inStep = place.signature->op->elementwise && a.written != b.written && a.item == b.item &&
-                  aOffset == bOffset && a.layout == b.layout;
+                  aOffset == bOffset && a.layout.addressesLike(b.layout);
     return !inStep && mayOverlap(a.layout, aOffset, b.layout, bOffset);
   });
 }

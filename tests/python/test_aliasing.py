@@ -227,3 +227,7 @@ def test_gradient_through_a_write_to_a_view(backend):
         return y
 
     backend.check_gradients(program, sample(4, 5), sample(2))
+
+
+def test_the_same_elements_under_other_strides_are_updated_in_a_kernel(backend):
+    backend.check(lambda x: x[:, :1][:, ::3].mul_(x[:, :1]), sample(4, 2, 7))

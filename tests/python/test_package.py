@@ -26,7 +26,7 @@ def test_a_program_in_the_manual_runs(code, tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_the_links_of_the_manual_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())
+    targets = re.findall(r"\]\((?!https:)([\w./-]+)[)#]", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
