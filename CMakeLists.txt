@@ -1,5 +1,6 @@
 cmake_minimum_required(VERSION 3.25)
-if(NOT CMAKE_CXX_COMPILER AND NOT DEFINED ENV{CXX})
+# Bide needs clang, whatever CXX says: pip's backend sets it to Python's own compiler.
+if(NOT CMAKE_CXX_COMPILER)
   find_program(CMAKE_C_COMPILER clang-22)
   find_program(CMAKE_CXX_COMPILER clang++-22)
   if(NOT CMAKE_CXX_COMPILER)

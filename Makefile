@@ -14,7 +14,7 @@ all: build/build.ninja | setup
 setup:
 	@tools/setup.sh
 
-CONFIGURE = cmake -G Ninja -DCMAKE_C_COMPILER=clang-22 -DCMAKE_CXX_COMPILER=clang++-22 \
+CONFIGURE = cmake -G Ninja 
   -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python"
 
 build/build.ninja: | setup
@@ -42,6 +42,7 @@ lint: all
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/python tools/list_ops.py | diff - docs/ops.md
+	$(BIN)/python tools/list_passes.py | diff - docs/passes.md
 	@echo clang-format-22 --dry-run && clang-format-22 --dry-run --Werror $(CXX_SOURCES)
 	$(BIN)/python tools/tidy.py
 
@@ -50,6 +51,7 @@ format: all
 	$(BIN)/ruff check --select I --fix
 	$(BIN)/ruff format
 	$(BIN)/python tools/list_ops.py > docs/ops.md
+	$(BIN)/python tools/list_passes.py > docs/passes.md
 
 # $(call sanitized_pytest,<runtime>,<sanitizers>): builds a package of its own in build/<runtime>, and tests that.
 define sanitized_pytest

@@ -52,7 +52,7 @@ decompose::Results applyRule(ImplicitLocOpBuilder& builder, Site& site, const de
     StringRef name = rule->first();
     bool skipsEmpty = llvm::is_contained(
         {"cat", "cudnn_batch_norm_backward", "native_batch_norm_backward", "log_sigmoid_backward"}, name);
-    bool onlyMoves = llvm::is_contained({"copy", "clone", "cat", "fill", "zero"}, name);
+    bool onlyMoves = llvm::is_contained({"copy", "clone", "cat", "fill", "repeat", "zero"}, name);
     auto suits = [&](ViewType view) {
       return (onlyMoves || isComputable(view.getDtype())) && (skipsEmpty || !isEmpty(view));
     };

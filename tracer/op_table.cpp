@@ -49,7 +49,7 @@ struct Table {
       "_unsafe_view unsafe_split* resize resize_as set is_same_size is_set_to _has_same_storage_numel dense_dim "
       "sparse_dim is_coalesced is_pinned _fused_sdp_choice _assert_scalar _assert_tensor_metadata sym_* lift "
       "empty_like zeros_like ones_like full_like rand_like randn_like randint_like new_* zeros ones full rand randn "
-      "randint _new_zeros_with_same_feature_meta embedding stack repeat rot90 block_diag constant_pad_nd "
+      "randint _new_zeros_with_same_feature_meta embedding stack rot90 block_diag constant_pad_nd "
       "diag_embed select_backward slice_backward diagonal_backward select_scatter slice_scatter diagonal_scatter "
       "_reshape_copy "
       "logsumexp logcumsumexp _safe_softmax softmax log_softmax linear celu deg2rad rad2deg ldexp mvlgamma dist "

@@ -14,8 +14,7 @@ constexpr size_t kLargestRange = size_t{64} << 30;
 constexpr size_t kSmallestRange = size_t{1} << 20;
 constexpr std::string_view kMessage =
     "bide: the memory of a tensor was read while ops that write it were still pending. Code that keeps a raw pointer, "
-    "or "
-    "reads const_data_ptr() outside any registered op, belongs in `with bide.eager():`.\n";
+    "or reads const_data_ptr() outside any registered op, belongs in `with bide.eager():`.\n";
 
 struct Range {
   char* start = nullptr;

@@ -144,6 +144,14 @@ void addShapeRules(Rules& rules) {
   rules["triu"] = triangle(true);
   rules["tril"] = triangle(false);
   rules["flip"] = flip;
+  rules["repeat"] = [](const Call& call) -> Results {
+    Tensor x = call["self"];
+    Ranges ranges(call.sizes());
+    Exprs index;
+    for (auto [dim, size] : llvm::enumerate(x.sizes()))
+      index.push_back(ranges.mod(Expr::dim(static_cast<int>(call.sizes().size() - x.rank() + dim)), size));
+    return {x.reindex(call.sizes(), index)};
+  };
   rules["roll"] = roll;
   rules["pixel_shuffle"] = pixelShuffle;
   rules["pixel_unshuffle"] = pixelUnshuffle;

@@ -41,6 +41,7 @@ CASES = {
     "pad": lambda x, y: F.pad(x, (1, 2)) * F.pad(y[None], (1, 2), mode="replicate")[0],
     "last_column": lambda x, y: (x * y)[:, -1].cos(),
     "slice_update": shifted_sum,
+    "repeat": lambda x, y: x.repeat(2, 1, 3) + y.repeat(1, 3),
     "flip_and_roll": lambda x, y: x.flip(1) + y.roll(1, 0),
     "causal_mask": lambda x, y: (x @ y.t()).tril().softmax(-1),
     "positions": lambda x, y: x * torch.arange(len(x), len(x) + x.shape[1], device=x.device) + y,

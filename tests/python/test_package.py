@@ -1,7 +1,10 @@
 """The package as it is installed, and its manual."""
 
+import os
 import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -22,6 +25,17 @@ PROGRAMS = [
 def test_a_program_in_the_manual_runs(code, tmp_path):
     done = run_python("-c", code, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("command", re.findall(r"^irdump .*", (ROOT / "docs" / "irdump.md").read_text(), re.MULTILINE))
+def test_a_command_in_the_manual_runs(command, tmp_path):
+    if "sm_90" in command and not bide._C.supports_cuda():
+        pytest.skip("built without the CUDA toolkit")
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    done = subprocess.run(["bash", "-o", "pipefail", "-c", command], cwd=tmp_path, env=environment, capture_output=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout or any(file.stat().st_size for file in tmp_path.glob("graph.*"))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
