@@ -20,6 +20,10 @@ endif()
 
 add_library(bide_torch SHARED)
 target_include_directories(bide_torch SYSTEM PUBLIC ${BIDE_TORCH_DIR}/include)
+if(NOT EXISTS ${BIDE_TORCH_DIR}/include/ATen)
+  # conda has the headers in its prefix, beside an abseil that must not hide the system's.
+  target_compile_options(bide_torch PUBLIC -idirafter${BIDE_TORCH_DIR}/../../../../include)
+endif()
 target_precompile_headers(bide_torch PRIVATE ${PROJECT_SOURCE_DIR}/cmake/torch_precompiled.h)
 # PyTorch is built with GCC, whose names for templates with constraints newer clangs no longer share.
 target_compile_options(bide_torch PUBLIC -fclang-abi-compat=17)

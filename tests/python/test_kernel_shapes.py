@@ -116,7 +116,7 @@ def test_ptx_assembles(case, target, dtype, tmp_path, monkeypatch):
         results = case(*inputs)
     del results
     (graph,) = tmp_path.glob("*.mlir")
-    ptx = bide._C.inspect(graph.read_text(), graph.name, "ptx", target)
+    ptx = bide._C.inspect(graph.read_bytes(), graph.name.encode(), "ptx", target)
     assert ".entry" in ptx
     (tmp_path / "kernels.ptx").write_text(ptx)
     ptxas = subprocess.run(["ptxas", "-arch", target, "kernels.ptx"], cwd=tmp_path, capture_output=True, text=True)

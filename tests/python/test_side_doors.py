@@ -33,6 +33,8 @@ def through_storage(x):
 
 
 def through_torchscript(x):
+    if not hasattr(torch.jit, "save"):
+        pytest.skip("this PyTorch has no TorchScript files")
     module = nn.Linear(3, 3).to(x.device).requires_grad_(False)
     module.weight.mul_(x[0])
     file = io.BytesIO()
