@@ -62,7 +62,8 @@ struct Table {
       "tensor_split ctc_loss _use_cudnn_ctc_loss _pad_packed_sequence _pack_padded_sequence_backward lstm gru rnn_tanh "
       "rnn_relu _nested_view_from_buffer _nested_view_from_jagged _validate_sparse_* sparse_*_tensor "
       "_sparse_*_tensor_unsafe _sparse_coo_tensor_with_dims_and_tensors fbgemm_* choose_qparams_optimized "
-      "_sobol_engine_* _rowwise_prune _saturate_weight_to_fp16 max_pool1d kaiser_window _grid_sampler_2d_cpu_fallback_backward"};
+      "_sobol_engine_* _rowwise_prune _saturate_weight_to_fp16 max_pool1d kaiser_window "
+      "_grid_sampler_2d_cpu_fallback_backward"};
   Families computesNothing{"_local_scalar_dense record_stream _pin_memory _assert_async _linalg_check_errors _print"};
   Families indexing{"index index_select gather take index_fill nll_loss*"};
   Families scattering{"scatter scatter_add index_put _index_put_impl index_add index_copy embedding_dense_backward"};

@@ -7,6 +7,7 @@ from types import ModuleType
 
 import torch
 from torch.types import Device
+from torch.utils import backend_registration
 
 from bide import _C, _guards, _scope
 from bide._memory import empty_cache
@@ -108,9 +109,9 @@ def register_device(backing: str | torch.device) -> None:
     if kind == "cuda":
         torch.cuda.init()
     _C.install_device(kind == "cuda")
-    torch.utils.rename_privateuse1_backend("bide")
+    backend_registration.rename_privateuse1_backend("bide")
     torch._register_device_module("bide", _DeviceModule(kind))
-    torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
     torch.set_autocast_dtype("bide", torch.get_autocast_dtype(kind))
     _guards.install_for_device()
     _scope.open_standing_scope()

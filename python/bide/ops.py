@@ -54,7 +54,7 @@ class _Replicate(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _sum_bins(grad, *ctx.saved_tensors, bin_count=ctx.bin_count), None
+        return _sum_bins(grad, ctx.saved_tensors[0], ctx.bin_count), None
 
 
 def _owners(bins: Tensor, columns: int) -> Tensor:
