@@ -47,6 +47,8 @@ void StorageHook::arm(c10::StorageImpl& storage) {
   });
 }
 
+void StorageHook::disarm(c10::StorageImpl& storage) { storage.clear_materializer(); }
+
 #else
 
 using Context = c10::impl::cow::COWDeleterContext;
@@ -69,6 +71,7 @@ StorageHook* StorageHook::of(c10::StorageImpl& storage) {
 }
 
 void StorageHook::arm(c10::StorageImpl& /*storage*/) {}
+void StorageHook::disarm(c10::StorageImpl& /*storage*/) {}
 
 #endif
 
@@ -94,6 +97,7 @@ void StorageHook::detach(c10::DataPtr& memory, bool isLost) {
     memory.unsafe_set_device(shown.device());
     shown.release_context();
     storage->set_data_ptr_noswap(std::move(memory));
+    disarm(*storage);
     if (isLost)
       storage->release_data_and_set_meta_custom_data_ptr_error_msg_("bide: there was no memory for this tensor");
     waiting_ = kHeld - count();

@@ -50,6 +50,7 @@ class StorageHook : public c10::Allocator {
   std::atomic<int64_t>& count() const;
   void recycle();
   static void arm(c10::StorageImpl& storage);
+  static void disarm(c10::StorageImpl& storage);
 
   void* context_;
   WeakStorage storage_{c10::intrusive_ptr<c10::StorageImpl>()};
