@@ -116,7 +116,7 @@ c10::Device fromBacking(c10::Device backing) { return {kType, std::max<c10::Devi
 
 void install(c10::DeviceType type) {
   backing = type;
-  c10::impl::DeviceGuardImplRegistrar(kType, new Guard);  // NOLINT(bugprone-unused-raii)
+  c10::impl::DeviceGuardImplRegistrar registrar(kType, new Guard);  // NOLINT(bugprone-unused-raii)
   at::RegisterPrivateUse1HooksInterface(new Hooks);
   registerAllocator();
   registerComposites();
