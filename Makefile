@@ -66,7 +66,7 @@ endef
 # MLIR and PyTorch are not instrumented, which these options allow for.
 asan: export ASAN_OPTIONS := detect_leaks=0:allow_user_poisoning=0:detect_container_overflow=0:allocator_may_return_null=1
 asan: setup
-	$(call sanitized_pytest,asan,address$(COMMA)undefined) -m "not own_address_space" $(PYTEST_ARGS)
+	$(call sanitized_pytest,asan,address$(COMMA)undefined) -m "not own_address_space and not other_programs" $(PYTEST_ARGS)
 
 tsan: export TSAN_OPTIONS := ignore_noninstrumented_modules=1:halt_on_error=1
 tsan: export OMP_NUM_THREADS := 1

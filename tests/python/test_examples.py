@@ -11,6 +11,8 @@ import torch
 import bide
 from harness import ROOT, run_python
 
+pytestmark = pytest.mark.other_programs
+
 
 def test_bias_gelu():
     result = run_python(ROOT / "examples" / "bias_gelu.py")

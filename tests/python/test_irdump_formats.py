@@ -10,6 +10,8 @@ import torch
 
 import bide
 
+pytestmark = pytest.mark.other_programs
+
 NAME = '</script><b>&lt;"\\N été'
 SOURCE = """
 def step(x, w):

@@ -12,6 +12,8 @@ import pytest
 import bide
 from harness import ROOT, run_python
 
+pytestmark = pytest.mark.other_programs
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # A snippet that starts with an import is a whole program.
 PROGRAMS = [

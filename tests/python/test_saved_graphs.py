@@ -57,6 +57,7 @@ DAMAGE = {
 
 
 @over_cases(DAMAGE)
+@pytest.mark.own_address_space
 def test_damage_gets_its_file_line_and_cause(irdump, graph, case):
     old, new, cause = case
     text = graph.read_bytes()
