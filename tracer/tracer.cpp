@@ -44,6 +44,9 @@ std::vector<std::pair<int, int>> findAliases(const Signature& signature, std::sp
   return aliases;
 }
 
+/// Eager refuses dense tensors whose strides differ at all, even for a size of 1. It does not examine others.
+bool isSameToEager(const Layout& a, const Layout& b) { return a == b || (a.addressesLike(b) && a.span() > a.numel()); }
+
 bool hasHarmfulOverlap(const TrieNode& place, std::span<const Graph::Operand> operands) {
   return std::ranges::any_of(place.aliases, [&](std::pair<int, int> pair) {
     const Signature::Operand& a = place.signature->operands[pair.first];
@@ -51,7 +54,7 @@ bool hasHarmfulOverlap(const TrieNode& place, std::span<const Graph::Operand> op
     int64_t aOffset = operands[pair.first].offset;
     int64_t bOffset = operands[pair.second].offset;
     bool inStep = place.signature->op->elementwise && a.written != b.written && a.item == b.item &&
-                  aOffset == bOffset && a.layout.addressesLike(b.layout);
+                  aOffset == bOffset && isSameToEager(a.layout, b.layout);
     return !inStep && mayOverlap(a.layout, aOffset, b.layout, bOffset);
   });
 }

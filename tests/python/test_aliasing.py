@@ -231,3 +231,9 @@ def test_gradient_through_a_write_to_a_view(backend):
 
 def test_the_same_elements_under_other_strides_are_updated_in_a_kernel(backend):
     backend.check(lambda x: x[:, :1][:, ::3].mul_(x[:, :1]), sample(4, 2, 7))
+
+
+def test_dense_tensors_that_differ_only_in_a_stride_get_eagers_error(native):
+    x = native.sample(1, 3, 2)
+    with native.scope(), pytest.raises(RuntimeError, match="single memory location"):
+        x.mul_(x[::3])
