@@ -14,7 +14,7 @@ all: build/build.ninja | setup
 setup:
 	@tools/setup.sh
 
-CONFIGURE = cmake -G Ninja 
+CONFIGURE = cmake -G Ninja \
   -DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python"
 
 build/build.ninja: | setup
