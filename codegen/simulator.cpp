@@ -40,7 +40,8 @@ Machine& machine() {
   return instance;
 }
 
-Fiber& wait(Fiber::State state) {
+// A fiber ends in this and in `runThread` without returning, which would overflow ThreadSanitizer's call stack.
+[[clang::disable_sanitizer_instrumentation]] Fiber& wait(Fiber::State state) {
   Machine& m = machine();
   Fiber& fiber = m.fibers[m.thread];
   fiber.state = state;
@@ -64,7 +65,7 @@ int32_t shuffle(int32_t value, int32_t distance) {
 // Generated code lacks the type signature that UBSan looks for before a function.
 [[clang::no_sanitize("function")]] void callKernel() { machine().kernel->function(machine().words, 0, 0); }
 
-void runThread() {
+[[clang::disable_sanitizer_instrumentation]] void runThread() {
   callKernel();
   wait(Fiber::State::Done);
 }
