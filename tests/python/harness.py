@@ -1,5 +1,6 @@
 """Runs a function eagerly and under Bide, and compares all that a caller can see."""
 
+import os
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -142,3 +143,9 @@ class Backend:
 
 def run_python(*arguments, **options):
     return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, **options)
+
+
+def run_two_ranks(*arguments, **options):
+    """Under torchrun, on loopback."""
+    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    return run_python(*launch, *arguments, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"}, timeout=300, **options)

@@ -1,4 +1,3 @@
-import os
 import re
 import runpy
 import subprocess
@@ -9,7 +8,7 @@ import pytest
 import torch
 
 import bide
-from harness import ROOT, run_python
+from harness import ROOT, run_python, run_two_ranks
 
 pytestmark = pytest.mark.other_programs
 
@@ -60,10 +59,8 @@ def test_an_example_prints_what_it_prints_eagerly(command, lines, monkeypatch, c
 
 
 def test_train_ddp():
-    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    options = {"env": {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}, "timeout": 300, "check": True}
     script = [ROOT / "examples" / "train_ddp.py", "--steps", 20]
-    got, want = (run_python(*launch, *script, *mode, **options).stdout for mode in ([], ["--eager"]))
+    got, want = (run_two_ranks(*script, *mode, check=True).stdout for mode in ([], ["--eager"]))
     assert got.startswith("loss ")
     assert_same_output(got, want)
 

@@ -1,9 +1,6 @@
 """Models of other families, which Bide has not been tuned on: run.py --module further_models"""
 
-import torch
-import torch.nn.functional as F
-
-from workloads import Setup, Step, training
+from workloads import Setup, Step, image_training, training
 
 
 def vit_train(s: Setup) -> Step:
@@ -29,11 +26,7 @@ def t5_train(s: Setup) -> Step:
 def convnext_train(s: Setup) -> Step:
     from torchvision.models import convnext_tiny
 
-    model = convnext_tiny().to(s.device, memory_format=torch.channels_last).train()
-    batch, side = s.size((128, 224), (8, 64))
-    images = s.randn(batch, 3, side, side).contiguous(memory_format=torch.channels_last)
-    labels = s.randint(1000, batch)
-    return training(s, model, lambda: F.cross_entropy(model(images), labels))
+    return image_training(s, convnext_tiny())
 
 
 GROUPS = {"further": [vit_train, t5_train, convnext_train]}
