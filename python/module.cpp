@@ -8,6 +8,7 @@
 #include "runtime/ambient.h"
 #include "runtime/host_pool.h"
 #include "runtime/metrics.h"
+#include "tracer/backward_stages.h"
 #include "tracer/journal.h"
 #include "tracer/op_table.h"
 #include "tracer/scope.h"
@@ -153,6 +154,15 @@ PyObject* notePrivateFileAt(PyObject* /*module*/, PyObject* args) {
                 callTracer([&] { notePrivateFile(*std::bit_cast<c10::StorageImpl*>(address)); }));
 }
 
+PyObject* standInForRootAt(PyObject* /*module*/, PyObject* args) {
+  Py_ssize_t root = 0;
+  Py_ssize_t standIn = 0;
+  bool stands = false;
+  auto attempt = [&] { stands = standInForRoot(*std::bit_cast<c10::TensorImpl*>(root), *std::bit_cast<c10::TensorImpl*>(standIn)); };
+  if (PyArg_ParseTuple(args, "nn", &root, &standIn) == 0 || !callTracer(attempt)) return nullptr;
+  return PyBool_FromLong(stands ? 1 : 0);
+}
+
 PyObject* exchangeEager(PyObject* /*module*/, PyObject* args) {
   int eager = 0;
   if (PyArg_ParseTuple(args, "p", &eager) == 0) return nullptr;
@@ -223,6 +233,7 @@ std::array methods{
     PyMethodDef{"make_tensor_current", makeCurrentAt<c10::TensorImpl>, METH_VARARGS},
     PyMethodDef{"make_storage_current", makeCurrentAt<c10::StorageImpl>, METH_VARARGS},
     PyMethodDef{"note_private_file", notePrivateFileAt, METH_VARARGS},
+    PyMethodDef{"stand_in_for_root", standInForRootAt, METH_VARARGS},
     PyMethodDef{"exchange_eager", exchangeEager, METH_VARARGS},
     PyMethodDef{"install_device", withFlag<installDevice>, METH_VARARGS},
     PyMethodDef{"memory_stats", memoryStats, METH_NOARGS},

@@ -38,6 +38,7 @@ inline c10::Storage emptyStorage(c10::Device device) {
   return storageOver({nullptr, device}, 0, allocatorFor(device.type()));
 }
 inline c10::StorageImpl& storageOf(const at::Tensor& tensor) { return *tensor.storage().unsafeGetStorageImpl(); }
+inline uint32_t versionOf(const at::Tensor& tensor) { return tensor.is_inference() ? 0 : tensor._version(); }
 /// Makes writes to either tensor count for both, if both have version counters.
 inline void shareVersion(const at::Tensor& base, const at::Tensor& alias) {
   if (base.is_inference() || alias.is_inference()) return;

@@ -8,7 +8,7 @@ namespace {
 
 /// In the order of Metric.
 constexpr std::array kNames{"recorded_ops",    "reused_nodes",  "flushes",         "compiles", "kernels_compiled",
-                            "kernel_launches", "library_calls", "disk_cache_hits", "host_ops"};
+                            "kernel_launches", "library_calls", "disk_cache_hits", "host_ops", "replayed_ops"};
 
 struct Counters {
   std::array<Counter, kNames.size()> totals{};

@@ -18,6 +18,7 @@ enum class Metric : uint8_t {
   LibraryCalls,
   DiskCacheHits,
   HostOps,
+  ReplayedOps,
 };
 
 using Counter = std::atomic<int64_t>;

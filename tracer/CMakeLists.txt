@@ -1,4 +1,5 @@
 target_sources(bide_torch PRIVATE
+  backward_graph.cpp backward_pass.cpp backward_stages.cpp
   buffer.cpp check.cpp cuts.cpp dump.cpp executor.cpp factories.cpp graph.cpp index_guard.cpp intercept.cpp
   interpret.cpp invocation.cpp journal.cpp language.cpp late_errors.cpp launcher.cpp lookahead.cpp offsets.cpp
   op_table.cpp outline.cpp overlap.cpp program_cache.cpp region_ops.cpp regions.cpp registration.cpp runaway_guard.cpp

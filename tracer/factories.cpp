@@ -41,7 +41,7 @@ at::Tensor promised(const c10::TensorOptions& options, MakeTensor make) {
   }
   NoMemory none(device);
   at::Tensor tensor = make(&none, c10::DispatchKeySet(options.computeDispatchKey()), dtype);
-  c10::StorageImpl& storage = *tensor.storage().unsafeGetStorageImpl();
+  c10::StorageImpl& storage = storageOf(tensor);
   storage.set_allocator(allocatorFor(device.type()));
   auto bytes = static_cast<int64_t>(storage.nbytes());
   if (bytes == 0 || !couldFit(bytes, device)) return {};

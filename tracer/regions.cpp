@@ -18,12 +18,14 @@ std::optional<std::vector<int64_t>> keyOf(const Regions::Inputs& inputs) {
                            static_cast<int64_t>(modes.included_.raw_repr()),
                            static_cast<int64_t>(modes.excluded_.raw_repr())};
   key.insert(key.end(), inputs.numbers.begin(), inputs.numbers.end());
-  absl::flat_hash_map<const c10::StorageImpl*, int64_t> storages(inputs.tensors.size());
+  key.reserve(key.size() + (10 * inputs.tensors.size()));
+  absl::flat_hash_map<const c10::StorageImpl*, const at::Tensor*> firstUsers(inputs.tensors.size());
   for (const at::Tensor& tensor : inputs.tensors) {
     if (!isPlain(tensor) || tensor.device() != device) return std::nullopt;
     const c10::StorageImpl& storage = storageOf(tensor);
-    key.insert(key.end(), {storages.try_emplace(&storage, storages.size()).first->second,
-                           static_cast<int64_t>(storage.nbytes()), tensor.storage_offset(), tensor.dim(),
+    const at::Tensor* first = firstUsers.try_emplace(&storage, &tensor).first->second;
+    key.insert(key.end(), {first - inputs.tensors.data(), static_cast<int64_t>(storage.nbytes()),
+                           tensor.storage_offset() - (inputs.isMovable ? first->storage_offset() : 0), tensor.dim(),
                            (static_cast<int64_t>(tensor.scalar_type()) * 2) + int64_t{tensor.is_inference()}});
     key.insert(key.end(), tensor.sizes().begin(), tensor.sizes().end());
     key.insert(key.end(), tensor.strides().begin(), tensor.strides().end());
@@ -64,6 +66,7 @@ class Regions::Collector {
 
  private:
   int addSlot(Slot slot) {
+    if (slot.input >= 0) slot.origin = inputs_.tensors[slot.input].storage_offset();
     recording_.slots.push_back(slot);
     return static_cast<int>(recording_.slots.size() - 1);
   }
@@ -146,6 +149,7 @@ Regions::Outputs Regions::splice(const Recording& recording, const Inputs& input
                                    : &Buffer::temporary(device.type(), slot.bytes);
     tracer_.addBuffer(*buffers[index], slot.dtype);
   };
+  auto shiftOf = [&](const Slot& slot) { return slot.input >= 0 ? inputs.tensors[slot.input].storage_offset() - slot.origin : 0; };
   const Graph::Operand* use = recording.uses.data();
   std::span<const int64_t> scalars = recording.scalars;
   for (const Signature* signature : recording.nodes) {
@@ -163,7 +167,7 @@ Regions::Outputs Regions::splice(const Recording& recording, const Inputs& input
         create(index);
         wiring.words.push_back(Tracer::Wiring::codeFor(*buffers[index]));
       }
-      graph.operands.push_back({buffers[index]->index, offset});
+      graph.operands.push_back({buffers[index]->index, operand.span == 0 ? 0 : offset + shiftOf(slot)});
       if (!operand.written) continue;
       buffers[index]->written = true;
       if (given != nullptr) buffers[index]->hide(*given);
@@ -180,6 +184,7 @@ Regions::Outputs Regions::splice(const Recording& recording, const Inputs& input
     tracer_.executor_->follow(graph);
   }
 
+  count(Metric::ReplayedOps, std::ssize(recording.nodes));
   Outputs outputs{.numbers = recording.numbers};
   for (const auto& [index, layout, offset, sameAs] : recording.outputs) {
     if (sameAs) {
@@ -188,7 +193,7 @@ Regions::Outputs Regions::splice(const Recording& recording, const Inputs& input
       outputs.tensors.push_back(tensorOver(index < 0 ? emptyStorage(device) : storages[index], layout, offset));
     } else {
       const at::Tensor& base = inputs.tensors[recording.slots[index].input];
-      shareVersion(base, outputs.tensors.emplace_back(tensorOver(base.storage(), layout, offset)));
+      shareVersion(base, outputs.tensors.emplace_back(tensorOver(base.storage(), layout, offset + shiftOf(recording.slots[index]))));
     }
   }
   return outputs;

@@ -1,5 +1,5 @@
-// Regions of torch.compile. The first run for some inputs records its ops one by one, and later runs add all those
-// nodes to the graph at once, with no Python, no dispatch and no tensors but the outputs.
+// Regions: graphs of torch.compile, and stretches of backward passes. The first run for some inputs records its ops one
+// by one, and later runs add all those nodes to the graph at once, with no dispatch and no tensors but the outputs.
 #pragma once
 
 #include <thread>
@@ -19,6 +19,8 @@ class Regions {
     std::vector<int64_t> numbers;
     /// Whether it is a forward pass whose backward is to come.
     bool tracksGradients = false;
+    /// Whether it does the same wherever in their storages the tensors lie. A graph may name an offset, and is not.
+    bool isMovable = false;
   };
   struct Outputs {
     std::vector<at::Tensor> tensors;
@@ -47,6 +49,8 @@ class Regions {
     int input;
     int64_t bytes;
     c10::ScalarType dtype;
+    /// The input's offset when the region was recorded.
+    int64_t origin = 0;
     bool isOutput = false;
   };
   struct Output {

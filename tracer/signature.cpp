@@ -39,7 +39,7 @@ EagerOp describeCall(const Invocation& call) {
   return eager;
 }
 
-uint32_t versionOf(const at::Tensor& tensor) { return tensor.is_inference() ? 0 : tensor._version(); }
+
 
 /// Generators read their state straight from host memory, and cannot be guarded.
 bool mayBeGeneratorState(const Layout& layout, c10::Device device) {
@@ -61,7 +61,7 @@ class Observer {
       Layout layout = Layout::of(operands_[i]);
       signature_->operands.push_back(
           {layout, layout.span(), call.operandHoles[i].item, call.isWritten(i), versionOf(operands_[i])});
-      storages_.insert(operands_[i].storage().unsafeGetStorageImpl());
+      storages_.insert(&storageOf(operands_[i]));
     }
     if (call.op.random) generator_ = call.generator();
     if (generator_.defined()) before_ = reserveDraws(generator_, 0);
@@ -107,7 +107,7 @@ class Observer {
       return {.kind = std::exchange(sawSeed_, true) ? Returned::Kind::Offset : Returned::Kind::Seed};
     }
     if (!isPlain(tensor) || tensor.device() != device_ || !toCompilerType(tensor.scalar_type()) ||
-        !storages_.insert(tensor.storage().unsafeGetStorageImpl()).second) {
+        !storages_.insert(&storageOf(tensor)).second) {
       signature_->deferrable = false;
       return {};
     }

@@ -3,6 +3,7 @@
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include "tracer/backward_pass.h"
 #include "tracer/interpret.h"
 #include "tracer/overlap.h"
 
@@ -12,8 +13,9 @@ namespace {
 constexpr size_t kMostBlanks = 4096;
 
 /// Such ops cost less than recording them, and their results are often read at once, as Adam's step counts are.
+/// A backward pass, though, can be replayed only if all its ops wait.
 bool isSmallAndReady(const Invocation& call) {
-  return call.device.is_cpu() && std::ranges::all_of(call.operands, [](const at::Tensor* operand) {
+  return call.device.is_cpu() && !BackwardPass::isRunning() && std::ranges::all_of(call.operands, [](const at::Tensor* operand) {
            if (operand->dim() != 0) return false;
            const Buffer* buffer = Buffer::of(storageOf(*operand));
            return buffer == nullptr || buffer->index < 0;

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from bide import _C
+from bide._backward import shortens_backward
 
 _Function = Callable[..., Any]
 
@@ -204,6 +205,7 @@ def install_for_device() -> None:
 def install() -> None:
     _guard_memory()
     _guard_queues()
+    _replace(torch.autograd, "_engine_run_backward", shortens_backward)
     _replace(torch, "set_flush_denormal", _flushes_first("the denormal mode changed"))
     os.register_at_fork(
         before=_C.before_fork, after_in_parent=lambda: _C.after_fork(False), after_in_child=lambda: _C.after_fork(True)

@@ -1,0 +1,173 @@
+"""A backward pass that has come before is replayed, and nothing that a caller can see may show it."""
+
+import contextlib
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+import bide
+from harness import assert_same, over_cases
+
+STEPS = 8
+
+
+def run_steps(native, loss_of, scope, prepare=lambda leaves, log: None, keeps_gradients=False):
+    torch.manual_seed(0)
+    leaves = [native.sample(6, 6).requires_grad_() for _ in range(3)]
+    data = native.sample(STEPS * 6, 6)
+    log = []
+    prepare(leaves, log)
+    bide.reset_metrics()
+    with scope:
+        for step in range(STEPS):
+            loss_of(step, data[step * 6 : step * 6 + 6], *leaves).backward()
+            log.append([None if leaf.grad is None else leaf.grad.clone() for leaf in leaves])
+            if not keeps_gradients:
+                log.append([leaf.grad for leaf in leaves])
+                for leaf in leaves:
+                    leaf.grad = None
+            bide.sync()
+    return log, [leaf.grad for leaf in leaves]
+
+
+def compare(native, loss_of, **options):
+    """Returns the share of the recorded ops that were replayed."""
+    want = run_steps(native, loss_of, contextlib.nullcontext(), **options)
+    got = run_steps(native, loss_of, native.scope(), **options)
+    assert_same(got, want, rtol=1e-4, atol=1e-4)
+    return bide.metrics()["replayed_ops"] / bide.metrics()["recorded_ops"]
+
+
+def write_slice(step, x, a, b, c):
+    y = x @ a
+    y[1:3] *= b[2:4]
+    y[4] = c[0]
+    return y.square().sum()
+
+
+REPEATING = {
+    "layers": lambda step, x, a, b, c: F.layer_norm(F.gelu(x @ a) @ b.T, (6,), c[0], c[1]).square().mean(),
+    "a leaf used twice": lambda step, x, a, b, c: ((x @ a).tanh() @ a + b).sin().sum(),
+    "one gradient for two leaves": lambda step, x, a, b, c: ((a + b) * x).sum(),
+    "views of one gradient": lambda step, x, a, b, c: (torch.cat([a, b, c]) @ x).sin().sum(),
+    "a gradient and its view": lambda step, x, a, b, c: ((a + b.view(36).view(6, 6)) * x).sum(),
+    "arithmetic on the loss": lambda step, x, a, b, c: 0.5 * (a * x).mean() + (b * x).sum() / 3,
+    "writes to slices": write_slice,
+    "unused outputs": lambda step, x, a, b, c: (x * a).chunk(3)[1].exp().sum() + (b * x).max(1).values.sum(),
+    "casts": lambda step, x, a, b, c: (a.double() * x).sum() + (b.bfloat16() * x.bfloat16()).float().sum(),
+}
+
+
+@over_cases(REPEATING)
+@pytest.mark.parametrize("keeps_gradients", [False, True])
+def test_a_repeated_pass_is_replayed(native, case, keeps_gradients):
+    assert compare(native, case, keeps_gradients=keeps_gradients) > 0.1
+
+
+@over_cases(REPEATING)
+def test_hooks_on_leaves_run_in_eagers_order(native, case):
+    def prepare(leaves, log):
+        leaves[0].register_hook(lambda gradient: log.append(gradient.sum() > 1e9) or gradient * 2)
+        for number, leaf in enumerate(leaves[:2]):
+            leaf.register_post_accumulate_grad_hook(lambda leaf, n=number: log.append((n, leaf.grad.sum().item() > 0)))
+
+    want = run_steps(native, case, contextlib.nullcontext(), prepare, keeps_gradients=True)
+    got = run_steps(native, case, native.scope(), prepare, keeps_gradients=True)
+    torch.testing.assert_close(got[1], want[1], rtol=1e-4, atol=1e-4)
+    assert [row for row in got[0] if isinstance(row, tuple)] == [row for row in want[0] if isinstance(row, tuple)]
+    assert bide.metrics()["replayed_ops"] > 0
+
+
+def test_hooked_leaves_never_share_a_gradient(native):
+    def prepare(leaves, log):
+        for leaf in leaves:
+            leaf.register_post_accumulate_grad_hook(lambda leaf: leaf.grad.mul_(2) is None or None)
+
+    def loss_of(step, x, a, b, c):
+        return ((b.view(36).view(6, 6) + a) * x).sum()
+
+    want = run_steps(native, loss_of, contextlib.nullcontext(), prepare)
+    torch.testing.assert_close(run_steps(native, loss_of, native.scope(), prepare), want)
+
+
+class Doubles(torch.autograd.Function):
+    calls = 0
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        Doubles.calls += 1
+        return gradient * (Doubles.calls % STEPS)
+
+
+def hooked(step, x, a, b, c):
+    y = x @ a
+    y.register_hook(lambda gradient: gradient * step)
+    return y.sin().sum()
+
+
+def late(step, usual, unusual):
+    return unusual if step == STEPS - 2 else usual
+
+
+CHANGING = {
+    "a factor": lambda step, x, a, b, c: (x @ a * (step + 0.5)).sin().sum(),
+    "an exponent": lambda step, x, a, b, c: (x @ a).pow(late(step, 2, 3)).sum(),
+    "a dimension": lambda step, x, a, b, c: (x @ a).softmax(late(step, 0, 1)).square().sum(),
+    "an index": lambda step, x, a, b, c: (x @ a)[late(step, 0, 1)].square().sum(),
+    "a transposition": lambda step, x, a, b, c: ((x @ a).transpose(0, late(step, 0, 1)) * x).sum(),
+    "a detach": lambda step, x, a, b, c: (a * late(step, b, b.detach()) * x).sum(),
+    "the leaf": lambda step, x, a, b, c: (late(step, a, b) * x).sum() + (late(step, b, a) + x).sum(),
+    "shared operands": lambda step, x, a, b, c: (a * x + b * late(step, x, x.flip(0))).sum(),
+    "a saved layout": lambda step, x, a, b, c: (a * late(step, x, x.T)).sum(),
+    "an op on a slice": lambda step, x, a, b, c: getattr((y := a * x)[1], late(step, "sin_", "cos_"))().sum() + y.sum(),
+    "a number on the host": lambda step, x, a, b, c: (a * x * torch.tensor(step + 1.0)).sum(),
+    "a custom function": lambda step, x, a, b, c: Doubles.apply(x @ a).sum(),
+    "a hook": hooked,
+    "a checkpoint": lambda step, x, a, b, c: checkpoint(lambda y: (y * step).sin(), x @ a, use_reentrant=False).sum(),
+    "a formula that reads values": lambda step, x, a, b, c: (a * (x > -1 - step)).prod(0).sum(),
+}
+
+
+@over_cases(CHANGING)
+def test_what_changes_is_not_replayed(native, case):
+    compare(native, case)
+
+
+def warmed_up(native):
+    x = native.sample(4, 4).requires_grad_()
+    for _ in range(4):
+        (x * 2).exp().sum().backward()
+    assert bide.metrics()["replayed_ops"] > 0
+    return x
+
+
+def test_a_changed_saved_tensor_is_an_error(native):
+    with native.scope():
+        y = (warmed_up(native) * 2).exp()
+        loss = y.sum()
+        y.detach().add_(1)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+def test_a_replay_frees_the_graph_unless_it_is_retained(native):
+    with native.scope():
+        x = warmed_up(native)
+        x.grad.zero_()
+        loss = (x * 2).exp().sum()
+        loss.backward(retain_graph=True)
+        loss.backward()
+        torch.testing.assert_close(x.grad, 4 * (x.detach() * 2).exp())
+        with pytest.raises(RuntimeError, match="a second time"):
+            loss.backward()
+
+
+def test_dropout_masks_are_each_steps_own(native):
+    compare(native, lambda step, x, a, b, c: F.dropout(x @ a).square().sum())
+    assert bide.metrics()["replayed_ops"] > 0

@@ -1,0 +1,43 @@
+// An autograd graph that consists of PyTorch's own nodes, in the order in which the engine would run them.
+#pragma once
+
+#include <torch/csrc/autograd/function.h>
+
+#include <span>
+
+namespace bide {
+
+struct BackwardGraph {
+  using NodePointer = decltype(torch::autograd::Edge::function);
+  static constexpr int kNowhere = -1;
+
+  struct Step {
+    torch::autograd::Node& node() const { return **pointer; }
+
+    const NodePointer* pointer;
+    /// The gradients that the nodes take are numbered one after the other, in the order of the steps.
+    int firstGradient;
+    int firstTarget;
+    bool isLeaf;
+    /// Only a leaf may have hooks, and is then left to the engine.
+    bool hasHooks;
+  };
+
+  /// Nothing if running the graph could run the user's code before a leaf, or would leave the stream.
+  /// The root must outlive the result.
+  static std::optional<BackwardGraph> of(const torch::autograd::Edge& root, c10::Stream stream);
+
+  /// For each output of a step, the gradient that it adds to.
+  std::span<const int> targetsOf(const Step& step) const {
+    return std::span(targets).subspan(step.firstTarget, step.node().num_outputs());
+  }
+  int firstGradientAt(size_t step) const { return step < steps.size() ? steps[step].firstGradient : gradients; }
+
+  std::vector<Step> steps;
+  std::vector<int> targets;
+  int gradients = 0;
+  /// Equal for graphs that differ only in what their nodes have saved.
+  std::vector<int64_t> structure;
+};
+
+}  // namespace bide
