@@ -94,7 +94,7 @@ class Archive {
   void transfer(Plan::Copy& copy) { read(copy.from, copy.to); }
   void transfer(Plan::Step& step) {
     size_t action = step.action.index();
-    read(action, step.allocate, step.release, step.writes);
+    read(action, step.allocate, step.release, step.writes, step.lastNode);
     if (reads_)
       step.action = std::array<decltype(step.action), 3>{Plan::Launch(), Plan::Call(), Plan::Copy()}.at(action);
     std::visit([&](auto& chosen) { transfer(chosen); }, step.action);

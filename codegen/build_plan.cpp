@@ -2,6 +2,7 @@
 
 #include "codegen/kernel_analysis.h"
 #include "codegen/kernel_set.h"
+#include "codegen/origins.h"
 #include "codegen/sizes.h"
 #include "passes/memory_flow.h"
 
@@ -40,7 +41,7 @@ class PlanBuilder {
         if (draft.capacity != 1) draft.name += "_x" + std::to_string(draft.capacity);
         launch->kernel = addKernel(draft.kernel, draft.name, draft.capacity);
       }
-      plan_.steps.push_back({.action = std::move(draft.action), .writes = {draft.writes.begin(), draft.writes.end()}});
+      plan_.steps.push_back({.action = std::move(draft.action), .writes = {draft.writes.begin(), draft.writes.end()}, .lastNode = lastNodeOf(draft)});
     }
     if (drafts != nullptr) *drafts = std::move(drafts_);
     compiler::planLifetimes(trace_, plan_);
@@ -48,6 +49,15 @@ class PlanBuilder {
   }
 
  private:
+  int lastNodeOf(const DraftStep& draft) const {
+    int64_t last = 0;
+    for (Operation* op : draft.ops) {
+      Origins origins = originsOf(op);
+      last = std::max(last, origins.empty() ? std::ssize(trace_.nodes) - 1 : origins.rbegin()->first);
+    }
+    return static_cast<int>(last);
+  }
+
   int newSlot(Value flat) {
     plan_.slotBytes.push_back(toSize(numelOf(flat) * bytesPerElement(flat.getType())));
     return static_cast<int>(plan_.slotBytes.size() - 1);

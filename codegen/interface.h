@@ -183,6 +183,8 @@ struct Plan {
     std::variant<Launch, Call, Copy> action;
     std::vector<int> release;
     std::vector<int> writes;
+    /// The latest of the nodes that it does work for.
+    int lastNode = 0;
   };
 
   /// A slot is an allocation. The first slots are the trace's buffers, of which the inputs come with memory.

@@ -27,7 +27,45 @@ size_t findFirstInputWrite(const Trace& trace, const Plan& plan) {
   return std::ranges::find_if(plan.steps, writesInput) - plan.steps.begin();
 }
 
+void forEachSymbol(const compiler::Size& size, c10::function_ref<void(int64_t)> visit) {
+  for (const compiler::Size::Token& token : size.program) {
+    if (token.kind == compiler::Size::Token::Kind::Symbol) visit(token.value);
+  }
+}
+
+/// For each symbol, the first node that has it.
+absl::flat_hash_map<int64_t, int> findFirstMentions(const Trace& trace) {
+  absl::flat_hash_map<int64_t, int> mentions;
+  for (int node = 0; node < std::ssize(trace.nodes); ++node) {
+    auto note = [&](int64_t symbol) { mentions.try_emplace(symbol, node); };
+    for (const auto* views : {&trace.nodes[node].operands, &trace.nodes[node].results}) {
+      for (const compiler::View& view : *views) {
+        forEachSymbol(view.offset, note);
+        forEachSymbol(trace.buffers[view.buffer].elements, note);
+        for (const compiler::Size& size : view.sizes) forEachSymbol(size, note);
+        for (const compiler::Size& stride : view.strides) forEachSymbol(stride, note);
+      }
+    }
+  }
+  return mentions;
+}
+
+/// With symbols, a step must also wait for the nodes that show its accesses to be in bounds.
+int lastNodeForSizes(const Plan& plan, const Plan::Step& step, const absl::flat_hash_map<int64_t, int>& mentions) {
+  int last = step.lastNode;
+  auto need = [&](int64_t symbol) { last = std::max(last, mentions.at(symbol)); };
+  for (int slot : step.allocate) forEachSymbol(plan.slotBytes[slot], need);
+  if (const auto* launch = std::get_if<Plan::Launch>(&step.action)) {
+    forEachSymbol(launch->kernel->tasks, need);
+    for (const Plan::Word& word : launch->words) {
+      if (word.kind == Plan::Word::Kind::Symbol) need(word.index);
+    }
+  }
+  return last;
+}
+
 std::vector<int> countNodesNeeded(const Trace& trace, const Plan& plan) {
+  absl::flat_hash_map<int64_t, int> mentions = findFirstMentions(trace);
   auto nodeCount = static_cast<int>(trace.nodes.size());
   std::vector<int> firstUse(plan.slotBytes.size(), -1);
   std::vector<int> nodeOfScalar(trace.scalars.size());
@@ -53,6 +91,7 @@ std::vector<int> countNodesNeeded(const Trace& trace, const Plan& plan) {
     } else {
       last = std::max(last, firstUse[std::get<Plan::Copy>(step.action).from]);
     }
+    if (!mentions.empty()) last = std::max(last, lastNodeForSizes(plan, step, mentions));
     needed.push_back(last + 1);
   }
   return needed;

@@ -31,6 +31,21 @@ constexpr int64_t kUndefined = -1;
 
 constinit thread_local bool runsNodes = false;
 
+struct Version {
+  /// What the version of a tensor that stands in the same place counts from.
+  int64_t baseFor(const at::Tensor& later) const { return later.unsafeGetTensorImpl() == tensor ? number : 0; }
+
+  const c10::TensorImpl* tensor;
+  int64_t number;
+};
+
+std::vector<Version> versionsOf(const std::vector<at::Tensor*>& tensors) {
+  std::vector<Version> versions;
+  versions.reserve(tensors.size());
+  for (const at::Tensor* tensor : tensors) versions.push_back({tensor->unsafeGetTensorImpl(), tensor->defined() ? versionOf(*tensor) : 0});
+  return versions;
+}
+
 void accumulate(at::Tensor& sum, at::Tensor addend, Node& consumer) {
   if (!sum.defined()) {
     sum = std::move(addend);
@@ -181,28 +196,30 @@ void BackwardPass::capture(const Stretch& stretch, const Regions::Inputs& inputs
     TracerLock lock;
     Tracer::get().regions().finish(inputs, outputs ? &*outputs : nullptr);
   });
-  std::vector<std::pair<const c10::TensorImpl*, int64_t>> before;
-  for (const at::Tensor* result : stretch.results)
-    before.emplace_back(result->unsafeGetTensorImpl(), result->defined() ? versionOf(*result) : 0);
+  std::vector<Version> before = versionsOf(stretch.results);
   runNodes(stretch);
+  absl::flat_hash_set<const c10::StorageImpl*> given;
+  for (const at::Tensor& input : inputs.tensors) given.insert(&storageOf(input));
   outputs.emplace();
   for (size_t i = 0; i < before.size(); ++i) {
     const at::Tensor& result = *stretch.results[i];
-    int64_t earlier = result.unsafeGetTensorImpl() == before[i].first ? before[i].second : 0;
-    outputs->numbers.push_back(result.defined() ? versionOf(result) - earlier : kUndefined);
-    if (result.defined()) outputs->tensors.push_back(result);
+    outputs->numbers.push_back(kUndefined);
+    if (!result.defined()) continue;
+    bool isViewOfInput = result.unsafeGetTensorImpl() != before[i].tensor && result.has_storage() && given.contains(&storageOf(result));
+    outputs->numbers.back() = isViewOfInput ? 0 : versionOf(result) - before[i].baseFor(result);
+    outputs->tensors.push_back(result);
   }
 }
 
 void BackwardPass::accept(const Stretch& stretch, Regions::Outputs outputs) {
+  std::vector<Version> before = versionsOf(stretch.results);
   auto made = outputs.tensors.begin();
-  for (size_t i = 0; i < stretch.results.size(); ++i) {
+  for (size_t i = 0; i < before.size(); ++i) {
     if (outputs.numbers[i] == kUndefined) continue;
-    at::Tensor& result = *stretch.results[i];
-    // A view of an input has that input's version.
-    bool countsWrites = made->is_same(result) || made->storage().use_count() == 1;
-    result = std::move(*made++);
-    for (int64_t n = 0; countsWrites && n < outputs.numbers[i]; ++n) result.unsafeGetTensorImpl()->bump_version();
+    at::Tensor& result = *stretch.results[i] = std::move(*made++);
+    // Results may share a counter.
+    while (!result.is_inference() && versionOf(result) < before[i].baseFor(result) + outputs.numbers[i])
+      result.unsafeGetTensorImpl()->bump_version();
   }
   std::fill(gradients_.begin() + graph_.firstGradientAt(stretch.begin),
             gradients_.begin() + graph_.firstGradientAt(stretch.end), at::Tensor());

@@ -15,6 +15,9 @@ class Cuts {
   /// Notes an op that has been recorded, and the bytes of the inputs that it brought.
   void note(Question buildsAutogradGraph, int64_t inputBytes);
 
+ bool isInTrainingStep() const { return tracksGradients_; }
+  bool sawBackward() const { return sawBackward_; }
+
  private:
   bool tracksGradients_ = false;
   bool sawBackward_ = false;

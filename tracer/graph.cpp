@@ -28,12 +28,37 @@ std::vector<bool> Graph::nodesFor(std::vector<bool> wanted) const {
   return needed;
 }
 
+int64_t Graph::peakBytes(const std::vector<bool>& live) const {
+  std::vector<int> uses(buffers.size());
+  for (const Operand& operand : operands) ++uses[operand.buffer];
+  std::vector<bool> made(buffers.size());
+  int64_t held = 0;
+  int64_t peak = 0;
+  for (const Node& node : nodes) {
+    for (int buffer : writtenBy(node)) {
+      if (!buffers[buffer]->input && !made[buffer]) held += buffers[buffer]->bytes;
+      made[buffer] = !buffers[buffer]->input;
+    }
+    peak = std::max(peak, held);
+    auto releaseIfDone = [&](int buffer) {
+      if (made[buffer] && uses[buffer] == 0 && !live[buffer]) held -= buffers[buffer]->bytes;
+    };
+    for (const Operand& operand : operandsOf(node)) {
+      --uses[operand.buffer];
+      releaseIfDone(operand.buffer);
+    }
+    for (int i = 0; i < std::ssize(node.signature().results); ++i) releaseIfDone(node.firstResult + i);
+  }
+  return peak;
+}
+
 void Graph::clear() {
   nodes.clear();
   operands.clear();
   scalars.clear();
   buffers.clear();
   checks.clear();
+  hasBackward = false;
 }
 
 }  // namespace bide

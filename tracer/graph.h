@@ -31,6 +31,8 @@ struct Graph {
   std::vector<bool> liveness() const;
   /// Which nodes the final contents of the `wanted` buffers depend on.
   std::vector<bool> nodesFor(std::vector<bool> wanted) const;
+  /// The most memory that the results would take at once, op by op.
+  int64_t peakBytes(const std::vector<bool>& live) const;
   void clear();
 
   c10::Stream stream{c10::Stream::DEFAULT, c10::Device(c10::kCPU)};
@@ -40,6 +42,7 @@ struct Graph {
   std::vector<Buffer*> buffers;
   /// The nodes that check indices.
   std::vector<int> checks;
+  bool hasBackward = false;
 };
 
 }  // namespace bide

@@ -62,9 +62,11 @@ ThreadMode modeOfCaller() {
 constexpr const char* kNew = "was new for these shapes";
 
 /// Under `auto`, an op is learned from its first real run, which costs nothing extra, except in these cases.
-bool needsProbe(const Invocation& call, int timesLearned, bool hasPendingOps) {
+bool needsProbe(const Invocation& call, int timesLearned, const Tracer& tracer) {
   // A bad index would end the CUDA context.
   if (call.op.random || (call.op.indexes && call.device.is_cuda())) return true;
+  // A cut would store all that autograd has saved, and the first step would need as much memory as eager's.
+  if (call.device.is_cuda() && (tracer.isInTrainingStep() || call.buildsAutogradGraph())) return true;
   // The ops that follow would find their operands ready and run at once, so each step would teach only one of them.
   if (std::ranges::all_of(call.operands, [](const at::Tensor* operand) { return operand->dim() == 0; })) return true;
   // Only its sizes are new. A real run would cut the graph, in every step of a loop whose sizes keep changing.
@@ -72,7 +74,7 @@ bool needsProbe(const Invocation& call, int timesLearned, bool hasPendingOps) {
   int64_t elements = 0;
   for (const at::Tensor* operand : call.operands) elements += operand->numel();
   if (elements <= kFewElements) return timesLearned >= 1;
-  return timesLearned >= 2 && hasPendingOps && !call.op.family.starts_with("convolution");
+  return timesLearned >= 2 && tracer.hasPendingOps() && !call.op.family.starts_with("convolution");
 }
 
 /// Returns the reason if the op has to run at once after all.
@@ -94,7 +96,7 @@ const char* defer(const OpInfo& op, Stack& stack, RunKernel run) {
       if (verdict == Tracer::Verdict::Unknown) {
         if (tracer.signatures().foretell(call, outline.emplace(call))) continue;
         probes = tracer.settings().policy != Policy::Auto || isRetry ||
-                 needsProbe(call, tracer.signatures().timesLearned(*outline), tracer.hasPendingOps());
+                 needsProbe(call, tracer.signatures().timesLearned(*outline), tracer);
       }
     }
     if (verdict == Tracer::Verdict::AtOnce) return "cannot wait with these operands";

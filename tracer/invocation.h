@@ -17,6 +17,9 @@ class Invocation {
   std::vector<int64_t> keyWithoutSizes(std::vector<int64_t>& sizeArguments) const;
   bool isWritten(size_t operand) const { return op.arguments[operandHoles[operand].argument].written; }
   at::Generator generator() const;
+  bool buildsAutogradGraph() const {
+    return c10::GradMode::is_enabled() && std::ranges::any_of(operands, &at::Tensor::requires_grad);
+  }
 
   const OpInfo& op;
   c10::ArrayRef<c10::IValue> arguments;

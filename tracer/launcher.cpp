@@ -29,6 +29,15 @@ void relax() {
 #endif
 }
 
+/// Without the GIL, which a profiler may make the thread ask for.
+void waitUntil(c10::function_ref<bool()> isDone) {
+  void* suspended = language().suspend();
+  for (Clock::time_point start = Clock::now(); !isDone(); relax()) {
+    if (Clock::now() - start > kPatience) std::this_thread::yield();
+  }
+  language().resume(suspended);
+}
+
 }  // namespace
 
 Launcher& Launcher::get() {
@@ -61,12 +70,13 @@ void Launcher::attempt(size_t step) {
   try {
     run_->advance(step + 1, *stream_);
   } catch (const std::exception&) {
+    failure_ = std::current_exception();
     failed_ = true;
   }
 }
 
 void Launcher::allow(size_t end) {
-  allowed_ = end;
+  if (allowed_ != end) allowed_ = end;
   size_t own = usesThread_ ? std::min(end, handedBack_ == SIZE_MAX ? 0 : handedBack_ + 1) : end;
   if (!failed_ && run_->stepsTaken() < own) {
     CleanDispatch clean;
@@ -85,21 +95,34 @@ bool Launcher::stop() {
     std::unique_lock lock(mutex_);
     state_ = asleep_ ? State::Idle : State::Stopping;
     lock.unlock();
-    // A profiler may make the thread ask for the GIL.
-    void* suspended = language().suspend();
-    for (Clock::time_point start = Clock::now(); state_ != State::Idle; relax()) {
-      if (Clock::now() - start > kPatience) std::this_thread::yield();
-    }
-    language().resume(suspended);
+    waitUntil([&] { return state_ == State::Idle; });
   }
   run_ = nullptr;
   return !failed_;
 }
 
+void Launcher::finish(Run& run, c10::Stream stream) {
+  std::span<const compiler::Plan::Step> steps = run.program().plan.steps;
+  size_t end = steps.size();
+  while (end > run.stepsTaken() && !std::holds_alternative<compiler::Plan::Call>(steps[end - 1].action)) --end;
+  if (end > run.stepsTaken()) {
+    start(run, stream);
+    waitUntil([&] {
+      allow(end);
+      return failed_ || run.stepsTaken() >= end;
+    });
+    if (!stop()) std::rethrow_exception(std::exchange(failure_, {}));
+  }
+  run.advance(steps.size(), stream);
+}
+
 void Launcher::serve() {
   CleanDispatch clean;
   while (true) {
-    if (state_ == State::Working) work();
+    for (Clock::time_point busy = Clock::now(); Clock::now() - busy < kPatience; relax()) {
+      if (state_ == State::Stopping) state_ = State::Idle;
+      if (state_ == State::Working && takeStep()) busy = Clock::now();
+    }
     std::unique_lock lock(mutex_);
     if (state_ == State::Stopping) state_ = State::Idle;
     asleep_ = true;
@@ -107,19 +130,16 @@ void Launcher::serve() {
   }
 }
 
-void Launcher::work() {
-  c10::StreamGuard stream(*stream_);
-  for (Clock::time_point busy = Clock::now(); state_ == State::Working && !failed_; relax()) {
-    size_t next = handedBack_ == SIZE_MAX ? run_->stepsTaken() : SIZE_MAX;
-    if (next >= allowed_) {
-      if (Clock::now() - busy > kPatience) return;
-    } else if (run_->program().touchesGlobalState(next)) {
-      handedBack_ = next;
-    } else {
-      attempt(next);
-      busy = Clock::now();
-    }
+bool Launcher::takeStep() {
+  size_t next = handedBack_ == SIZE_MAX && !failed_ ? run_->stepsTaken() : SIZE_MAX;
+  if (next >= allowed_) return false;
+  if (run_->program().touchesGlobalState(next)) {
+    handedBack_ = next;
+  } else {
+    c10::StreamGuard stream(*stream_);
+    attempt(next);
   }
+  return true;
 }
 
 }  // namespace bide

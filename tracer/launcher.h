@@ -17,12 +17,16 @@ class Launcher {
   void allow(size_t end);
   /// Waits for the step that is under way, and lets go of the run. False if a step has thrown.
   bool stop();
+  /// Takes the rest of a run that it has begun, and throws what a step throws. cuDNN keeps its plans by thread, and one
+  /// can take seconds to make, so library calls stay on this thread however far it had got.
+  void finish(Run& run, c10::Stream stream);
 
  private:
   enum class State : uint8_t { Idle, Working, Stopping };
 
   void serve();
-  void work();
+  /// False if there was none to take.
+  bool takeStep();
   void attempt(size_t step);
 
   Run* run_ = nullptr;
@@ -35,6 +39,7 @@ class Launcher {
   /// The step that the thread has left to the caller.
   std::atomic<size_t> handedBack_ = SIZE_MAX;
   std::atomic<bool> failed_ = false;
+  std::exception_ptr failure_;
   std::atomic<bool> asleep_ = false;
   std::mutex mutex_;
   std::condition_variable wake_;

@@ -18,30 +18,36 @@ void Binding::catchUp(const Graph& graph) {
 }
 
 void Lookahead::follow(const Graph& graph) {
-  if (!expected_) return;
-  size_t depth = graph.nodes.size();
-  if (depth > expected_->path.size() || expected_->path[depth - 1] != graph.nodes.back().place) return drop();
-  if (expected_->shape.signatures[depth - 1] != graph.nodes.back().recordedAs) return drop();
-  for (; buffersMatched_ < graph.buffers.size(); ++buffersMatched_) {
-    if (expected_->shape.elements[buffersMatched_] != graph.buffers[buffersMatched_]->elements()) return drop();
-  }
-  for (; operandsMatched_ < graph.operands.size(); ++operandsMatched_) {
-    if (expected_->offsets.of(operandsMatched_).constant != graph.operands[operandsMatched_].offset) return drop();
-  }
-  if (depth % kNodesPerVisit != 0) return;
+  if (!expected_ || graph.nodes.size() % kNodesPerVisit != 0) return;
+  if (!forecast_) forecast_.emplace(*expected_);
+  if (!forecast_->check(graph)) return drop();
   if (!binding_) {
     std::shared_ptr<const Program> program = expected_->program.lock();
     if (!program) return drop();
     binding_ = std::make_unique<Binding>(std::move(program));
-    launcher_ = &Launcher::get();
+    binding_->run.symbols() = forecast_->symbols();
+    if (expected_->sizes.isGeneral()) binding_->run.ops().resize(expected_->path.size());
+    binding_->launcher = launcher_ = &Launcher::get();
     launcher_->start(binding_->run, graph.stream);
   }
+  size_t depth = forecast_->nodesBorneOut();
   const Program& program = binding_->run.program();
   while (stepsAllowed_ < program.firstInputWrite && std::cmp_less_equal(program.nodesNeeded[stepsAllowed_], depth)) {
     ++stepsAllowed_;
   }
+  bindSizes(graph, depth);
   binding_->catchUp(graph);
   launcher_->allow(stepsAllowed_);
+}
+
+/// Writes only what no step has been allowed to read.
+void Lookahead::bindSizes(const Graph& graph, size_t depth) {
+  Run& run = binding_->run;
+  for (size_t i = 0; i < run.symbols().size(); ++i) {
+    if (run.symbols()[i] != forecast_->symbols()[i]) run.symbols()[i] = forecast_->symbols()[i];
+  }
+  for (; !run.ops().empty() && nodesBound_ < depth; ++nodesBound_)
+    run.ops()[nodesBound_] = graph.nodes[nodesBound_].signature().eager.get();
 }
 
 std::unique_ptr<Binding> Lookahead::claim(const Variant& variant, const Program* program) {
@@ -61,18 +67,17 @@ void Lookahead::expectAfter(const std::shared_ptr<Variant>& flushed) {
   last_ = flushed;
   std::shared_ptr<Variant> next = flushed->successor.lock();
   if (!next || !flushed->successorIsSteady || next->path.size() < kFewestNodes) return;
-  if (next->offsets.hasSymbols() || next->sizes.isGeneral()) return;
   std::shared_ptr<const Program> program = next->program.lock();
   if (program && program->target.isGpu()) expected_ = std::move(next);
 }
 
 void Lookahead::drop() {
   if (launcher_ != nullptr) std::exchange(launcher_, nullptr)->stop();
+  forecast_.reset();
   expected_.reset();
   binding_.reset();
   stepsAllowed_ = 0;
-  buffersMatched_ = 0;
-  operandsMatched_ = 0;
+  nodesBound_ = 0;
 }
 
 }  // namespace bide

@@ -4,8 +4,8 @@
 // bear out, and stops before it overwrites an input. If the step then turns out otherwise, the work is dropped.
 #pragma once
 
+#include "tracer/forecast.h"
 #include "tracer/launcher.h"
-#include "tracer/variant.h"
 
 namespace bide {
 
@@ -16,6 +16,8 @@ class Binding {
   void catchUp(const Graph& graph);
 
   Run run;
+  /// Has taken the run's first steps.
+  Launcher* launcher = nullptr;
 
  private:
   size_t buffers_ = 0;
@@ -38,13 +40,15 @@ class Lookahead {
   void drop();
 
  private:
+  void bindSizes(const Graph& graph, size_t depth);
+
   std::weak_ptr<Variant> last_;
   std::shared_ptr<Variant> expected_;
   std::unique_ptr<Binding> binding_;
   /// Has the run while it is not null.
   Launcher* launcher_ = nullptr;
-  size_t buffersMatched_ = 0;
-  size_t operandsMatched_ = 0;
+  std::optional<Forecast> forecast_;
+  size_t nodesBound_ = 0;
   size_t stepsAllowed_ = 0;
 };
 

@@ -18,15 +18,19 @@ Offsets::Offsets(const Graph& graph) {
   for (const Graph::Operand& operand : graph.operands) offsets_.push_back({operand.offset, operand.offset});
 }
 
+bool Offsets::follows(size_t operand, int64_t offset, std::vector<int64_t>& symbols) const {
+  int64_t rest = offset - offsets_[operand].base;
+  if (int symbol = offsets_[operand].symbol; symbol >= 0 && rest >= 0) {
+    if (symbols[symbol] < 0) symbols[symbol] = rest / factors_[symbol];
+    rest -= symbols[symbol] * factors_[symbol];
+  }
+  return rest == 0;
+}
+
 std::optional<std::vector<int64_t>> Offsets::match(const Graph& graph) const {
   std::vector<int64_t> symbols(factors_.size(), -1);
   for (size_t i = 0; i < offsets_.size(); ++i) {
-    int64_t rest = graph.operands[i].offset - offsets_[i].base;
-    if (int symbol = offsets_[i].symbol; symbol >= 0 && rest >= 0) {
-      if (symbols[symbol] < 0) symbols[symbol] = rest / factors_[symbol];
-      rest -= symbols[symbol] * factors_[symbol];
-    }
-    if (rest != 0) return std::nullopt;
+    if (!follows(i, graph.operands[i].offset, symbols)) return std::nullopt;
   }
   return symbols;
 }

@@ -12,6 +12,8 @@ class Offsets {
 
   /// The values of the symbols that give this graph's offsets, if there are any such.
   std::optional<std::vector<int64_t>> match(const Graph& graph) const;
+  /// Whether one operand's offset matches. It gives its value to a symbol that is still negative.
+  bool follows(size_t operand, int64_t offset, std::vector<int64_t>& symbols) const;
   /// Makes this graph match too. Offsets that have moved together share a symbol, so that their distance stays known.
   void generalize(const Graph& graph);
 
@@ -19,7 +21,7 @@ class Offsets {
   /// As they were in the last graph that was generalized, or else the first.
   std::vector<int64_t> sample() const;
   size_t count() const { return offsets_.size(); }
-  bool hasSymbols() const { return !factors_.empty(); }
+  size_t symbolCount() const { return factors_.size(); }
   void appendTo(std::vector<int64_t>& key) const;
 
  private:

@@ -9,6 +9,7 @@ namespace bide {
 namespace {
 
 constexpr size_t kMostPrograms = 256;
+constexpr int64_t kSteadySightings = 32;
 
 /// The policy `auto`. It looks only at the program, so that runs reproduce.
 bool repaysCompiling(const Graph& graph, const Variant& variant) {
@@ -21,6 +22,13 @@ bool repaysCompiling(const Graph& graph, const Variant& variant) {
   absl::flat_hash_set<const Signature*> distinct;
   for (const Graph::Node& node : graph.nodes) distinct.insert(&node.signature());
   return bytes > bytesPerKernel * static_cast<double>(distinct.size());
+}
+
+/// A compiled training step needs about half the memory, which is no use if the first steps need all of it.
+bool wouldSetPeakMemory(const Graph& graph, const Variant& variant) {
+  constexpr int64_t kMuchMemory = int64_t{4} << 30;
+  return graph.hasBackward && graph.stream.device_type() == c10::kCUDA && variant.novelty == nullptr &&
+         graph.peakBytes(variant.live) >= kMuchMemory;
 }
 
 std::vector<int64_t> structureOf(const Graph& graph, const Variant& variant) {
@@ -85,11 +93,18 @@ std::shared_ptr<const Program> compileGraph(const Graph& graph, const compiler::
   return std::make_shared<Program>(trace, ops, target, device);
 }
 
+bool ProgramCache::ventures(const Graph& graph, const Variant& variant) {
+  constexpr int kMostVentures = 4;
+  if (ventures_ == kMostVentures || !wouldSetPeakMemory(graph, variant)) return false;
+  ++ventures_;
+  return true;
+}
+
 std::shared_ptr<const Program> ProgramCache::programFor(const Graph& graph, const std::shared_ptr<Variant>& variant,
                                                         const Settings& settings) {
   if (settings.policy == Policy::Never || variant->hopeless) return nullptr;
   std::shared_ptr<const Program> program = variant->program.lock();
-  if (!program && (settings.policy == Policy::Always || repaysCompiling(graph, *variant))) {
+  if (!program && (settings.policy == Policy::Always || repaysCompiling(graph, *variant) || ventures(graph, *variant))) {
     std::vector<int64_t> structure = structureOf(graph, *variant);
     if (auto known = programs_.find(structure); known != programs_.end()) {
       program = known->second;
@@ -100,6 +115,7 @@ std::shared_ptr<const Program> ProgramCache::programFor(const Graph& graph, cons
     variant->program = program;
   }
   if (!program) return nullptr;
+  if (graph.hasBackward && variant->sightings > kSteadySightings) ventures_ = 0;
   lastUse_[program.get()] = ++clock_;
   if (programs_.size() > kMostPrograms) {
     auto oldest =

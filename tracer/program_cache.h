@@ -14,6 +14,8 @@ class ProgramCache {
   void forgetPaths() { runaways_ = {}; }
 
  private:
+  /// Whether to compile a graph that may never come again.
+  bool ventures(const Graph& graph, const Variant& variant);
   std::shared_ptr<const Program> compile(const Graph& graph, Variant& variant, const Settings& settings);
 
   /// By structure, which paths that differ only in the classes of their numbers share.
@@ -21,6 +23,8 @@ class ProgramCache {
   absl::flat_hash_map<const Program*, int64_t> lastUse_;
   RunawayGuard runaways_;
   int64_t clock_ = 0;
+  /// Since a training loop was last steady.
+  int ventures_ = 0;
   bool warned_ = false;
 };
 

@@ -186,11 +186,14 @@ Regions::Outputs Regions::splice(const Recording& recording, const Inputs& input
 
   count(Metric::ReplayedOps, std::ssize(recording.nodes));
   Outputs outputs{.numbers = recording.numbers};
+  absl::flat_hash_map<int, size_t> firstOutputs(recording.outputs.size());
   for (const auto& [index, layout, offset, sameAs] : recording.outputs) {
     if (sameAs) {
       outputs.tensors.push_back(*sameAs < 0 ? inputs.tensors[~*sameAs] : at::Tensor(outputs.tensors[*sameAs]));
     } else if (index < 0 || recording.slots[index].input < 0) {
-      outputs.tensors.push_back(tensorOver(index < 0 ? emptyStorage(device) : storages[index], layout, offset));
+      const at::Tensor& made = outputs.tensors.emplace_back(tensorOver(index < 0 ? emptyStorage(device) : storages[index], layout, offset));
+      auto [first, isFirst] = firstOutputs.try_emplace(index, outputs.tensors.size() - 1);
+      if (!isFirst && index >= 0) shareVersion(outputs.tensors[first->second], made);
     } else {
       const at::Tensor& base = inputs.tensors[recording.slots[index].input];
       shareVersion(base, outputs.tensors.emplace_back(tensorOver(base.storage(), layout, offset + shiftOf(recording.slots[index]))));

@@ -1,5 +1,6 @@
 #include "tracer/registration.h"
 
+#include "tracer/attention_choice.h"
 #include "tracer/intercept.h"
 #include "tracer/private_access.h"
 #include "tracer/tracer.h"
@@ -122,6 +123,7 @@ Registrar& registerKernels() {
       new c10::RegistrationHandleRAII(c10::Dispatcher::singleton().addRegistrationListener(std::move(registrar)));
   std::ignore = kRegistration;
   registerFactories();
+  steerAttention();
   return result;
 }
 

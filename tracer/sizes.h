@@ -32,6 +32,7 @@ class Sizes {
   void appendTo(std::vector<int64_t>& key) const;
 
  private:
+  friend class Forecast;
   class Fitter;
   /// The number at `position` is `factor` times the symbol.
   struct Symbol {

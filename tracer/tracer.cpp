@@ -110,9 +110,7 @@ Tracer::Verdict Tracer::record(const Invocation& call, std::span<c10::IValue> ar
     return Verdict::AtOnce;
   enterStream(call.device);
   if (signature->resizes) return resizeOutputs(call, *signature) ? Verdict::TryAgain : Verdict::AtOnce;
-  auto buildsAutogradGraph = [&] {
-    return c10::GradMode::is_enabled() && std::ranges::any_of(call.operands, &at::Tensor::requires_grad);
-  };
+  auto buildsAutogradGraph = [&] { return call.buildsAutogradGraph(); };
   regions_.noteRecordedOp();
   if (!regions_.isUnderWay(graph_)) {
     if (const char* reason = cuts_.reasonBefore(graph_, call.device, signature, buildsAutogradGraph)) flush({reason});
@@ -295,6 +293,7 @@ void Tracer::flush(Cause cause) {
   RECORD_FUNCTION("bide::flush", c10::ArrayRef<const c10::IValue>());
   count(Metric::Flushes);
   regions_.noteFlush(graph_);
+  graph_.hasBackward = cuts_.sawBackward();
   executor_->execute(graph_, settings_, cause, errors_);
   // PyTorch checks for the hook and calls it in two steps, between which a storage must not change.
   language().exclusively([&] {

@@ -28,6 +28,7 @@ class Tracer {
   void learn(std::unique_ptr<Signature> signature, const Outline& outline);
   SignatureTable& signatures() { return trie_->signatures(); }
   bool hasPendingOps() const { return !graph_.nodes.empty(); }
+  bool isInTrainingStep() const { return cuts_.isInTrainingStep(); }
   void forgetPaths(const char* reason);
   /// Puts off the allocation of a storage's memory, which fusion may make needless.
   Buffer& promise(c10::StorageImpl& storage, int64_t bytes);

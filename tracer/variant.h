@@ -40,6 +40,7 @@ struct Variant {
 inline void fitRun(Run& run, const Graph& graph, const Variant& variant) {
   run.symbols() = (variant.sizes.isGeneral() ? variant.sizes.match(graph) : variant.offsets.match(graph)).value();
   if (!variant.sizes.isGeneral()) return;
+  run.ops().clear();
   for (const Graph::Node& node : graph.nodes) run.ops().push_back(node.signature().eager.get());
 }
 
