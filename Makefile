@@ -1,7 +1,7 @@
 # Every target but `clean` first installs what it needs. PYTEST_ARGS goes to pytest, as in PYTEST_ARGS="-k aliasing".
 BIN := .venv/bin
 COMMA := ,
-CXX_SOURCES = $(shell find api codegen device examples ir passes python runtime tests tools tracer cmake -name '*.cpp' -o -name '*.h')
+CXX_SOURCES = $(shell find api codegen device examples ir passes python runtime tests tools tracer cmake -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 
 # Without this, ccache refuses every file that uses a precompiled header.
 export CCACHE_SLOPPINESS := pch_defines,time_macros,include_file_mtime,include_file_ctime

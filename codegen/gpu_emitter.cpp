@@ -313,6 +313,15 @@ class GpuEmitter {
   GpuBlock& block_;
 };
 
+/// The kernel waits for the one before it by itself, so that its launch overlaps the end of that one.
+void allowEarlyLaunch(LLVM::LLVMFuncOp function) {
+  auto builder = ImplicitLocOpBuilder::atBlockBegin(function.getLoc(), &function.front());
+  NVVM::GriddepcontrolOp::create(builder, NVVM::GridDepActionKind::wait);
+  NVVM::GriddepcontrolOp::create(builder, NVVM::GridDepActionKind::launch_dependents);
+  // A load of memory that never changes could be moved above the wait.
+  function.walk([](LLVM::LoadOp load) { load.setInvariant(false); });
+}
+
 }  // namespace
 
 void emitForGpu(const KernelAnalysis& analysis, const compiler::Target& target, ModuleOp module,
@@ -345,6 +354,7 @@ void emitForGpu(const KernelAnalysis& analysis, const compiler::Target& target, 
   GpuBlock block(schedule, lanes, module, kernel.name);
   GpuEmitter(analysis, schedule, lanes, words, block).emit();
   LLVM::ReturnOp::create(builder, ValueRange());
+  if (target.kind == compiler::Target::Kind::Cuda && target.architecture >= 90 && getenv("BIDE_PDL")) allowEarlyLaunch(function);
 }
 
 }  // namespace bide

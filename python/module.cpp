@@ -163,6 +163,12 @@ PyObject* standInForRootAt(PyObject* /*module*/, PyObject* args) {
   return PyBool_FromLong(stands ? 1 : 0);
 }
 
+PyObject* isPendingAt(PyObject* /*module*/, PyObject* args) {
+  Py_ssize_t address = 0;
+  if (PyArg_ParseTuple(args, "n", &address) == 0) return nullptr;
+  return PyBool_FromLong(isPending(*std::bit_cast<c10::TensorImpl*>(address)) ? 1 : 0);
+}
+
 PyObject* exchangeEager(PyObject* /*module*/, PyObject* args) {
   int eager = 0;
   if (PyArg_ParseTuple(args, "p", &eager) == 0) return nullptr;
@@ -234,6 +240,7 @@ std::array methods{
     PyMethodDef{"make_storage_current", makeCurrentAt<c10::StorageImpl>, METH_VARARGS},
     PyMethodDef{"note_private_file", notePrivateFileAt, METH_VARARGS},
     PyMethodDef{"stand_in_for_root", standInForRootAt, METH_VARARGS},
+    PyMethodDef{"is_pending", isPendingAt, METH_VARARGS},
     PyMethodDef{"exchange_eager", exchangeEager, METH_VARARGS},
     PyMethodDef{"install_device", withFlag<installDevice>, METH_VARARGS},
     PyMethodDef{"memory_stats", memoryStats, METH_NOARGS},

@@ -67,6 +67,13 @@ constexpr std::array kSettings{
 };
 static_assert(kSettings.size() * kBitsPerSetting <= 64 && static_cast<uint64_t>(c10::kBFloat16) <= kSettingMask);
 
+/// Places among those.
+constexpr size_t kDeterminism = 2;
+constexpr std::array<size_t, 3> kProductSums{7, 8, 9};
+constexpr size_t kProductPrecision = 10;
+
+uint64_t settingOf(uint64_t bits, size_t place) { return (bits >> (place * kBitsPerSetting)) & kSettingMask; }
+
 void change(uint64_t from, uint64_t to) {
   for (const Setting* setting = kSettings.data(); from != to;
        from >>= kBitsPerSetting, to >>= kBitsPerSetting, ++setting) {
@@ -90,7 +97,16 @@ Ambient Ambient::capture(bool withLibraries) {
 
 c10::ScalarType Ambient::defaultDtype() const { return static_cast<c10::ScalarType>(bits_ & kSettingMask); }
 
-bool Ambient::isDeterministic() const { return ((bits_ >> (2 * kBitsPerSetting)) & kSettingMask) != 0; }
+bool Ambient::isDeterministic() const { return settingOf(bits_, kDeterminism) != 0; }
+
+bool Ambient::sumsProductsAsUsual() const {
+  return std::ranges::all_of(kProductSums, [&](size_t setting) { return settingOf(bits_, setting) == 0; }) &&
+         settingOf(bits_, kProductPrecision) <= static_cast<uint64_t>(at::Float32Precision::TF32);
+}
+
+bool Ambient::allowsTf32Products() const {
+  return settingOf(bits_, kProductPrecision) == static_cast<uint64_t>(at::Float32Precision::TF32);
+}
 
 bool Ambient::agreesWith(const Ambient& other) const {
   constexpr uint64_t kGradMode = kSettingMask << kBitsPerSetting;

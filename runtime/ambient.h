@@ -16,6 +16,9 @@ class Ambient {
   uint64_t bits() const { return bits_; }
   c10::ScalarType defaultDtype() const;
   bool isDeterministic() const;
+  /// Whether cuBLAS has PyTorch's default freedom in how it sums, with or without TF32.
+  bool sumsProductsAsUsual() const;
+  bool allowsTf32Products() const;
   bool coversLibraries() const { return withLibraries_; }
   /// Whether `other` has the same values for those of these settings that all threads share.
   bool agreesWith(const Ambient& other) const;

@@ -1,17 +1,17 @@
 #include "runtime/gpu.h"
 
 #include <absl/container/flat_hash_map.h>
-#include <dlfcn.h>
 
 #include <array>
 #include <future>
 #include <mutex>
 #include <thread>
 
+#include "runtime/shared_library.h"
+
 namespace bide::gpu {
 namespace {
 
-// The driver is opened at run time, so that one build serves machines with and without it. Handles are pointers.
 using Handle = void*;
 
 /// CUdevice_attribute.
@@ -19,32 +19,39 @@ enum Attribute : uint8_t { kProcessors = 16, kThreadsPerProcessor = 39, kMajor =
 /// CUjit_option.
 enum JitOption : int { kErrorLog = 5, kErrorLogBytes = 6 };  // NOLINT(performance-enum-size): the driver's size.
 
-void* driverSymbol(const char* name) {
+/// CUlaunchAttribute, for a kernel that may start before the one ahead of it has ended.
+struct Overlap {
+  int64_t attribute = 6;
+  std::array<int64_t, 8> value{1};
+};
+
+/// CUlaunchConfig.
+struct LaunchShape {
+  std::array<unsigned, 3> grid;
+  std::array<unsigned, 3> block;
+  unsigned sharedBytes = 0;
+  Handle stream;
+  const Overlap* attributes;
+  unsigned attributeCount;
+};
+
+void* driverLibrary() {
   static void* const kLibrary = dlopen("libcuda.so.1", RTLD_NOW);
-  void* symbol = kLibrary != nullptr ? dlsym(kLibrary, name) : nullptr;
-  TORCH_CHECK(symbol != nullptr, "bide: the CUDA driver is missing, or too old to have ", name);
-  return symbol;
+  return kLibrary;
 }
 
 template <typename... Args>
-class DriverCall {
+class DriverCall : public LibraryFunction<Args...> {
  public:
-  explicit DriverCall(const char* name)
-      : name_(name), function_(reinterpret_cast<int (*)(Args...)>(driverSymbol(name))) {}
-
-  int attempt(Args... args) const { return function_(args...); }
+  explicit DriverCall(const char* name) : LibraryFunction<Args...>(driverLibrary(), name) {}
 
   void operator()(Args... args) const {
-    int status = attempt(args...);
+    int status = this->attempt(args...);
     if (status == 0) return;
     const char* text = "unknown error";
     DriverCall<int, const char**>("cuGetErrorString").attempt(status, &text);
-    TORCH_CHECK(false, "CUDA error: ", text, " (in ", name_, ")");
+    TORCH_CHECK(false, "CUDA error: ", text, " (in ", this->name_, ")");
   }
-
- private:
-  const char* name_;
-  int (*function_)(Args...);
 };
 
 struct Driver {
@@ -58,8 +65,7 @@ struct Driver {
   DriverCall<Handle*, const void*, unsigned, JitOption*, void**> loadModule{"cuModuleLoadDataEx"};
   DriverCall<Handle> unloadModule{"cuModuleUnload"};
   DriverCall<Handle*, Handle, const char*> getFunction{"cuModuleGetFunction"};
-  DriverCall<Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Handle, void**, void**>
-      launch{"cuLaunchKernel"};
+  DriverCall<const LaunchShape*, Handle, void**, void**> launch{"cuLaunchKernelEx"};
   DriverCall<void*, const void*, size_t, Handle> copy{"cuMemcpyDtoDAsync_v2"};
 };
 
@@ -81,7 +87,7 @@ Handle contextOf(c10::DeviceIndex device) {
 }  // namespace
 
 struct Function {
-  Function(const compiler::Kernel& kernel, c10::DeviceIndex device) : context(contextOf(device)) {
+  Function(const compiler::Kernel& kernel, c10::DeviceIndex device) : context(contextOf(device)), waitsItself(kernel.ptx.find("griddepcontrol.wait") != std::string::npos) {
     driver().setContext(context);
     std::array<char, 1024> log{};
     std::array options{kErrorLog, kErrorLogBytes};
@@ -104,6 +110,8 @@ struct Function {
   Function& operator=(const Function&) = delete;
 
   Handle context;
+  /// For the kernel before it, so that it can be launched early.
+  bool waitsItself;
   Handle module = nullptr;
   Handle handle = nullptr;
 };
@@ -157,13 +165,18 @@ std::vector<std::shared_ptr<Function>> load(std::span<const compiler::Kernel* co
   return result;
 }
 
-Queue::Queue(c10::Stream stream) : stream_(stream.native_handle()) {
+Queue::Queue(c10::Stream stream) : stream_(stream.native_handle()), device_(stream.device_index()) {
   driver().setContext(contextOf(stream.device_index()));
 }
 
-void Queue::launch(const Function& function, int64_t blocks, int count, int threads, int64_t* words) const {
-  void* parameters = words;
-  driver().launch(function.handle, blocks, count, 1, threads, 1, 1, 0, stream_, &parameters, nullptr);
+void Queue::launch(const Function& function, int64_t blocks, int count, int threads, void* parameters) const {
+  static constexpr Overlap kOverlap;
+  LaunchShape shape{.grid = {static_cast<unsigned>(blocks), static_cast<unsigned>(count), 1},
+                    .block = {static_cast<unsigned>(threads), 1, 1},
+                    .stream = stream_,
+                    .attributes = &kOverlap,
+                    .attributeCount = function.waitsItself ? 1U : 0U};
+  driver().launch(&shape, function.handle, &parameters, nullptr);
 }
 
 void Queue::copy(void* to, const void* from, int64_t bytes) const { driver().copy(to, from, bytes, stream_); }

@@ -24,12 +24,15 @@ std::vector<std::shared_ptr<Function>> load(std::span<const compiler::Kernel* co
 class Queue {
  public:
   explicit Queue(c10::Stream stream);
-  /// `words` are the kernel's whole parameter block.
-  void launch(const Function& function, int64_t blocks, int count, int threads, int64_t* words) const;
+  void* stream() const { return stream_; }
+  c10::DeviceIndex device() const { return device_; }
+  /// For a kernel with one parameter.
+  void launch(const Function& function, int64_t blocks, int count, int threads, void* parameters) const;
   void copy(void* to, const void* from, int64_t bytes) const;
 
  private:
   void* stream_;
+  c10::DeviceIndex device_;
 };
 
 }  // namespace bide::gpu

@@ -1,5 +1,7 @@
 #include "runtime/program.h"
 
+#include "runtime/matmul.h"
+
 namespace bide {
 
 using compiler::Plan;
@@ -107,7 +109,10 @@ Program::Program(const Trace& trace, std::span<const std::shared_ptr<const Eager
       scalarCount(trace.scalars.size()),
       firstInputWrite(findFirstInputWrite(trace, plan)),
       nodesNeeded(countNodesNeeded(trace, plan)) {
-  for (size_t i = 0; i < ops.size(); ++i) nodes.push_back({ops[i], trace.nodes[i].firstScalar});
+  for (size_t i = 0; i < ops.size(); ++i) {
+    bool isProduct = device.is_cuda() && !trace.nodes[i].opaque && isPlainProduct(*ops[i]) && !getenv("BIDE_NO_LT");
+    nodes.push_back({ops[i], trace.nodes[i].firstScalar, isProduct});
+  }
   for (const Plan::Step& step : plan.steps) {
     const auto* call = std::get_if<Plan::Call>(&step.action);
     if (call != nullptr && ops[call->node]->counter != &counterOf(Metric::LibraryCalls))

@@ -11,6 +11,8 @@ struct Program {
   struct Node {
     std::shared_ptr<const EagerOp> op;
     int firstScalar;
+    /// It goes straight to cuBLASLt.
+    bool isProduct;
   };
 
   /// Throws if the graph cannot be compiled. `ops` are those of the trace's nodes.

@@ -6,6 +6,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "runtime/guarded_copy.h"
+#include "runtime/matmul.h"
 #include "runtime/memory.h"
 
 namespace bide {
@@ -82,7 +83,7 @@ void Run::advance(size_t end, c10::Stream stream) {
     if (const auto* kernel = std::get_if<Plan::Launch>(&step.action)) {
       guarded_ ? launchGuarded(*kernel, queue) : launch(*kernel, queue);
     } else if (const auto* eager = std::get_if<Plan::Call>(&step.action)) {
-      call(*eager);
+      call(*eager, queue);
     } else if (auto [from, to] = std::get<Plan::Copy>(step.action); queue) {
       queue->copy(addresses_[to], addresses_[from], bytesOf(to));
     } else if (bytesOf(to) != 0) {
@@ -137,15 +138,20 @@ void Run::launchGuarded(const Plan::Launch& launch, const std::optional<gpu::Que
   }
 }
 
-void Run::call(const Plan::Call& call) {
+void Run::call(const Plan::Call& call, const std::optional<gpu::Queue>& queue) {
   const Program::Node& node = program_->nodes[call.node];
+  const EagerOp& op = ops_.empty() ? *node.op : *ops_[call.node];
+  count(*op.counter);
+  if (node.isProduct) {
+    RECORD_FUNCTION("bide::matmul", c10::ArrayRef<const c10::IValue>());
+    int slot = call.results[0].buffer;
+    if (c10::DataPtr product = multiply(call, op.ambient, addresses_, symbols_, *queue)) return own(slot, std::move(product), bytesOf(slot));
+  }
   Tensors operands;
   for (const compiler::View& view : call.operands) {
     operands.push_back(tensorOver(addresses_[view.buffer], bytesOf(view.buffer), program_->device,
                                   layoutOf(view, symbols_), view.offset.evaluate(symbols_)));
   }
-  const EagerOp& op = ops_.empty() ? *node.op : *ops_[call.node];
-  count(*op.counter);
   Tensors results = op.call(operands, scalars_.data() + node.firstScalar, program_->device);
   for (size_t i = 0; i < call.results.size(); ++i) {
     const compiler::View& view = call.results[i];

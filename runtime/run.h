@@ -52,7 +52,7 @@ class Run {
   int64_t valueOf(const compiler::Plan::Word& word) const;
   void launch(const compiler::Plan::Launch& launch, const std::optional<gpu::Queue>& queue);
   void launchGuarded(const compiler::Plan::Launch& launch, const std::optional<gpu::Queue>& queue);
-  void call(const compiler::Plan::Call& call);
+  void call(const compiler::Plan::Call& call, const std::optional<gpu::Queue>& queue);
 
   std::shared_ptr<const Program> program_;
   std::vector<void*> addresses_;

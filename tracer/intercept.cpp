@@ -4,6 +4,7 @@
 #include <c10/util/ScopeExit.h>
 #include <c10/util/thread_name.h>
 
+#include "tracer/bins.h"
 #include "tracer/tracer.h"
 
 namespace bide {
@@ -187,6 +188,7 @@ void intercept(const OpInfo& op, c10::DispatchKeySet keys, Stack& stack, RunKern
   const char* reason = "is not an op that can wait";
   if (mode == ThreadMode::Record) {
     if (op.readsValue && answerFromHost(stack)) return;
+    if (op.repeats && repeatAsBins(stack)) return;
     if (op.deferrable) reason = defer(op, stack, run);
   }
   if (reason != nullptr) runAtOnce(op, stack, run, reason);

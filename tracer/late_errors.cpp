@@ -1,5 +1,7 @@
 #include "tracer/late_errors.h"
 
+#include "tracer/bins.h"
+
 namespace bide {
 namespace {
 
@@ -23,6 +25,7 @@ std::vector<std::pair<WeakStorage, uint64_t>> dependents(const Graph& graph, std
 }
 
 std::exception_ptr badIndex(const OpInfo& op, SourceLine source) {
+  if (const char* fault = faultOf(op.family)) return std::make_exception_ptr(c10::ValueError(c10::str(fault, ", called at ", source.str())));
   return std::make_exception_ptr(
       c10::IndexError("index out of range in aten::" + op.name + ", called at " + source.str()));
 }

@@ -37,7 +37,7 @@ struct Table {
   Families library{
       "mm addmm bmm baddbmm addbmm mv addmv _addmm_activation _int_mm convolution convolution_backward "
       "_scaled_dot_product_flash_attention* _scaled_dot_product_efficient_attention* "
-      "_scaled_dot_product_cudnn_attention*"};
+      "_scaled_dot_product_cudnn_attention* replicate replicate_backward"};
   /// Eager kernels that can wait: the shapes of their results and their errors do not depend on values.
   Families eagerNodes{
       "sort _logcumsumexp renorm logspace _upsample_* adaptive_* avg_pool3d* max_pool3d_with_indices "
@@ -65,7 +65,7 @@ struct Table {
       "_sobol_engine_* _rowwise_prune _saturate_weight_to_fp16 max_pool1d kaiser_window "
       "_grid_sampler_2d_cpu_fallback_backward"};
   Families computesNothing{"_local_scalar_dense record_stream _pin_memory _assert_async _linalg_check_errors _print"};
-  Families indexing{"index index_select gather take index_fill nll_loss*"};
+  Families indexing{"index index_select gather take index_fill nll_loss* valid_bins valid_repeats"};
   Families scattering{"scatter scatter_add index_put _index_put_impl index_add index_copy embedding_dense_backward"};
   Families elementwise{"_foreach_* _fused_* copy fill masked_fill where"};
   /// With the elementwise ops.
@@ -75,12 +75,14 @@ struct Table {
       "norm linalg_vector_norm cumsum cumprod _softmax* _log_softmax* native_layer_norm* _fused_rms_norm* "
       "native_batch_norm* _native_batch_norm_legit nll_loss* mse_loss* huber_loss* smooth_l1_loss* index index_select "
       "gather scatter scatter_add index_put _index_put_impl index_add index_copy index_fill embedding_dense_backward "
-      "floor_divide elu_backward hard* leaky_relu* mish_backward softplus_backward softshrink_backward"};
+      "replicate replicate_backward valid_bins valid_repeats histc floor_divide elu_backward hard* leaky_relu* mish_backward softplus_backward softshrink_backward"};
   Families sizeArguments{"normalized_shape N C HxW max_q max_k input_size input_sizes output_size num_weights"};
+  /// On CUDA, their eager kernels call CUB for long rows.
+  Families cub{"sort cumsum cumprod"};
   Families dividing{"div floor_divide fmod remainder _foreach_div"};
   Families hiddenStatistics{"native_batch_norm cudnn_batch_norm"};
   /// Their numbers choose an algorithm, or errors depend on them.
-  Families constantNumbers{"arange softshrink leaky_relu_backward elu_backward var std var_mean std_mean"};
+  Families constantNumbers{"arange histc softshrink leaky_relu_backward elu_backward var std var_mean std_mean"};
   Families powers{"pow _foreach_pow norm linalg_vector_norm _foreach_norm"};
   Families changingFloats{"_fused_adam _fused_adamw _fused_sgd native_batch_norm cudnn_batch_norm"};
 };
@@ -137,7 +139,7 @@ OpInfo::OpInfo(const c10::OperatorHandle& handle)
     : handle(handle),
       name(withoutNamespace(c10::toString(handle.operator_name()))),
       family(familyOf(handle)),
-      foreign(!isAten(handle)),
+      foreign(!isAten(handle) && !handle.operator_name().name.starts_with("bide::")),
       collective(handle.operator_name().name.starts_with("c10d::")) {
   if (!foreign) {
     library = table().library.contains(family);
@@ -148,11 +150,12 @@ OpInfo::OpInfo(const c10::OperatorHandle& handle)
     // The other forms of random ops check their parameters' values, or only call these.
     if (random && !library && family != "native_dropout") deferrable &= handle.operator_name().name.ends_with('_');
     takesAnySizes = !random && (elementwise || table().anySizes.contains(family));
-    usesCub = family == "sort";
+    usesCub = table().cub.contains(family);
     scatters = table().scattering.contains(family);
     indexes = scatters || table().indexing.contains(family);
     divides = table().dividing.contains(family);
     readsValue = family == "_local_scalar_dense";
+    repeats = name == "repeat_interleave.Tensor";
   }
   if (library) {
     counter = &counterOf(Metric::LibraryCalls);
@@ -168,7 +171,8 @@ OpInfo::OpInfo(const c10::OperatorHandle& handle)
 }
 
 bool isTransparent(const c10::OperatorHandle& op) {
-  if (!isAten(op)) return op.operator_name().name.starts_with("bide_regions::");
+  const std::string& name = op.operator_name().name;
+  if (!isAten(op)) return name.starts_with("bide_regions::") || name == "bide::check_bins";
   if (returnsView(op.schema()) || op.hasTag(at::Tag::inplace_view)) return true;
   std::string family = familyOf(op);
   if (hasDenseKernel(op)) return table().transparentKernels.contains(family);

@@ -39,7 +39,7 @@ struct OpInfo {
   Counter* counter = nullptr;
 
   bool deferrable = false;
-  /// Not PyTorch's own, so it may write any argument.
+  /// Neither PyTorch's nor Bide's, so it may write any argument.
   bool foreign = false;
   bool collective = false;
   bool library = false;
@@ -58,6 +58,8 @@ struct OpInfo {
   bool divides = false;
   /// What `item()` comes down to.
   bool readsValue = false;
+  /// The form of `repeat_interleave` that the others come down to.
+  bool repeats = false;
 };
 
 /// The families of ops that can wait, each as "generated", "library" or "eager".

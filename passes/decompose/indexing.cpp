@@ -141,10 +141,28 @@ Results embeddingBackward(const Call& call) {
   return {selection.scatter(grad.constant(0).expand(call.sizes()), grad, /*accumulate=*/true)};
 }
 
+/// With the arithmetic of eager's CUDA kernel.
+Results histogram(const Call& call) {
+  Type i64 = call.builder().getI64Type();
+  Tensor x = call["self"].isFloat() ? call["self"] : call.get("self", i64);
+  double low = call.constant("min").value_or(0);
+  double high = call.constant("max").value_or(0);
+  if (!call.options().cuda || bytesPerElement(call.dtype()) < 4 || (!x.isFloat() && std::trunc(low) >= std::trunc(high))) return {};
+  Tensor least = call.get("min", x.dtype());
+  Tensor greatest = call.get("max", x.dtype());
+  Tensor counts = (x >= least) & (x <= greatest);
+  Tensor scaled = where(counts, x - least, 0) * x.count(call.sizes()[0]);
+  Tensor bin = x.isFloat() ? (scaled / (greatest - least)).to(i64) : apply<arith::DivSIOp>(scaled, greatest - least);
+  Selection selection{.sizes = x.sizes(),
+                      .index = {Expr::dim(static_cast<int>(x.rank()))},
+                      .indices = {minimum(maximum(bin, 0), bin.count(call.sizes()[0] - 1))}};
+  return {selection.scatter(call["self"].constant(0).expand(call.sizes()), counts, /*accumulate=*/true)};
+}
+
 }  // namespace
 
 void addIndexingRules(Rules& rules) {
-  rules["index_select"] = [](const Call& call) -> Results {
+  rules["index_select"] = rules["valid_bins"] = rules["valid_repeats"] = [](const Call& call) -> Results {
     Tensor x = call["self"].atLeast1d();
     return {slices(call, x).gather(x)};
   };
@@ -178,6 +196,7 @@ void addIndexingRules(Rules& rules) {
                   Meeting::Overwrite);
   };
   rules["embedding_dense_backward"] = embeddingBackward;
+  rules["histc"] = histogram;
 }
 
 }  // namespace bide::decompose

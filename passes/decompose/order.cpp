@@ -34,17 +34,12 @@ Rule scan(ReduceKind kind) {
 }
 
 /// Eager's bisection, step for step, so that NaNs and unsorted sequences give its answer too.
-Results search(const Call& call, StringRef sequenceName) {
-  bool right = call.flag("right") || (call.has("side") && call.text("side") == "right");
-  Type dtype = call.promote({sequenceName, "self"});
-  Tensor sequence = call.get(sequenceName, dtype);
-  if (call.has("sorter") || !sequence.size(-1).isConstant() || sequence.isBool()) return {};
-  Tensor value = call.get("self", dtype).widen();
+Tensor bisect(const Tensor& sequence, const Tensor& value, bool right) {
   Exprs index = identityIndex(sequence.rank());
   index.back() = Expr::dim(static_cast<int>(value.rank()));
   int64_t length = sequence.size(-1).estimate();
-  Tensor start = Tensor::index(call.builder(), value.sizes(), 0);
-  Tensor end = Tensor::index(call.builder(), value.sizes(), length);
+  Tensor start = Tensor::index(value.builder(), value.sizes(), 0);
+  Tensor end = Tensor::index(value.builder(), value.sizes(), length);
   for (int64_t left = length; left > 0; left /= 2) {
     Tensor middle = apply<arith::ShRSIOp>(start + end, start.constant(1));
     Tensor found = sequence.reindex(value.sizes(), index, minimum(middle, middle.count(length - 1))).widen();
@@ -52,7 +47,47 @@ Results search(const Call& call, StringRef sequenceName) {
     start = where(goesLeft, start, middle + 1);
     end = where(goesLeft, middle, end);
   }
-  return {start};
+  return start;
+}
+
+Results search(const Call& call, StringRef sequenceName) {
+  bool right = call.flag("right") || (call.has("side") && call.text("side") == "right");
+  Type dtype = call.promote({sequenceName, "self"});
+  Tensor sequence = call.get(sequenceName, dtype);
+  if (call.has("sorter") || !sequence.size(-1).isConstant() || sequence.isBool()) return {};
+  return {bisect(sequence, call.get("self", dtype).widen(), right)};
+}
+
+/// For each column: its bin, or the last one, and whether it is in that.
+std::pair<Tensor, Tensor> binsOfColumns(const Call& call, const Expr& columns) {
+  Tensor bins = call.get("bins", call.builder().getI64Type());
+  Tensor column = Tensor::index(call.builder(), columns, Expr::dim(0));
+  Expr last = bins.numel() - 1;
+  return {minimum(bisect(bins, column, /*right=*/true), column.count(last)), column < bins.reindex({}, last)};
+}
+
+bool isReadInGraph(Value output) {
+  return llvm::any_of(output.user_begin()->getUsers(), [](Operation* user) { return !isa<func::ReturnOp>(user); });
+}
+
+/// On CUDA, the runtime's kernel is faster unless there is something to fuse with.
+Results replicate(const Call& call) {
+  if (!call["bins"].numel().isConstant() || (call.options().cuda && !isReadInGraph(call.op().getResult(0)))) return {};
+  auto [bin, inside] = binsOfColumns(call, call.sizes()[1]);
+  return {where(inside, call["x"].reindex(call.sizes(), {Expr::dim(0), Expr::dim(2)}, bin), 0)};
+}
+
+/// A GPU would make these additions in any order, and one at a time for each bin.
+Results sumBins(const Call& call) {
+  if (!call["bins"].numel().isConstant() || call.options().cuda) return {};
+  Tensor grad = call["grad"].isFloat() ? call["grad"].widen() : call.get("grad", call.builder().getI32Type());
+  auto [bin, inside] = binsOfColumns(call, grad.size(1));
+  Exprs strides = contiguousStrides(call.sizes());
+  Value sums = PackOp::create(call.builder(), tensorType(product(call.sizes()), signless(grad.dtype())),
+                              grad.constant(0).expand(call.sizes()).value(), strides);
+  sums = ScatterOp::create(call.builder(), where(inside, grad, 0).value(), sums,
+                           ExprRange(dot({Expr::dim(0), Expr::dim(2)}, strides)), bin.expand(grad.sizes()).value(), /*accumulate=*/true);
+  return {grad.with(sums)};
 }
 
 struct Ranked {
@@ -146,6 +181,8 @@ void addOrderRules(Rules& rules) {
   rules["cumprod"] = scan(ReduceKind::Product);
   rules["searchsorted"] = [](const Call& call) { return search(call, "sorted_sequence"); };
   rules["bucketize"] = [](const Call& call) { return search(call, "boundaries"); };
+  rules["replicate"] = replicate;
+  rules["replicate_backward"] = sumBins;
   rules["topk"] = topK;
 }
 

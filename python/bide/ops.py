@@ -1,13 +1,19 @@
 """Ops for mixtures of experts. They work in a scope, where they fuse with their neighbours, and outside one."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from bide import _C
 
 __all__ = ["replicate", "replicate_backward", "replicate_forward"]
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.int16, torch.int32)
+# The bins on a GPU that have been checked, each with its version and the columns.
+_sound = WeakIdKeyDictionary()
 
 
 def replicate(x: Tensor, bins: Tensor, columns: int, *, out: Tensor | None = None) -> Tensor:
@@ -15,7 +21,7 @@ def replicate(x: Tensor, bins: Tensor, columns: int, *, out: Tensor | None = Non
 
     Args:
         x: [batch, n], in float16, bfloat16, float32, int16 or int32.
-        bins: int32 [n], the cumulative end of each bin. It is read, to be checked.
+        bins: int32 [n], the cumulative end of each bin. If it is pending, a mistake in it is reported late.
         columns: the result is [batch, columns].
         out: receives the result, which then has no gradient.
     """
@@ -27,8 +33,7 @@ def replicate(x: Tensor, bins: Tensor, columns: int, *, out: Tensor | None = Non
     if x.shape[1] != len(bins):
         raise ValueError(f"replicate: x has {x.shape[1]} columns, but there are {len(bins)} bins")
     _check_out(out, x, (len(x), columns))
-    owners = _owners(bins, columns)
-    return _Replicate.apply(x, owners) if out is None else out.copy_(_spread(x.detach(), owners))
+    return _apply(_Replicate, x, _checked(bins, columns), columns, out)
 
 
 def replicate_forward(x: Tensor, bins: Tensor, out: Tensor) -> Tensor:
@@ -41,42 +46,83 @@ def replicate_backward(grad: Tensor, bins: Tensor, out: Tensor | None = None) ->
     """The sum of `grad`, [batch, columns], over each bin: [batch, n]. Floats are summed in float32."""
     _check_matrix("grad", grad, bins)
     _check_out(out, grad, (len(grad), len(bins)))
-    sums = _sum_bins(grad, _owners(bins, grad.shape[1]), len(bins))
-    return sums if out is None else out.copy_(sums.detach())
+    return _apply(_SumBins, grad, _checked(bins, grad.shape[1]), len(bins), out)
 
 
-class _Replicate(torch.autograd.Function):
+class _OverBins(torch.autograd.Function):
+    """Each direction is the other's gradient."""
+
+    op: ClassVar[Callable[[Tensor, Tensor, Tensor], None]]
+
+    @classmethod
+    def compute(cls, source: Tensor, bins: Tensor, width: int) -> Tensor:
+        result = source.new_empty(len(source), width)
+        cls.op(source, bins, result)
+        return result
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, owners: Tensor) -> Tensor:
-        ctx.save_for_backward(owners)
-        ctx.bin_count = x.shape[1]
-        return _spread(x, owners)
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor, int], output: Tensor) -> None:
+        ctx.save_for_backward(inputs[1])
+        ctx.width = inputs[0].shape[1]
+
+
+class _Replicate(_OverBins):
+    op = torch.ops.bide.replicate.default
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _sum_bins(grad, ctx.saved_tensors[0], ctx.bin_count), None
+    def forward(x: Tensor, bins: Tensor, columns: int) -> Tensor:
+        return _Replicate.compute(x, bins, columns)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _apply(_SumBins, grad, ctx.saved_tensors[0], ctx.width), None, None
 
 
-def _owners(bins: Tensor, columns: int) -> Tensor:
-    """The bin of each column. The columns past the last bin are in one more."""
+class _SumBins(_OverBins):
+    op = torch.ops.bide.replicate_backward.default
+
+    @staticmethod
+    def forward(grad: Tensor, bins: Tensor, bin_count: int) -> Tensor:
+        return _SumBins.compute(grad, bins, bin_count)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _apply(_Replicate, grad, ctx.saved_tensors[0], ctx.width), None, None
+
+
+def _apply(function: type[_OverBins], source: Tensor, bins: Tensor, width: int, out: Tensor | None = None) -> Tensor:
+    if out is None:
+        return (function.apply if source.requires_grad else function.compute)(source, bins, width)
+    if out.requires_grad or out.is_inference() or torch._C._is_alias_of(out, source) or torch._C._is_alias_of(out, bins):
+        return out.copy_(function.compute(source.detach(), bins, width))
+    function.op(source.detach(), bins, out)
+    torch.autograd.graph.increment_version(out)
+    return out
+
+
+def _checked(bins: Tensor, columns: int) -> Tensor:
+    """Bins that are still pending are checked when they are computed, and others now."""
+    if _C.is_pending(bins._cdata):
+        return torch.ops.bide.check_bins.default(bins, columns)
+    # A read waits for the GPU, so one is enough.
+    remembers = bins.is_cuda and not bins.is_inference()
+    if remembers and _sound.get(bins) == (bins._version, columns):
+        return bins
+    before = _C.exchange_eager(True)
+    try:
+        ends = bins.to("cpu", copy=True).tolist()
+    finally:
+        _C.exchange_eager(before)
     start = 0
-    for number, end in enumerate(bins.tolist()):
+    for number, end in enumerate(ends):
         if end < start:
             raise ValueError(f"replicate: bins must not decrease, but bins[{number}] is {end}, after {start}")
         start = end
     if start > columns:
         raise ValueError(f"replicate: the last bin ends at {start}, past the {columns} columns")
-    return torch.searchsorted(bins.contiguous(), torch.arange(columns, device=bins.device), right=True)
-
-
-def _spread(x: Tensor, owners: Tensor) -> Tensor:
-    return torch.nn.functional.pad(x, (0, 1)).index_select(1, owners)
-
-
-def _sum_bins(grad: Tensor, owners: Tensor, bin_count: int) -> Tensor:
-    wide = grad.float() if grad.is_floating_point() else grad.int()
-    sums = wide.new_zeros(len(grad), bin_count + 1).index_add_(1, owners, wide)
-    return sums[:, :-1].to(grad.dtype, memory_format=torch.contiguous_format, copy=True)
+    if remembers:
+        _sound[bins] = bins._version, columns
+    return bins
 
 
 def _check_matrix(name: str, matrix: Tensor, bins: Tensor) -> None:

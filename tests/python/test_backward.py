@@ -71,7 +71,7 @@ def test_hooks_on_leaves_run_in_eagers_order(native, case):
     def prepare(leaves, log):
         leaves[0].register_hook(lambda gradient: log.append(gradient.sum() > 1e9) or gradient * 2)
         for number, leaf in enumerate(leaves[:2]):
-            leaf.register_post_accumulate_grad_hook(lambda leaf, n=number: log.append((n, leaf.grad.sum().item() > 0)))
+            leaf.register_post_accumulate_grad_hook(lambda leaf, n=number: log.append((n, leaf.grad.any().item())))
 
     want = run_steps(native, case, contextlib.nullcontext(), prepare, keeps_gradients=True)
     got = run_steps(native, case, native.scope(), prepare, keeps_gradients=True)

@@ -1,10 +1,12 @@
 """On a GPU, a steady step is launched while it is still being recorded. A step that turns out otherwise is unharmed."""
 
+import time
+
 import pytest
 import torch
 
 import bide
-from harness import assert_generated, sample
+from harness import assert_generated, over_cases, sample
 
 
 def layers(x, weight, count=24):
@@ -13,20 +15,30 @@ def layers(x, weight, count=24):
     return x
 
 
-def test_launches_begin_before_the_step_ends(backend, request):
-    x, weight = backend.sample(4, 8), backend.sample(8, 8)
+INPUTS = {
+    "the same": lambda data, step: data[:4],
+    "another offset": lambda data, step: data[step : step + 4],
+    "another size": lambda data, step: data[: step + 9].clone(),
+}
+
+
+@over_cases(INPUTS)
+def test_launches_begin_before_the_step_ends(backend, request, case):
+    data, weight = backend.sample(20, 8), backend.sample(8, 8) / 8
+    x = case(data, 7)
     with backend.scope():
-        for _ in range(5):
+        for step in range(7):
             bide.reset_metrics()
-            result = layers(x, weight)
+            result = layers(case(data, step), weight)
             bide.sync()
         assert_generated()
         calls = bide.metrics()["library_calls"]
         bide.reset_metrics()
-        result = layers(x, weight)
+        result = layers(case(data, 7), weight)
         if "cpu" not in request.node.callspec.id:
+            deadline = time.monotonic() + 60
             while bide.metrics()["library_calls"] == 0:  # Another thread makes them.
-                pass
+                assert time.monotonic() < deadline
         assert bide.metrics()["flushes"] == 0
     assert bide.metrics()["library_calls"] == calls
     torch.testing.assert_close(result, layers(x, weight), rtol=1e-3, atol=1e-3)
@@ -51,3 +63,17 @@ def test_a_step_that_differs_from_the_last_ones(backend, change):
         return results
 
     backend.check(run, sample(4, 8), sample(9, 8) / 8, torch.zeros(2), torch.arange(4), rtol=1e-4, atol=1e-4)
+
+
+def test_sizes_that_stop_moving_together(backend):
+    def run(data, weight):
+        results = []
+        for step in range(9):
+            first = layers(data[: step + 9], weight, 12)
+            second = layers(data[: step + (3 if step == 7 else 9)], weight, 12)
+            results.append(first.sum(0) + second)
+            del first, second
+            bide.sync()
+        return results
+
+    backend.check(run, sample(20, 8), sample(8, 8) / 8, rtol=1e-4, atol=1e-4)

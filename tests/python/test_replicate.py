@@ -29,15 +29,78 @@ def test_both_directions(backend, case, dtype):
     ends, columns = case
     x, grad = sample(3, len(ends), dtype=dtype), whole(3, columns, dtype=dtype)
     got, _ = backend.check(
-        lambda x, grad, bins: (replicate(x, bins, columns), replicate_backward(grad, bins)),
+        lambda x, grad, bins: (replicate(x, bins, columns), replicate_backward(grad, bins), replicate(x, bins, columns) + 1),
         x,
         grad,
         bins_of(ends),
         **EXACT,
     )
     sums = [grad[:, start:end].double().sum(1) for start, end in zip([0, *ends], ends, strict=False)]
-    want = by_loops(x, ends, columns), torch.stack(sums, 1).to(dtype)
+    want = by_loops(x, ends, columns), torch.stack(sums, 1).to(dtype), by_loops(x, ends, columns) + 1
     torch.testing.assert_close([value.cpu() for value in got], want, **EXACT)
+
+
+LENGTHS = {
+    "short": lambda: torch.randint(0, 5, (20_000,)),
+    "long": lambda: torch.randint(0, 9000, (12,)),
+    "powers of two": lambda: 2 ** torch.randint(0, 13, (100,)),
+    "one holds nearly all": lambda: torch.tensor([3, 0, 0, 70_001, 1, 2]),
+    "mostly empty": lambda: (torch.rand(50_000) < 0.001) * 900,
+}
+
+
+@over_cases(LENGTHS)
+@over_dtypes(torch.bfloat16, torch.float32, torch.int16)
+@pytest.mark.parametrize(("batch", "tail"), [(1, 0), (5, 3001), (700, 8)])
+def test_long_rows_outside_a_scope(native, case, dtype, batch, tail):
+    if batch > 5 and native.device == "cpu":
+        batch = 2
+    lengths = case().to(native.device)
+    bins, total = lengths.cumsum(0).int(), int(lengths.sum())
+    x = native.sample(batch, len(bins), dtype=dtype)
+    grad = torch.randint(-3, 4, (batch * (total + tail) + 1,), device=native.device).to(dtype)[1:].view(batch, -1)
+    want = torch.nn.functional.pad(x.repeat_interleave(lengths, 1), (0, tail))
+    assert torch.equal(replicate(x, bins, total + tail), want)
+    running = torch.nn.functional.pad(grad.long().cumsum(1), (1, 0))
+    sums = running[:, bins.long()] - running[:, bins - lengths]
+    assert torch.equal(replicate_backward(grad, bins), sums.to(dtype))
+
+
+def test_the_second_derivative(native):
+    x, bins = native.sample(2, 3).requires_grad_(), bins_of([2, 2, 5], native.device)
+    (gradient,) = torch.autograd.grad(replicate(x, bins, 6).square().sum(), x, create_graph=True)
+    assert torch.autograd.grad(gradient.sum(), x)[0].tolist() == [[4, 0, 6]] * 2
+
+
+def route(experts, weights):
+    """As MegaBlocks does."""
+    _, order = experts.sort(stable=True)
+    counts = torch.histc(experts, 8, 0, 7) if experts.is_cuda else (experts[:, None] == torch.arange(8)).sum(0)
+    spread = replicate(weights, counts.cumsum(0).int(), len(experts))
+    return order, spread * weights[0].repeat_interleave(counts, output_size=len(experts))
+
+
+def test_routing_needs_no_flush(native):
+    native.compare(route, torch.randint(8, (5000,), dtype=torch.int32), sample(2, 8))
+    assert bide.metrics()["flushes"] == 1
+    assert set(bide.metrics()["fallback_ops"]) <= (set() if native.device == "cuda" else {"aten::sort"})
+
+
+@pytest.mark.parametrize("compile", ["always", "never"])
+@pytest.mark.parametrize("ends", [[2, 1, 3], [-1, 1, 3], [1, 2, 4]])
+def test_a_mistake_in_pending_bins_is_named_late(native, compile, ends):
+    with native.scope(compile=compile):
+        y = replicate(native.sample(2, 3), bins_of(ends, native.device) + 0, 3)
+        with pytest.raises(ValueError, match="bins must not decrease, nor end past the columns"):
+            y.tolist()
+
+
+@pytest.mark.parametrize("repeats", [[2, -1, 2], [1, 1, 2], [1, 1, 0]])
+def test_a_mistake_in_pending_repeats_is_named_late(native, repeats):
+    with native.scope():
+        y = native.sample(3).repeat_interleave(torch.tensor(repeats, device=native.device) + 0, output_size=3)
+        with pytest.raises(ValueError, match="must add up to output_size"):
+            y.tolist()
 
 
 def test_the_gradient_is_summed_in_float32(backend):

@@ -1,0 +1,263 @@
+// Spreads values over bins of columns, and sums them back. The sums are made in a fixed order.
+#define CUB_WRAPPED_NAMESPACE bide_cub
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cub/warp/warp_reduce.cuh>
+
+#include "runtime/replicate_kernels.h"
+
+namespace bide::replicate {
+namespace {
+
+constexpr unsigned kAllLanes = ~0U;
+constexpr int kVectorsPerLane = kPieceBytes / kVectorBytes / kWarpSize;
+/// One lane takes a bin of up to this many columns, and the whole warp a longer one.
+constexpr int kLongestForLane = 64;
+
+template <typename T>
+struct alignas(kVectorBytes) Vector {
+  static constexpr int kLength = kVectorBytes / sizeof(T);
+  T items[kLength];
+};
+
+__device__ int lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
+
+/// For every lane.
+template <typename Sum>
+__device__ Sum warpSum(Sum value) {
+  using Reduce = bide_cub::cub::WarpReduce<Sum>;
+  __shared__ typename Reduce::TempStorage scratch[kWarpsPerBlock];
+  return __shfl_sync(kAllLanes, Reduce(scratch[threadIdx.x / kWarpSize]).Sum(value), 0);
+}
+
+/// A warp's share of a row. Its pieces are aligned in memory, so the first may start before the row does.
+template <typename T>
+struct Run {
+  static constexpr int kPiece = kPieceBytes / sizeof(T);
+
+  __device__ explicit Run(const Arguments& all) : all(all) {
+    int64_t warp = (int64_t{blockIdx.x} * kWarpsPerBlock) + (threadIdx.x / kWarpSize);
+    row = warp / all.runsPerRow;
+    number = static_cast<int>(warp - (row * all.runsPerRow));
+    narrow = static_cast<T*>(all.narrow) + (row * all.binCount);
+    wide = static_cast<T*>(all.wide) + (row * all.columns);
+    shift = static_cast<int>(reinterpret_cast<uintptr_t>(wide) % kVectorBytes / sizeof(T));
+    firstPiece = (number * all.runLength) - shift;
+    begin = max(firstPiece, 0);
+    end = min(firstPiece + all.runLength, all.columns);
+  }
+
+  /// The columns past the last bin are in one more. Wrong bins give wrong values, but no wrong address.
+  __device__ int endOf(int bin) const {
+    return bin < all.binCount ? min(max(__ldg(all.bins + bin), 0), all.columns) : all.columns;
+  }
+  __device__ int startOf(int bin) const { return bin == 0 ? 0 : endOf(bin - 1); }
+  __device__ int runOf(int column) const { return (column + shift) / all.runLength; }
+
+  /// The first bin from `low` on that ends after the column. Each round, the lanes try 32 places.
+  __device__ int find(int column, int low) const {
+    for (int high = all.binCount; low < high;) {
+      int step = (high - low + kWarpSize - 1) / kWarpSize;
+      int tried = low + ((lane() + 1) * step) - 1;
+      int before = __popc(__ballot_sync(kAllLanes, tried < high && endOf(tried) <= column));
+      low += before * step;
+      high = min(high, low + step - 1);
+    }
+    return low;
+  }
+
+  __device__ int columnOf(int piece, int vector) const {
+    return piece + (((vector * kWarpSize) + lane()) * Vector<T>::kLength);
+  }
+
+  /// Gives each lane a bin and its part of the piece, 32 bins at a time. Returns the bin that is still open afterwards.
+  template <typename Visit>
+  __device__ int visitBins(int piece, int bin, Visit visit) const {
+    int low = max(piece, begin);
+    int high = min(piece + kPiece, end);
+    while (bin <= all.binCount) {
+      int own = bin + lane();
+      int start = startOf(own);
+      int stop = endOf(own);
+      bool closes = stop <= high && own < all.binCount;
+      int from = min(max(start, low), high) - piece;
+      int to = max(min(stop, high), low) - piece;
+      unsigned open = __ballot_sync(kAllLanes, !closes);
+      visit(own, start, stop, from, max(to - from, 0), closes);
+      if (open != 0) return bin + __ffs(static_cast<int>(open)) - 1;
+      bin += kWarpSize;
+      if (__all_sync(kAllLanes, start == stop)) bin = find(stop, bin);
+    }
+    return bin;
+  }
+
+  const Arguments& all;
+  int64_t row;
+  int number;
+  T* narrow;
+  T* wide;
+  int shift;
+  int firstPiece;
+  int begin;
+  int end;
+};
+
+/// Each lane starts elsewhere in its bin, so that bins of equal length do not meet in one bank of shared memory.
+template <typename Visit>
+__device__ void forEachPlace(int from, int length, Visit visit) {
+  if (length > kLongestForLane || length == 0) return;
+  for (int i = 0, place = lane() % length; i < length; ++i, place = place + 1 == length ? 0 : place + 1) visit(from + place);
+}
+
+/// Calls `visit(lane, from, length)` in the whole warp, for each lane that has a long bin.
+template <typename Visit>
+__device__ void forEachLongBin(int from, int length, Visit visit) {
+  for (unsigned left = __ballot_sync(kAllLanes, length > kLongestForLane); left != 0; left &= left - 1) {
+    int owner = __ffs(static_cast<int>(left)) - 1;
+    visit(owner, __shfl_sync(kAllLanes, from, owner), __shfl_sync(kAllLanes, length, owner));
+  }
+}
+
+template <typename T>
+__device__ Vector<T>* staging() {
+  __shared__ uint4 pieces[kWarpsPerBlock][kPieceBytes / kVectorBytes];
+  return reinterpret_cast<Vector<T>*>(pieces[threadIdx.x / kWarpSize]);
+}
+
+template <typename T>
+__device__ void copyVector(Vector<T>* to, const Vector<T>* from) {
+  *reinterpret_cast<uint4*>(to) = *reinterpret_cast<const uint4*>(from);
+}
+
+template <typename T>
+__device__ void spread(const Arguments& all) {
+  Run<T> run(all);
+  if (run.row >= all.rows || run.begin >= run.end) return;
+  T* staged = staging<T>()->items;
+  auto valueOf = [&](int bin) { return bin < all.binCount ? __ldg(run.narrow + bin) : T(0); };
+  int bin = run.find(run.begin, 0);
+  for (int piece = run.firstPiece; piece < run.end; piece += run.kPiece) {
+    bool isWhole = piece >= run.begin && piece + run.kPiece <= run.end;
+    if (isWhole && run.endOf(bin) >= piece + run.kPiece) {
+      Vector<T> same;
+      T value = valueOf(bin);
+      for (T& item : same.items) item = value;
+      for (int i = 0; i < kVectorsPerLane; ++i) copyVector(reinterpret_cast<Vector<T>*>(run.wide + run.columnOf(piece, i)), &same);
+      bin += run.endOf(bin) == piece + run.kPiece ? 1 : 0;
+      continue;
+    }
+    __syncwarp();
+    bin = run.visitBins(piece, bin, [&](int own, int, int, int from, int length, bool) {
+      T value = valueOf(own);
+      forEachPlace(from, length, [&](int place) { staged[place] = value; });
+      forEachLongBin(from, length, [&](int owner, int first, int count) {
+        auto shared = static_cast<T>(__shfl_sync(kAllLanes, unsigned{value}, owner));
+        for (int i = lane(); i < count; i += kWarpSize) staged[first + i] = shared;
+      });
+    });
+    __syncwarp();
+    for (int i = 0; isWhole && i < kVectorsPerLane; ++i)
+      copyVector(reinterpret_cast<Vector<T>*>(run.wide + run.columnOf(piece, i)), staging<T>() + (i * kWarpSize) + lane());
+    for (int column = max(piece, run.begin) + lane(); !isWhole && column < min(piece + run.kPiece, run.end); column += kWarpSize)
+      run.wide[column] = staged[column - piece];
+  }
+}
+
+/// A bin that lies across several runs is finished by the one that comes last, from the partial sums of them all.
+template <typename T, typename Sum>
+__device__ void share(const Run<T>& run, int bin, Sum part) {
+  int first = run.runOf(run.startOf(bin));
+  int last = run.runOf(run.endOf(bin) - 1);
+  if (first >= last) return;
+  int64_t runs = run.all.rows * run.all.runsPerRow;
+  uint32_t* counts = run.all.scratch + (run.row * run.all.runsPerRow);
+  auto* ofBinsBegun = reinterpret_cast<Sum*>(counts + runs);
+  Sum* ofBinsContinued = ofBinsBegun + runs;
+  uint32_t before = 0;
+  if (lane() == 0) {
+    (run.number == first ? ofBinsBegun : ofBinsContinued)[run.number] = part;
+    __threadfence();
+    before = atomicAdd(counts + first, 1U);
+  }
+  if (__shfl_sync(kAllLanes, before, 0) != last - first) return;
+  __threadfence();
+  Sum total = lane() == 0 ? __ldcg(ofBinsBegun + first) : 0;
+  for (int i = first + 1 + lane(); i <= last; i += kWarpSize) total += __ldcg(ofBinsContinued + i);
+  total = warpSum(total);
+  if (lane() == 0) run.narrow[bin] = static_cast<T>(total);
+}
+
+template <typename T, typename Sum>
+__device__ void sum(const Arguments& all) {
+  Run<T> run(all);
+  if (run.row >= all.rows) return;
+  Vector<T> held[kVectorsPerLane];
+  // A vector that is partly outside the row lies in the same page as the rest.
+  auto load = [&](int piece) {
+    for (int i = 0; i < kVectorsPerLane; ++i) {
+      int column = run.columnOf(piece, i);
+      if (column < run.end) *reinterpret_cast<uint4*>(held + i) = __ldg(reinterpret_cast<const uint4*>(run.wide + column));
+    }
+  };
+  if (run.begin < run.end) load(run.firstPiece);
+  for (int bin = (run.number * kWarpSize) + lane(); bin < all.binCount; bin += all.runsPerRow * kWarpSize) {
+    if (run.startOf(bin) >= run.endOf(bin)) run.narrow[bin] = static_cast<T>(Sum{0});
+  }
+  if (run.begin >= run.end) return;
+
+  const T* staged = staging<T>()->items;
+  const int firstBin = run.find(run.begin, 0);
+  int bin = firstBin;
+  // This lane's parts of the bin that is open, and of the first one if that began in an earlier run.
+  Sum open = 0;
+  Sum inherited = 0;
+  for (int piece = run.firstPiece; piece < run.end && bin < all.binCount; piece += run.kPiece) {
+    bool isInside = piece >= run.begin && run.endOf(bin) > piece + run.kPiece;
+    __syncwarp();
+    for (int i = 0; i < kVectorsPerLane; ++i) {
+      if (!isInside) copyVector(staging<T>() + (i * kWarpSize) + lane(), held + i);
+      for (int j = 0; isInside && j < Vector<T>::kLength; ++j) open += static_cast<Sum>(held[i].items[j]);
+    }
+    load(piece + run.kPiece);
+    if (isInside) continue;
+    __syncwarp();
+    Sum carried = warpSum(open);
+    open = 0;
+    int continued = bin;
+    bin = run.visitBins(piece, bin, [&](int own, int start, int stop, int from, int length, bool closes) {
+      Sum total = own == continued ? carried : 0;
+      if (own >= all.binCount) length = 0;
+      forEachPlace(from, length, [&](int place) { total += static_cast<Sum>(staged[place]); });
+      forEachLongBin(from, length, [&](int owner, int first, int count) {
+        Sum part = 0;
+        for (int i = lane(); i < count; i += kWarpSize) part += static_cast<Sum>(staged[first + i]);
+        part = warpSum(part);
+        if (lane() == owner) total += part;
+      });
+      if (!closes) {
+        open = total;
+      } else if (start < run.begin) {
+        inherited += total;
+      } else if (start < stop) {
+        run.narrow[own] = static_cast<T>(total);
+      }
+    });
+  }
+  if (bin != firstBin && run.startOf(firstBin) < run.begin) share(run, firstBin, warpSum(inherited));
+  if (bin < all.binCount && run.startOf(bin) < run.end) share(run, bin, warpSum(open));
+}
+
+}  // namespace
+
+#define BIDE_KERNEL(name, ...) \
+  extern "C" __global__ __launch_bounds__(kWarpsPerBlock* kWarpSize) void name(const Arguments all) { __VA_ARGS__(all); }
+BIDE_KERNEL(bide_replicate_2, spread<uint16_t>)
+BIDE_KERNEL(bide_replicate_4, spread<uint32_t>)
+BIDE_KERNEL(bide_replicate_backward_Half, sum<__half, float>)
+BIDE_KERNEL(bide_replicate_backward_BFloat16, sum<__nv_bfloat16, float>)
+BIDE_KERNEL(bide_replicate_backward_Float, sum<float, float>)
+BIDE_KERNEL(bide_replicate_backward_Short, sum<uint16_t, uint32_t>)
+BIDE_KERNEL(bide_replicate_backward_Int, sum<uint32_t, uint32_t>)
+
+}  // namespace bide::replicate

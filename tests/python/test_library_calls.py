@@ -1,0 +1,67 @@
+"""On CUDA, products go straight to cuBLASLt, and attention of changing lengths avoids cuDNN."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import bide
+from harness import EXACT, over_cases, over_dtypes, sample, whole
+
+PRODUCTS = {
+    "rows": lambda a, b, bias: a @ b,
+    "transposed first": lambda a, b, bias: a.T.contiguous().T @ b,
+    "transposed second": lambda a, b, bias: a @ b.T.contiguous().T,
+    "bias": lambda a, b, bias: torch.addmm(bias, a, b),
+    "unaligned": lambda a, b, bias: torch.addmm(bias[1:], a[1:, 3:], b[3:, 1:]),
+    "one row": lambda a, b, bias: torch.addmm(bias, a[:1], b),
+    "one column": lambda a, b, bias: a @ b[:, :1],
+    "one term": lambda a, b, bias: a[:, :1] @ b[:1],
+    "no terms": lambda a, b, bias: torch.addmm(bias, a[:, :0], b[:0]),
+    "gaps": lambda a, b, bias: a[:, ::2] @ b[::2],
+    "scaled": lambda a, b, bias: torch.addmm(bias, a, b, beta=2, alpha=3),
+    "a matrix as bias": lambda a, b, bias: torch.addmm(b[:24], a, b),
+    "one number as bias": lambda a, b, bias: torch.addmm(bias[:1], a, b),
+    "batches": lambda a, b, bias: a.view(4, 6, 32) @ b.view(4, 10, 32).mT,
+    "a shared matrix": lambda a, b, bias: torch.bmm(a.view(4, 6, 32), b.expand(4, 32, 40)),
+    "interleaved batches": lambda a, b, bias: torch.bmm(a.view(24, 4, 8).transpose(0, 1), b.view(4, 8, 40)),
+}
+
+
+@over_cases(PRODUCTS)
+@over_dtypes(torch.float32, torch.bfloat16, torch.float16)
+def test_products(native, case, dtype):
+    native.compare(case, *(whole(*shape, dtype=dtype) for shape in [(24, 32), (32, 40), (40,)]), **EXACT)
+    assert bide.metrics()["library_calls"] == 1
+    assert bide.metrics()["fallback_ops"] == {}
+
+
+@pytest.mark.parametrize("precision", ["highest", "high"])
+def test_the_precision_is_that_of_the_call(native, precision):
+    a, b = native.sample(512, 512), native.sample(512, 512)
+    exact = a.double() @ b.double()
+    try:
+        with native.scope():
+            torch.set_float32_matmul_precision(precision)
+            with bide.eager():
+                want = a @ b
+            got = a @ b
+            torch.set_float32_matmul_precision("high" if precision == "highest" else "highest")
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert 0.1 < (got - exact).norm() / (want - exact).norm() < 10
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_attention_of_changing_lengths(native, masked):
+    def run(tokens):
+        results = []
+        for length in range(9, 17):
+            query, key, value = (part[:, :length].transpose(1, 2).requires_grad_() for part in tokens)
+            mask = torch.ones(length, length, dtype=torch.bool, device=tokens.device).tril() if masked else None
+            output = F.scaled_dot_product_attention(query, key, value, mask, is_causal=not masked)
+            results.append((output, torch.autograd.grad(output, query, output.detach())))
+            bide.sync()
+        return results
+
+    got, _ = native.compare(run, sample(3, 2, 16, 3, 64, dtype=torch.bfloat16) / 2, rtol=0.05, atol=0.05)
+    assert "Cudnn" not in got[-1][0].grad_fn.name()

@@ -1,0 +1,14 @@
+// Checks of bins and repeats that need no flush. Each is an index that is out of range if the check has failed.
+#pragma once
+
+#include <ATen/core/stack.h>
+
+namespace bide {
+
+/// What is wrong if the index of such a check is, or null for any other op.
+const char* faultOf(std::string_view family);
+
+/// Records `repeat_interleave` as a search among the ends of its bins. False if it cannot wait.
+bool repeatAsBins(torch::jit::Stack& stack);
+
+}  // namespace bide
