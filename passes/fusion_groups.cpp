@@ -215,6 +215,10 @@ FusionGroup* FusionPlanner::tryMerge(FusionGroup* first, FusionGroup* second) {
   bool canHoist = llvm::all_of(second->before, [&](FusionGroup* group) { return group->place <= first->place; });
   std::optional<SmallVector<FusionGroup*>> moved = canHoist ? SmallVector<FusionGroup*>() : followers(*first, *second);
   Fit result = moved ? fit(*first, *second) : Fit{.refusal = "another step must run between them"};
+  if (result.refusal.empty() && !canHoist && first->members[0].op->getNumResults() != 0 &&
+      holdsManyResults(first->operands, bytesOf(first->members[0].op->getResult(0))) && first->isFlat()) {
+    result.refusal = "waiting would hold too much memory";
+  }
   if (!result.refusal.empty()) {
     if (explain_) {
       emitRemark(second->members.back().op->getLoc(), "not fused: ")

@@ -112,6 +112,7 @@ class Materializer {
     if (value.getDefiningOp<ReduceOp>()) return true;
     if (value.getDefiningOp<arith::ExtFOp>()) return false;
     if (recipe.work > kMostWork || recipe.depth > kMostWork || recipe.bytesRead.size() > kMostReads) return true;
+    if (holdsManyResults(llvm::make_first_range(recipe.bytesRead), bytesOf(value))) return true;
     int64_t lastUse = 0;
     SmallVector<OpOperand*> uses = usesOf(value);
     for (OpOperand* use : uses) {

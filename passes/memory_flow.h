@@ -14,4 +14,13 @@ llvm::DenseMap<mlir::Value, mlir::BlockArgument> findHomes(mlir::func::FuncOp fu
 /// Whether no position of the kernel reads from `input` what another position writes to `output`.
 bool canOverwrite(KernelOp kernel, mlir::Value input, unsigned output);
 
+/// Whether a value of this size is worth storing only so that the calls' results among `operands` can be freed, as is
+/// the sum of a weight's gradients over the steps of a recurrence.
+bool holdsManyResults(auto&& operands, int64_t bytes) {
+  constexpr int64_t kLarge = 1 << 20;
+  constexpr int64_t kMany = 6;
+  auto isLargeResult = [&](mlir::Value operand) { return operand.getDefiningOp<CallOp>() && 2 * bytesOf(operand) >= bytes; };
+  return bytes >= kLarge && llvm::count_if(operands, isLargeResult) >= kMany;
+}
+
 }  // namespace bide

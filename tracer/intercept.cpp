@@ -4,7 +4,6 @@
 #include <c10/util/ScopeExit.h>
 #include <c10/util/thread_name.h>
 
-#include "tracer/bins.h"
 #include "tracer/tracer.h"
 
 namespace bide {
@@ -60,6 +59,7 @@ ThreadMode modeOfCaller() {
   return mode == ThreadMode::Record && servesCollective() ? ThreadMode::AtOnce : mode;
 }
 
+constexpr const char* kCannotWait = "is not an op that can wait";
 constexpr const char* kNew = "was new for these shapes";
 
 /// Under `auto`, an op is learned from its first real run, which costs nothing extra, except in these cases.
@@ -101,6 +101,7 @@ const char* defer(const OpInfo& op, Stack& stack, RunKernel run) {
       }
     }
     if (verdict == Tracer::Verdict::AtOnce) return "cannot wait with these operands";
+    if (verdict == Tracer::Verdict::Pointless) return "was not deferred, since a value is read after every op";
     if (verdict == Tracer::Verdict::TryAgain) continue;
     if (!outline) {
       torch::jit::drop(stack, arguments.size());
@@ -124,6 +125,7 @@ bool answerFromHost(Stack& stack) {
   {
     TracerLock lock;
     Tracer::get().regions().spoil();
+    Tracer::get().noteRead();
     value = Tracer::get().peek(stack.back().toTensor());
   }
   if (value) stack.back() = *value;
@@ -185,13 +187,12 @@ void runAtOnce(const OpInfo& op, Stack& stack, RunKernel run, const char* reason
 void intercept(const OpInfo& op, c10::DispatchKeySet keys, Stack& stack, RunKernel run) {
   ThreadMode mode = modeOfCaller();
   if (mode == ThreadMode::Bypass || !isRelevant(keys) || at::in_parallel_region()) return run(stack);
-  const char* reason = "is not an op that can wait";
-  if (mode == ThreadMode::Record) {
-    if (op.readsValue && answerFromHost(stack)) return;
-    if (op.repeats && repeatAsBins(stack)) return;
-    if (op.deferrable) reason = defer(op, stack, run);
-  }
-  if (reason != nullptr) runAtOnce(op, stack, run, reason);
+  if (mode == ThreadMode::AtOnce) return runAtOnce(op, stack, run, kCannotWait);
+  auto record = [&](Stack& arguments) {
+    if (const char* reason = op.deferrable ? defer(op, arguments, run) : kCannotWait) runAtOnce(op, arguments, run, reason);
+  };
+  if (op.readsValue && answerFromHost(stack)) return;
+  if (op.takeApart == nullptr || !op.takeApart(stack, record)) record(stack);
 }
 
 }  // namespace bide

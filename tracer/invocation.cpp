@@ -76,6 +76,7 @@ bool Invocation::add(const c10::IValue& value, int argument, int item) {
   } else if (value.isList() && item == Hole::kWhole) {
     c10::ArrayRef<c10::IValue> items = value.toListRef();
     key_.push_back(tagged(Tag::List, std::ssize(items)));
+    if (items.size() > operands.capacity()) key_.reserve(key_.size() + (5 * items.size()));
     for (size_t i = 0; i < items.size(); ++i) {
       if (!add(items[i], argument, static_cast<int>(i))) return false;
     }
@@ -109,8 +110,8 @@ bool Invocation::addTensor(const at::Tensor& tensor, int argument, int item) {
   int64_t misalignment = op.random ? impl.storage_offset() * static_cast<int64_t>(impl.itemsize()) % kVectorBytes : 0;
   key_.push_back(tagged(Tag::Operand, static_cast<int64_t>(dtype) | (misalignment << 8) |
                                           (int64_t{impl.is_inference()} << 16) | (impl.dim() << 24)));
-  key_.append(impl.sizes().begin(), impl.sizes().end());
-  key_.append(impl.strides().begin(), impl.strides().end());
+  for (int64_t size : impl.sizes()) key_.push_back(size);
+  for (int64_t stride : impl.strides()) key_.push_back(stride);
   return true;
 }
 

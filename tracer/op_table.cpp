@@ -5,6 +5,8 @@
 #include <sstream>
 
 #include "codegen/interface.h"
+#include "tracer/bins.h"
+#include "tracer/convolution_bias.h"
 
 namespace bide {
 namespace {
@@ -155,7 +157,9 @@ OpInfo::OpInfo(const c10::OperatorHandle& handle)
     indexes = scatters || table().indexing.contains(family);
     divides = table().dividing.contains(family);
     readsValue = family == "_local_scalar_dense";
-    repeats = name == "repeat_interleave.Tensor";
+    if (name == "repeat_interleave.Tensor") takeApart = [](torch::jit::Stack& stack, RunKernel) { return repeatAsBins(stack); };
+    if (name == "convolution") takeApart = convolveThenAddBias;
+    if (name == "convolution_backward") takeApart = sumBiasGradientApart;
   }
   if (library) {
     counter = &counterOf(Metric::LibraryCalls);

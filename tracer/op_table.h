@@ -58,8 +58,8 @@ struct OpInfo {
   bool divides = false;
   /// What `item()` comes down to.
   bool readsValue = false;
-  /// The form of `repeat_interleave` that the others come down to.
-  bool repeats = false;
+  /// Records the op as several others, or declines. It may have the op itself recorded, with other arguments.
+  bool (*takeApart)(torch::jit::Stack&, c10::function_ref<void(torch::jit::Stack&)> record) = nullptr;
 };
 
 /// The families of ops that can wait, each as "generated", "library" or "eager".

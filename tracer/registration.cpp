@@ -8,6 +8,8 @@
 namespace bide {
 
 BIDE_EXPOSE_MEMBER(definitionOf, c10::OperatorHandle, operatorDef_);
+BIDE_EXPOSE_MEMBER(keysByBackend, c10::DispatchKeyExtractor, nonFallthroughKeysPerBackend_);
+BIDE_EXPOSE_MEMBER(differsByBackend, c10::DispatchKeyExtractor, requiresBitsetPerBackend_);
 
 namespace {
 
@@ -85,9 +87,9 @@ class Registrar final : public c10::OpRegistrationListener {
     }
   }
 
-  void setOn(bool on) {
+  void setDevice(std::optional<c10::DeviceType> device) {
     std::scoped_lock lock(mutex_);
-    if (std::exchange(on_, on) == on) return;
+    if (std::exchange(device_, device) == device) return;
     for (auto& [entry, kernel] : kernels_) apply(*entry);
   }
 
@@ -103,14 +105,19 @@ class Registrar final : public c10::OpRegistrationListener {
 
   void apply(OperatorEntry& entry) const {
     // A library may have put a kernel of its own on top, which has to run in any case.
-    if (!on_ && entry.kernelForDispatchKey(DispatchKey::BackendSelect).isValidUnboxed()) return;
-    const_cast<c10::DispatchKeyExtractor&>(entry.dispatchKeyExtractor())
-        .setOperatorHasFallthroughForKey(DispatchKey::BackendSelect, !on_);
+    bool hasOtherKernel = entry.kernelForDispatchKey(DispatchKey::BackendSelect).isValidUnboxed();
+    auto& extractor = const_cast<c10::DispatchKeyExtractor&>(entry.dispatchKeyExtractor());
+    extractor.setOperatorHasFallthroughForKey(DispatchKey::BackendSelect, !device_ && !hasOtherKernel);
+    if (device_ != c10::kCUDA || hasOtherKernel) return;
+    // Ops on the host alone, such as those on an optimizer's hundreds of step counts, need not come by.
+    c10::DispatchKeySet& onHost = keysByBackend(extractor)[c10::DispatchKeySet(DispatchKey::CPU).getBackendIndex()];
+    onHost = onHost.remove(DispatchKey::BackendSelect);
+    differsByBackend(extractor) = true;
   }
 
   std::mutex mutex_;
   absl::flat_hash_map<OperatorEntry*, Registered> kernels_;
-  bool on_ = true;
+  std::optional<c10::DeviceType> device_ = c10::kCPU;
 };
 
 Registrar& registerKernels() {
@@ -129,9 +136,9 @@ Registrar& registerKernels() {
 
 }  // namespace
 
-void setIntercepting(bool on) {
+void setIntercepting(std::optional<c10::DeviceType> device) {
   static Registrar& registrar = registerKernels();
-  registrar.setOn(on);
+  registrar.setDevice(device);
 }
 
 }  // namespace bide

@@ -2,10 +2,14 @@
 // thread.
 #pragma once
 
+#include <c10/core/DeviceType.h>
+
+#include <optional>
+
 namespace bide {
 
 /// The first call registers the kernels. While they are off, ops skip them at no cost.
-void setIntercepting(bool on);
+void setIntercepting(std::optional<c10::DeviceType> device);
 /// Makes `empty` and `empty_strided` put off their allocations inside a scope.
 void registerFactories();
 

@@ -23,7 +23,7 @@ struct Scopes {
   void apply() {
     const Settings* settings = open.empty() || captures > 0 ? nullptr : &open.rbegin()->second;
     Tracer::get().configure(settings);
-    if (opened != 0) setIntercepting(settings != nullptr);
+    if (opened != 0) setIntercepting(settings != nullptr ? std::optional(settings->device) : std::nullopt);
     useHostPool(settings != nullptr && settings->device == c10::kCPU);
   }
 };
@@ -92,6 +92,7 @@ void makeCurrent(c10::TensorImpl& tensor, bool lends, const char* reason) {
 void makeCurrent(c10::StorageImpl& storage, bool lends, const char* reason) {
   TracerLock lock;
   if (isPrivateFile(storage)) Tracer::get().settleAll({reason});
+  Tracer::get().noteRead();
   if (Buffer* buffer = Buffer::of(storage)) Tracer::get().settle(*buffer, {reason});
   Tracer::get().errors().raiseFor(&storage);
   if (lends) markAsLent(storage);

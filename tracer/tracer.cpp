@@ -71,6 +71,7 @@ Tracer& Tracer::get() {
 void Tracer::configure(const Settings* settings) {
   deferredType_ = c10::kMeta;
   settleAll({"a scope opened or closed"});
+  rhythm_ = {};
   if (settings == nullptr) return;
   if (settings->simulateGpu != settings_.simulateGpu || settings->fallbacks != settings_.fallbacks) {
     executor_ = std::make_unique<Executor>();
@@ -108,6 +109,8 @@ Tracer::Verdict Tracer::record(const Invocation& call, std::span<c10::IValue> ar
   if (signature == nullptr) return Verdict::Unknown;
   if (!signature->deferrable || (settings_.policy == Policy::Auto && joinsManyReadyPieces(call)))
     return Verdict::AtOnce;
+  // Only a recorded op has its indices checked.
+  if (settings_.policy == Policy::Auto && graph_.nodes.empty() && !call.op.indexes && rhythm_.runsAtOnce()) return Verdict::Pointless;
   enterStream(call.device);
   if (signature->resizes) return resizeOutputs(call, *signature) ? Verdict::TryAgain : Verdict::AtOnce;
   auto buildsAutogradGraph = [&] { return call.buildsAutogradGraph(); };
@@ -293,6 +296,7 @@ void Tracer::flush(Cause cause) {
   RECORD_FUNCTION("bide::flush", c10::ArrayRef<const c10::IValue>());
   count(Metric::Flushes);
   regions_.noteFlush(graph_);
+  rhythm_.noteFlush(graph_.nodes.size());
   graph_.hasBackward = cuts_.sawBackward();
   executor_->execute(graph_, settings_, cause, errors_);
   // PyTorch checks for the hook and calls it in two steps, between which a storage must not change.

@@ -4,6 +4,7 @@
 #include "tracer/cuts.h"
 #include "tracer/executor.h"
 #include "tracer/journal.h"
+#include "tracer/read_rhythm.h"
 #include "tracer/regions.h"
 
 namespace bide {
@@ -11,7 +12,7 @@ namespace bide {
 /// There is one for the process. All but `get` and `defersOn` need the TracerLock.
 class Tracer {
  public:
-  enum class Verdict : uint8_t { Recorded, AtOnce, Unknown, TryAgain };
+  enum class Verdict : uint8_t { Recorded, AtOnce, Pointless, Unknown, TryAgain };
 
   static Tracer& get();
 
@@ -29,6 +30,7 @@ class Tracer {
   SignatureTable& signatures() { return trie_->signatures(); }
   bool hasPendingOps() const { return !graph_.nodes.empty(); }
   bool isInTrainingStep() const { return cuts_.isInTrainingStep(); }
+  void noteRead() { rhythm_.noteRead(); }
   void forgetPaths(const char* reason);
   /// Puts off the allocation of a storage's memory, which fusion may make needless.
   Buffer& promise(c10::StorageImpl& storage, int64_t bytes);
@@ -77,6 +79,7 @@ class Tracer {
   /// Promised buffers that no op has used yet.
   std::vector<Buffer*> blanks_;
   Cuts cuts_;
+  ReadRhythm rhythm_;
   std::unique_ptr<Executor> executor_ = std::make_unique<Executor>();
   LateErrors errors_;
   Regions regions_{*this};

@@ -1,4 +1,4 @@
-"""On CUDA, products go straight to cuBLASLt, and attention of changing lengths avoids cuDNN."""
+"""Products, convolutions and attention, which on CUDA do not all take the way that they take in eager."""
 
 import pytest
 import torch
@@ -33,6 +33,35 @@ def test_products(native, case, dtype):
     native.compare(case, *(whole(*shape, dtype=dtype) for shape in [(24, 32), (32, 40), (40,)]), **EXACT)
     assert bide.metrics()["library_calls"] == 1
     assert bide.metrics()["fallback_ops"] == {}
+
+
+CONVOLUTIONS = {
+    "plain": lambda x, weight, bias: F.conv2d(x, weight, bias),
+    "channels last": lambda x, weight, bias: F.conv2d(x.contiguous(memory_format=torch.channels_last), weight, bias),
+    "depthwise": lambda x, weight, bias: F.conv2d(x, weight[:, :1], bias, groups=4),
+    "transposed": lambda x, weight, bias: F.conv_transpose2d(x, weight[:, :2], bias, groups=2),
+    "one dimension": lambda x, weight, bias: F.conv1d(x[:, :, 0], weight[:, :, 0], bias),
+    "no batch": lambda x, weight, bias: F.conv2d(x[0], weight, bias),
+}
+
+
+@over_cases(CONVOLUTIONS)
+def test_a_convolutions_bias(backend, case):
+    inputs = whole(2, 4, 6, 6), whole(4, 4, 3, 3), whole(4)
+    backend.check_gradients(lambda *inputs: case(*inputs).relu(), *inputs, rtol=1e-4, atol=1e-4)
+
+
+def test_a_wrong_bias_is_an_error_at_the_call(backend):
+    with backend.scope(), pytest.raises(RuntimeError, match="expected bias to be 1-dimensional with 4 elements"):
+        F.conv2d(backend.sample(2, 4, 6, 6), backend.sample(4, 4, 3, 3), backend.sample(1))
+
+
+def test_a_long_sum_of_products_does_not_hold_them_all(native):
+    def run(rows):
+        return sum(row[:, None] @ row[None] for row in rows)
+
+    got, _ = native.check(run, whole(30, 512), **EXACT)
+    assert bide.memory_stats(native.device)["planned_bytes"] <= 10 * got.nbytes
 
 
 @pytest.mark.parametrize("precision", ["highest", "high"])

@@ -120,3 +120,19 @@ def test_check_names_the_first_value_that_differs(native):
     with pytest.warns(UserWarning, match=message), native.scope(check=True):
         result = (x * 1).sum().expand(4) * 2
     assert result.isfinite().all()
+
+
+def test_ops_run_at_once_only_while_a_read_follows_each(native):
+    x = native.sample(4)
+    want = x + 100
+    with native.scope(compile="auto"):
+        for _ in range(100):
+            x = x + 1
+            x[0].item()
+        assert bide.metrics()["flushes"] < 50
+        assert "a value is read after every op" in bide.explain()
+        torch.testing.assert_close(x.tolist(), want.tolist(), rtol=1e-5, atol=1e-4)
+        bide.reset_metrics()
+        for _ in range(100):
+            x = x + 1
+        assert bide.metrics()["recorded_ops"] >= 98

@@ -1,16 +1,18 @@
 """Times programs that have no steady step, eagerly and under Bide, on the GPU if there is one.
 
-Bide starts with an empty cache, and its times include compiling, except where a name says otherwise.
+Bide starts with an empty cache. Each program is timed from when it says that it has warmed up.
 """
 
 import argparse
 import contextlib
+import multiprocessing
 import os
 import random
 import tempfile
 import time
 import timeit
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 
 import torch
 from torch import Tensor
@@ -22,7 +24,7 @@ Program = Callable[[Callable[[], None]], Tensor]
 
 
 def changing_lengths(s: Setup) -> Program:
-    """200 batches whose lengths never repeat. Compiles count from the eleventh."""
+    """200 batches whose lengths never repeat. It has warmed up after ten."""
     model = llama(s).to(s.device).train()
     lengths = random.Random(0).sample(s.size(range(512, 1025), range(56, 257)), 200)
     batches = [s.randint(model.config.vocab_size, s.size(8, 4), length) for length in lengths]
@@ -59,6 +61,9 @@ def never_repeats(s: Setup) -> Program:
     start = s.randn(64, 64)
 
     def run(warmed_up: Callable[[], None]) -> Tensor:
+        for op in unary:  # PyTorch loads each kernel at its first call.
+            op(start).mean().item()
+        warmed_up()
         x = start
         for op in choices:
             x = op(x)
@@ -71,6 +76,8 @@ def reads_after_every_op(s: Setup) -> Program:
     start = s.randn(64, 64)
 
     def run(warmed_up: Callable[[], None]) -> Tensor:
+        start.sin().mean().item()
+        warmed_up()
         x = start
         for _ in range(10_000):
             x = x.sin()
@@ -98,14 +105,22 @@ def measure(name: str, in_scope: bool) -> tuple[float, float, int]:
     starts = [time.perf_counter()]
 
     def warmed_up() -> None:
+        bide.sync()
+        if gpu:
+            torch.cuda.synchronize()
         bide.reset_metrics()
-        if name == "second_generate":
-            starts.append(time.perf_counter())
+        starts.append(time.perf_counter())
 
     bide.reset_metrics()
     with bide.scope() if in_scope else contextlib.nullcontext():
         result = program(warmed_up).item()
     return time.perf_counter() - starts[-1], result, bide.metrics()["compiles"]
+
+
+def measure_apart(name: str, in_scope: bool) -> tuple[float, float, int]:
+    """In a process of its own, since PyTorch's libraries keep what they have prepared for each shape."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(measure, name, in_scope).result()
 
 
 def main() -> None:
@@ -119,8 +134,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as cache:
         os.environ["BIDE_CACHE_DIR"] = cache
         for name in names:
-            (eager, want, _), (ours, got, compiles) = measure(name, False), measure(name, True)
+            (eager, want, _), (ours, got, compiles) = (measure_apart(name, in_scope) for in_scope in (False, True))
             print(f"{name:22}{eager:>9.3f}{ours:>9.3f}{eager / ours:>9.2f}x{compiles:>10}  {want:.5g} and {got:.5g}")
+    import bide
+
+    with bide.scope("cpu"):
+        torch.ones(2).sin()
     print(f"outside a scope, an op takes {microseconds_for_op():.2f} us, against {before:.2f} us before import bide")
 
 

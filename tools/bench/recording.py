@@ -5,10 +5,12 @@ python tools/bench/recording.py
 
 import resource
 import time
+import timeit
 from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 import bide
 
@@ -20,6 +22,21 @@ def seconds_for_chain(length: int) -> float:
         x = x + step
     assert x[0].item() == length + 1
     return time.perf_counter() - start
+
+
+@torch.inference_mode()
+def microseconds_for(op: Callable[[Tensor, Tensor], Tensor]) -> float:
+    """With its share of a flush that has nothing to run."""
+    x = torch.ones(16)
+
+    def step() -> None:
+        y = x
+        for _ in range(200):
+            y = op(y, x)
+        del y
+        bide.sync()
+
+    return min(timeit.repeat(step, number=20, repeat=100)) / (20 * 200) * 1e6
 
 
 def resident_megabytes() -> float:
@@ -42,6 +59,8 @@ def main() -> None:
     eager = min(seconds_for_chain(50_000) for _ in range(3))
     with bide.scope("cpu"):
         short, long = (min(seconds_for_chain(length) for _ in range(3)) for length in (50_000, 500_000))
+        reused, view = microseconds_for(Tensor.add), microseconds_for(Tensor.expand_as)
+    print(f"a reused op takes {reused:.2f} us, which is {reused - view:.2f} us more than a view that Bide never sees")
     print(f"an op takes {eager / 50_000 * 1e6:.2f} us eagerly, and {short / 50_000 * 1e6:.2f} us in a scope")
     print(f"a chain of 500,000 ops takes {long / short:.1f} times as long as one of 50,000")
 

@@ -6,5 +6,5 @@
 // CHECK-LABEL: .entry bide_replicate_2(
 // CHECK: st.global.{{v4.b32|v2.b64}}
 // CHECK-LABEL: .entry bide_replicate_backward_BFloat16(
-// CHECK: ld.global.nc.{{v4.[bu]32|v2.b64}}
+// CHECK: ld.global{{(.nc)?}}.{{v4.b32|v2.b64}}
 // CHECK-NOT: {{atom|red}}.global.add.f32

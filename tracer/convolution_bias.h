@@ -1,0 +1,12 @@
+// On a GPU, eager adds a convolution's bias, and sums its gradient, in passes of their own. Recorded as such, they fuse.
+#pragma once
+
+#include "tracer/signature.h"
+
+namespace bide {
+
+/// Both make the call by way of `record`, and return false if there is nothing to take apart.
+bool convolveThenAddBias(torch::jit::Stack& stack, RunKernel record);
+bool sumBiasGradientApart(torch::jit::Stack& stack, RunKernel record);
+
+}  // namespace bide
