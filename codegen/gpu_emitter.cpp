@@ -354,7 +354,7 @@ void emitForGpu(const KernelAnalysis& analysis, const compiler::Target& target, 
   GpuBlock block(schedule, lanes, module, kernel.name);
   GpuEmitter(analysis, schedule, lanes, words, block).emit();
   LLVM::ReturnOp::create(builder, ValueRange());
-  if (target.kind == compiler::Target::Kind::Cuda && target.architecture >= 90 && getenv("BIDE_PDL")) allowEarlyLaunch(function);
+  if (target.kind == compiler::Target::Kind::Cuda && target.architecture >= 90 ) allowEarlyLaunch(function);
 }
 
 }  // namespace bide

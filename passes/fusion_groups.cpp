@@ -14,6 +14,7 @@ constexpr int kMostReductions = 8;
 constexpr int64_t kMostColumnSums = 16384;
 constexpr size_t kSiblingsTried = 8;
 constexpr size_t kMostFollowers = 8;
+constexpr int kMostCallsPassed = 3;
 constexpr int64_t kLargestLateBytes = int64_t{64} << 10;
 
 FusionGroup::Read describe(KernelOp kernel, LoadOp load) {
@@ -65,7 +66,9 @@ FusionGroup& FusionPlanner::addGroup(Operation* op) {
   for (Value operand : op->getOperands()) {
     if (FusionGroup* producer = groupOf_.lookup(operand.getDefiningOp())) order(*producer, group);
     group.operands.insert(operand);
+    firstUses_.try_emplace(operand, group.place[0]);
   }
+  callsUpTo_.push_back(callsUpTo_.back() + (isa<CallOp>(op) ? 1 : 0));
   // Staying behind the other readers of what it overwrites lets an update run in place.
   for (Value result : op->getResults()) {
     OpOperand* tied = tiedOperand(result);
@@ -210,9 +213,15 @@ std::optional<SmallVector<FusionGroup*>> FusionPlanner::followers(FusionGroup& f
   return result;
 }
 
+bool FusionPlanner::wouldStallLaunches(const FusionGroup& first, const FusionGroup& second) const {
+  if (!gpu_ || callsUpTo_[second.place[0]] - callsUpTo_[first.place[0]] <= kMostCallsPassed) return false;
+  auto arrivesLater = [&](Value operand) { return !groupOf_.contains(operand.getDefiningOp()) && firstUses_.at(operand) > first.place[0]; };
+  return !product(second.space).isConstant() || llvm::any_of(second.operands, arrivesLater);
+}
+
 FusionGroup* FusionPlanner::tryMerge(FusionGroup* first, FusionGroup* second) {
   if (first->place > second->place) std::swap(first, second);
-  bool canHoist = llvm::all_of(second->before, [&](FusionGroup* group) { return group->place <= first->place; });
+  bool canHoist = llvm::all_of(second->before, [&](FusionGroup* group) { return group->place <= first->place; }) && !wouldStallLaunches(*first, *second);
   std::optional<SmallVector<FusionGroup*>> moved = canHoist ? SmallVector<FusionGroup*>() : followers(*first, *second);
   Fit result = moved ? fit(*first, *second) : Fit{.refusal = "another step must run between them"};
   if (result.refusal.empty() && !canHoist && first->members[0].op->getNumResults() != 0 &&

@@ -67,6 +67,8 @@ class FusionPlanner {
   Fit fit(const FusionGroup& first, const FusionGroup& second) const;
   /// The kernels between the two that depend on `first`, in order; nothing if they cannot move behind `second`.
   static std::optional<llvm::SmallVector<FusionGroup*>> followers(FusionGroup& first, const FusionGroup& second);
+  /// A step is launched while later ones are still being recorded, but only once all its arguments and sizes are known.
+  bool wouldStallLaunches(const FusionGroup& first, const FusionGroup& second) const;
   FusionGroup* tryMerge(FusionGroup* first, FusionGroup* second);
   void absorb(FusionGroup& first, FusionGroup& second, const Fit& fit);
 
@@ -75,6 +77,9 @@ class FusionPlanner {
   bool explain_;
   int64_t moves_ = 0;
   std::deque<FusionGroup> groups_;
+  /// By the first number of a place.
+  llvm::SmallVector<int> callsUpTo_{0};
+  llvm::DenseMap<mlir::Value, int64_t> firstUses_;
   llvm::DenseMap<mlir::Operation*, FusionGroup*> groupOf_;
   llvm::DenseMap<mlir::Value, llvm::SmallVector<mlir::Operation*>> readers_;
   llvm::DenseMap<mlir::Value, mlir::BlockArgument> homes_;

@@ -77,7 +77,7 @@ at::Tensor tensorOver(void* address, int64_t bytes, c10::Device device, const La
   return tensorOver(storageOver(c10::DataPtr(address, device), bytes), layout, offset);
 }
 
-c10::DataPtr takeMemory(at::Tensor result, int64_t bytes, const Layout& layout, int64_t offset) {
+c10::DataPtr takeMemory(at::Tensor& result, int64_t bytes, const Layout& layout, int64_t offset) {
   TORCH_CHECK(
       result.defined() && result.scalar_type() == layout.dtype && result.sizes() == c10::IntArrayRef(layout.sizes),
       "bide: an eager kernel's result has another shape or dtype than when it was recorded");
@@ -85,10 +85,11 @@ c10::DataPtr takeMemory(at::Tensor result, int64_t bytes, const Layout& layout, 
   if (result.use_count() == 1 && result.storage().use_count() == 1 &&
       std::cmp_greater_equal(storage->nbytes(), bytes) && storage->data_ptr().get_context() == storage->data() &&
       result.storage_offset() == offset && Layout::of(result).addressesLike(layout)) {
-    return std::move(storage->_mutable_data_ptr_no_checks());
+    return std::exchange(storage->_mutable_data_ptr_no_checks(), {const_cast<void*>(storage->data()), result.device()});
   }
   c10::DataPtr memory = allocate(result.device(), bytes);
   tensorOver(memory.get(), bytes, result.device(), layout, offset).copy_(result);
+  result.reset();
   return memory;
 }
 

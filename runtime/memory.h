@@ -49,6 +49,7 @@ at::Tensor tensorOver(c10::Storage storage, const Layout& layout, int64_t offset
 at::Tensor tensorOver(void* address, int64_t bytes, c10::Device device, const Layout& layout, int64_t offset);
 
 /// Takes the memory of an eager kernel's result, which is copied if the kernel did not lay it out as foreseen.
-c10::DataPtr takeMemory(at::Tensor result, int64_t bytes, const Layout& layout, int64_t offset);
+/// The result is left as a view of that memory, or else undefined.
+c10::DataPtr takeMemory(at::Tensor& result, int64_t bytes, const Layout& layout, int64_t offset);
 
 }  // namespace bide

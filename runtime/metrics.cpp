@@ -11,7 +11,10 @@ constexpr std::array kNames{"recorded_ops",    "reused_nodes",  "flushes",      
                             "kernel_launches", "library_calls", "disk_cache_hits", "host_ops", "replayed_ops"};
 
 struct Counters {
-  std::array<Counter, kNames.size()> totals{};
+  /// The recording thread and the launching one count different things at once.
+  struct alignas(64) Total : Counter {};
+
+  std::array<Total, kNames.size()> totals{};
   std::mutex mutex;
   std::map<std::string, Counter> fallbacks;
 };

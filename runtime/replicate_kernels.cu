@@ -14,6 +14,11 @@ constexpr unsigned kAllLanes = ~0U;
 constexpr int kVectorsPerLane = kPieceBytes / kVectorBytes / kWarpSize;
 /// One lane takes a bin of up to this many columns, and the whole warp a longer one.
 constexpr int kLongestForLane = 64;
+constexpr int kLoadsInFlight = 8;
+constexpr int kFewestBlocks = 6;
+constexpr int kRoundsAhead = 4;
+/// After this many rounds of empty bins, a search is quicker.
+constexpr int kMostIdleRounds = 8;
 
 template <typename T>
 struct alignas(kVectorBytes) Vector {
@@ -71,12 +76,20 @@ struct Run {
     return piece + (((vector * kWarpSize) + lane()) * Vector<T>::kLength);
   }
 
+  /// Where bins are short, each round would otherwise wait for memory.
+  __device__ void prefetch(int bin) const {
+    int ahead = bin + (kRoundsAhead * kWarpSize) + lane();
+    if (ahead >= all.binCount) return;
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(all.bins + ahead));
+    if (all.scratch == nullptr) asm volatile("prefetch.global.L1 [%0];" ::"l"(narrow + ahead));
+  }
+
   /// Gives each lane a bin and its part of the piece, 32 bins at a time. Returns the bin that is still open afterwards.
   template <typename Visit>
   __device__ int visitBins(int piece, int bin, Visit visit) const {
     int low = max(piece, begin);
     int high = min(piece + kPiece, end);
-    while (bin <= all.binCount) {
+    for (int idleRounds = 0; bin <= all.binCount;) {
       int own = bin + lane();
       int start = startOf(own);
       int stop = endOf(own);
@@ -84,10 +97,13 @@ struct Run {
       int from = min(max(start, low), high) - piece;
       int to = max(min(stop, high), low) - piece;
       unsigned open = __ballot_sync(kAllLanes, !closes);
-      visit(own, start, stop, from, max(to - from, 0), closes);
+      bool isIdle = open == 0 && __all_sync(kAllLanes, start == stop);
+      if (!isIdle) visit(own, start, stop, from, max(to - from, 0), closes);
       if (open != 0) return bin + __ffs(static_cast<int>(open)) - 1;
       bin += kWarpSize;
-      if (__all_sync(kAllLanes, start == stop)) bin = find(stop, bin);
+      prefetch(bin);
+      idleRounds = isIdle ? idleRounds + 1 : 0;
+      if (idleRounds >= kMostIdleRounds) bin = find(stop, bin);
     }
     return bin;
   }
@@ -119,6 +135,18 @@ __device__ void forEachLongBin(int from, int length, Visit visit) {
   }
 }
 
+/// Shares a long bin among the lanes: its whole vectors, and the items at its two ends.
+template <typename T, typename VisitVector, typename VisitItem>
+__device__ void shareOut(int from, int length, VisitVector visitVector, VisitItem visitItem) {
+  constexpr int kLength = Vector<T>::kLength;
+  int firstWhole = (from + kLength - 1) / kLength;
+  int endWhole = (from + length) / kLength;
+#pragma unroll 1
+  for (int i = firstWhole + lane(); i < endWhole; i += kWarpSize) visitVector(i);
+  int place = lane() < kLength ? from + lane() : (endWhole * kLength) + lane() - kLength;
+  if (place < (lane() < kLength ? firstWhole * kLength : from + length)) visitItem(place);
+}
+
 template <typename T>
 __device__ Vector<T>* staging() {
   __shared__ uint4 pieces[kWarpsPerBlock][kPieceBytes / kVectorBytes];
@@ -131,6 +159,20 @@ __device__ void copyVector(Vector<T>* to, const Vector<T>* from) {
 }
 
 template <typename T>
+__device__ Vector<T> filledWith(T value) {
+  Vector<T> vector;
+  for (T& item : vector.items) item = value;
+  return vector;
+}
+
+template <typename Sum, typename T>
+__device__ Sum sumOf(const Vector<T>& vector) {
+  Sum total = 0;
+  for (T item : vector.items) total += static_cast<Sum>(item);
+  return total;
+}
+
+template <typename T>
 __device__ void spread(const Arguments& all) {
   Run<T> run(all);
   if (run.row >= all.rows || run.begin >= run.end) return;
@@ -140,20 +182,19 @@ __device__ void spread(const Arguments& all) {
   for (int piece = run.firstPiece; piece < run.end; piece += run.kPiece) {
     bool isWhole = piece >= run.begin && piece + run.kPiece <= run.end;
     if (isWhole && run.endOf(bin) >= piece + run.kPiece) {
-      Vector<T> same;
-      T value = valueOf(bin);
-      for (T& item : same.items) item = value;
+      Vector<T> same = filledWith(valueOf(bin));
       for (int i = 0; i < kVectorsPerLane; ++i) copyVector(reinterpret_cast<Vector<T>*>(run.wide + run.columnOf(piece, i)), &same);
       bin += run.endOf(bin) == piece + run.kPiece ? 1 : 0;
       continue;
     }
     __syncwarp();
     bin = run.visitBins(piece, bin, [&](int own, int, int, int from, int length, bool) {
-      T value = valueOf(own);
+      T value = length != 0 ? valueOf(own) : T(0);
       forEachPlace(from, length, [&](int place) { staged[place] = value; });
       forEachLongBin(from, length, [&](int owner, int first, int count) {
         auto shared = static_cast<T>(__shfl_sync(kAllLanes, unsigned{value}, owner));
-        for (int i = lane(); i < count; i += kWarpSize) staged[first + i] = shared;
+        Vector<T> same = filledWith(shared);
+        shareOut<T>(first, count, [&](int i) { copyVector(staging<T>() + i, &same); }, [&](int place) { staged[place] = shared; });
       });
     });
     __syncwarp();
@@ -183,7 +224,11 @@ __device__ void share(const Run<T>& run, int bin, Sum part) {
   if (__shfl_sync(kAllLanes, before, 0) != last - first) return;
   __threadfence();
   Sum total = lane() == 0 ? __ldcg(ofBinsBegun + first) : 0;
-  for (int i = first + 1 + lane(); i <= last; i += kWarpSize) total += __ldcg(ofBinsContinued + i);
+  for (int round = first + 1 + lane(); round <= last; round += kLoadsInFlight * kWarpSize) {
+    Sum parts[kLoadsInFlight];
+    for (int i = 0; i < kLoadsInFlight; ++i) parts[i] = __ldcg(ofBinsContinued + min(round + (i * kWarpSize), last));
+    for (int i = 0; i < kLoadsInFlight; ++i) total += round + (i * kWarpSize) <= last ? parts[i] : 0;
+  }
   total = warpSum(total);
   if (lane() == 0) run.narrow[bin] = static_cast<T>(total);
 }
@@ -216,8 +261,11 @@ __device__ void sum(const Arguments& all) {
     bool isInside = piece >= run.begin && run.endOf(bin) > piece + run.kPiece;
     __syncwarp();
     for (int i = 0; i < kVectorsPerLane; ++i) {
-      if (!isInside) copyVector(staging<T>() + (i * kWarpSize) + lane(), held + i);
-      for (int j = 0; isInside && j < Vector<T>::kLength; ++j) open += static_cast<Sum>(held[i].items[j]);
+      if (isInside) {
+        open += sumOf<Sum>(held[i]);
+      } else {
+        copyVector(staging<T>() + (i * kWarpSize) + lane(), held + i);
+      }
     }
     load(piece + run.kPiece);
     if (isInside) continue;
@@ -231,7 +279,12 @@ __device__ void sum(const Arguments& all) {
       forEachPlace(from, length, [&](int place) { total += static_cast<Sum>(staged[place]); });
       forEachLongBin(from, length, [&](int owner, int first, int count) {
         Sum part = 0;
-        for (int i = lane(); i < count; i += kWarpSize) part += static_cast<Sum>(staged[first + i]);
+        auto addVector = [&](int i) {
+          Vector<T> vector;
+          copyVector(&vector, staging<T>() + i);
+          part += sumOf<Sum>(vector);
+        };
+        shareOut<T>(first, count, addVector, [&](int place) { part += static_cast<Sum>(staged[place]); });
         part = warpSum(part);
         if (lane() == owner) total += part;
       });
@@ -251,7 +304,7 @@ __device__ void sum(const Arguments& all) {
 }  // namespace
 
 #define BIDE_KERNEL(name, ...) \
-  extern "C" __global__ __launch_bounds__(kWarpsPerBlock* kWarpSize) void name(const Arguments all) { __VA_ARGS__(all); }
+  extern "C" __global__ __launch_bounds__(kWarpsPerBlock* kWarpSize, kFewestBlocks) void name(const Arguments all) { __VA_ARGS__(all); }
 BIDE_KERNEL(bide_replicate_2, spread<uint16_t>)
 BIDE_KERNEL(bide_replicate_4, spread<uint32_t>)
 BIDE_KERNEL(bide_replicate_backward_Half, sum<__half, float>)

@@ -156,7 +156,7 @@ void Run::call(const Plan::Call& call, const std::optional<gpu::Queue>& queue) {
   for (size_t i = 0; i < call.results.size(); ++i) {
     const compiler::View& view = call.results[i];
     int64_t bytes = bytesOf(view.buffer);
-    own(view.buffer, takeMemory(std::move(results[i]), bytes, layoutOf(view, symbols_), view.offset.evaluate(symbols_)),
+    own(view.buffer, takeMemory(results[i], bytes, layoutOf(view, symbols_), view.offset.evaluate(symbols_)),
         bytes);
   }
 }

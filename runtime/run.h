@@ -66,7 +66,7 @@ class Run {
   std::vector<int64_t> words_;
   ErrorFlags flags_;
   bool guarded_ = false;
-  std::atomic<size_t> next_ = 0;
+  alignas(64) std::atomic<size_t> next_ = 0;
 };
 
 }  // namespace bide

@@ -59,6 +59,14 @@ Buffer& Buffer::takeIdle(c10::DeviceType type) {
   return buffer;
 }
 
+void Buffer::prefetchIdle(c10::DeviceType type) {
+  const std::vector<Buffer*>& idle = registry().idle(type);
+  if (idle.size() < 2) return;
+  __builtin_prefetch(idle.back()->context());
+  __builtin_prefetch(idle.end()[-2]);
+  __builtin_prefetch(&idle.end()[-2]->lingers);
+}
+
 Buffer& Buffer::temporary(c10::DeviceType type, int64_t bytes) {
   Buffer& buffer = takeIdle(type);
   buffer.bytes = bytes;

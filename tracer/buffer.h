@@ -22,6 +22,8 @@ class Buffer final : public StorageHook {
   /// A buffer that no storage stands for.
   static Buffer& temporary(c10::DeviceType type, int64_t bytes);
 
+  static void prefetchIdle(c10::DeviceType type);
+
   /// Makes the memory unreadable, since a pending op writes it.
   void hide(c10::StorageImpl& storage);
   /// Hands the memory to the storage, which is an ordinary one again, and ends the record.

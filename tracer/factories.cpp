@@ -1,5 +1,6 @@
 // Casts, copies and constants are an `empty` and then a write. With the allocation put off, they fuse away.
 #include <ATen/EmptyTensor.h>
+#include <ATen/ops/_to_copy_ops.h>
 #include <ATen/ops/empty_ops.h>
 #include <ATen/ops/empty_strided_ops.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
@@ -7,6 +8,7 @@
 #include "tracer/intercept.h"
 #include "tracer/registration.h"
 #include "tracer/tracer.h"
+#include "tracer/unboxed_kernel.h"
 
 namespace bide {
 namespace {
@@ -84,6 +86,37 @@ at::Tensor emptyStrided(c10::SymIntArrayRef sizes, c10::SymIntArrayRef strides, 
   return at::_ops::empty_strided::redispatch(keys, sizes, strides, dtype, layout, device, pinned);
 }
 
+/// A plain cast is recorded as PyTorch would have it, an `empty_strided` and a `copy_`, without dispatching either.
+at::Tensor recordCast(const at::Tensor& source, c10::ScalarType dtype) {
+  static const auto* const kCopy = new OpInfo(c10::Dispatcher::singleton().findSchemaOrThrow("aten::copy_", ""));
+  if (!isPlain(source) || !source.is_non_overlapping_and_dense() ) return {};
+  at::Tensor result = promised(source.options().dtype(dtype), [&](auto* allocator, auto keys, auto type) {
+    return at::detail::empty_strided_generic(source.sizes(), source.strides(), allocator, keys, type);
+  });
+  if (!result.defined()) return {};
+  Borrowed<3> arguments(result, source, false);
+  Signature::Values returns;
+  if (!recordIfKnown(*kCopy, source.key_set(), arguments.values, returns)) return result.copy_(source);
+  // It returns the borrowed result.
+  std::ignore = returns[0].toTensor().unsafeReleaseTensorImpl();
+  return result;
+}
+
+at::Tensor toCopy(const at::Tensor& source, std::optional<c10::ScalarType> dtype, std::optional<c10::Layout> layout,
+                  std::optional<c10::Device> device, std::optional<bool> pinned, bool nonBlocking,
+                  std::optional<c10::MemoryFormat> format) {
+  bool onlyCasts = dtype && layout.value_or(c10::kStrided) == c10::kStrided && (!device || *device == source.device()) &&
+                   !pinned.value_or(false) && format.value_or(c10::MemoryFormat::Preserve) == c10::MemoryFormat::Preserve;
+  // Otherwise the `copy_` would add to the result's version.
+  bool isBelowAutograd = c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::ADInplaceOrView);
+  if (onlyCasts && isBelowAutograd && mayDefer(source.device().type())) {
+    if (at::Tensor result = recordCast(source, *dtype); result.defined()) return result;
+  }
+  c10::DispatchKeySet keys = c10::impl::computeDispatchKeySet(
+      c10::DispatchKeySet(c10::computeDispatchKey(dtype, layout, device)) | source.key_set(), kBelowTracer);
+  return at::_ops::_to_copy::redispatch(keys, source, dtype, layout, device, pinned, nonBlocking, format);
+}
+
 }  // namespace
 
 void registerFactories() {
@@ -91,6 +124,7 @@ void registerFactories() {
       new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::BackendSelect, __FILE__, __LINE__);
   kLibrary->impl("empty.memory_format", TORCH_FN(empty));
   kLibrary->impl("empty_strided", TORCH_FN(emptyStrided));
+  kLibrary->impl("_to_copy", TORCH_FN(toCopy));
 }
 
 }  // namespace bide

@@ -47,6 +47,8 @@ bool isRelevant(c10::DispatchKeySet keys) {
          (tracer.defersOn(c10::kCPU) && keys.has_backend(c10::BackendComponent::CPUBit));
 }
 
+c10::DeviceType deferredType() { return Tracer::get().defersOn(c10::kCPU) ? c10::kCPU : c10::kCUDA; }
+
 /// Whether this thread is in a collective op, or is one of their workers.
 bool& servesCollective() {
   thread_local bool serves = c10::getThreadName().starts_with("pt_gloo");
@@ -60,6 +62,7 @@ ThreadMode modeOfCaller() {
 }
 
 constexpr const char* kCannotWait = "is not an op that can wait";
+constexpr const char* kPointless = "was not deferred, since a value is read after every op";
 constexpr const char* kNew = "was new for these shapes";
 
 /// Under `auto`, an op is learned from its first real run, which costs nothing extra, except in these cases.
@@ -82,9 +85,9 @@ bool needsProbe(const Invocation& call, int timesLearned, const Tracer& tracer) 
 const char* defer(const OpInfo& op, Stack& stack, RunKernel run) {
   Tracer& tracer = Tracer::get();
   std::span<c10::IValue> arguments = std::span(stack).last(op.arguments.size());
-  c10::DeviceType scope = tracer.defersOn(c10::kCPU) ? c10::kCPU : c10::kCUDA;
+  
   for (bool isRetry = false;; isRetry = true) {
-    Invocation call(op, torch::jit::last(stack, arguments.size()), scope);
+    Invocation call(op, torch::jit::last(stack, arguments.size()), deferredType());
     if (!call.deferrable) return "cannot wait with these arguments";
     Signature::Values returns;
     Tracer::Verdict verdict{};
@@ -101,7 +104,7 @@ const char* defer(const OpInfo& op, Stack& stack, RunKernel run) {
       }
     }
     if (verdict == Tracer::Verdict::AtOnce) return "cannot wait with these operands";
-    if (verdict == Tracer::Verdict::Pointless) return "was not deferred, since a value is read after every op";
+    if (verdict == Tracer::Verdict::Pointless) return kPointless;
     if (verdict == Tracer::Verdict::TryAgain) continue;
     if (!outline) {
       torch::jit::drop(stack, arguments.size());
@@ -160,6 +163,7 @@ void runAtOnce(const OpInfo& op, Stack& stack, RunKernel run, const char* reason
       if (buffer != nullptr && (written || buffer->written || !buffer->input)) tracer.settle(*buffer, cause);
       if (op.collective || servesCollective()) markAsInCollective(*storage);
     }
+    if (reason == kPointless) tracer.noteOpAtOnce();
     watchesErrors = !tracer.errors().empty();
     if (watchesErrors) {
       for (auto [storage, written] : touched.storages) tracer.errors().raiseFor(storage);
@@ -182,6 +186,15 @@ void runAtOnce(const OpInfo& op, Stack& stack, RunKernel run, const char* reason
   if (!watchesErrors || !touched.gpu) return;
   TracerLock lock;
   for (auto [storage, written] : touched.storages) tracer.errors().raiseFor(storage);
+}
+
+bool recordIfKnown(const OpInfo& op, c10::DispatchKeySet keys, std::span<c10::IValue> arguments, Signature::Values& returns) {
+  if (modeOfCaller() != ThreadMode::Record || !isRelevant(keys) || at::in_parallel_region()) return false;
+  Invocation call(op, c10::ArrayRef<c10::IValue>(arguments.data(), arguments.size()), deferredType());
+  if (!call.deferrable) return false;
+  RECORD_FUNCTION("bide::record", c10::ArrayRef<const c10::IValue>());
+  TracerLock lock;
+  return Tracer::get().record(call, arguments, returns) == Tracer::Verdict::Recorded;
 }
 
 void intercept(const OpInfo& op, c10::DispatchKeySet keys, Stack& stack, RunKernel run) {

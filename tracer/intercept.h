@@ -14,4 +14,7 @@ void intercept(const OpInfo& op, c10::DispatchKeySet keys, torch::jit::Stack& st
 /// Has `run` run the op, and the ops that it calls, at once.
 void runAtOnce(const OpInfo& op, torch::jit::Stack& stack, RunKernel run, const char* reason);
 
+/// The usual case alone, which leaves the arguments as they are unless the op returns one. False if it did nothing.
+bool recordIfKnown(const OpInfo& op, c10::DispatchKeySet keys, std::span<c10::IValue> arguments, Signature::Values& returns);
+
 }  // namespace bide

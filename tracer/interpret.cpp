@@ -64,7 +64,11 @@ class Interpreter {
       auto [buffer, offset] = graph_.operandsOf(node)[i];
       int64_t bytes = graph_.buffers[buffer]->bytes;
       if (!memory_[buffer]) memory_[buffer] = allocate(device_, bytes);
-      operands.push_back(tensorOver(memory_[buffer].get(), bytes, device_, signature.operands[i].layout, offset));
+      const Layout& layout = signature.operands[i].layout;
+      const at::Tensor& made = latest_.tensor;
+      bool isLatest = buffer == latest_.buffer && made.defined() && made.storage_offset() == offset &&
+                      made.sizes().equals(layout.sizes) && made.strides().equals(layout.strides);
+      operands.push_back(isLatest ? std::move(latest_.tensor) : tensorOver(memory_[buffer].get(), bytes, device_, layout, offset));
     }
     if (signature.op->indexes && device_.is_cuda()) {
       auto check = std::ranges::lower_bound(graph_.checks, index);
@@ -73,7 +77,8 @@ class Interpreter {
     Tensors results = signature.eager->call(operands, graph_.scalars.data() + node.firstScalar, device_);
     for (size_t i = 0; i < results.size(); ++i) {
       const Signature::Result& result = signature.results[i];
-      memory_[node.firstResult + i] = takeMemory(std::move(results[i]), result.bytes, result.layout, result.offset);
+      memory_[node.firstResult + i] = takeMemory(results[i], result.bytes, result.layout, result.offset);
+      latest_ = {node.firstResult + static_cast<int>(i), std::move(results[i])};
     }
   }
 
@@ -81,6 +86,11 @@ class Interpreter {
   c10::Device device_;
   std::vector<c10::DataPtr>& memory_;
   Interpretation outcome_;
+  /// The last result, which is most often the next operand.
+  struct {
+    int buffer = -1;
+    at::Tensor tensor;
+  } latest_;
 };
 
 }  // namespace

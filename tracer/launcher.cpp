@@ -23,9 +23,11 @@ bool hasCoreToSpare() {
   return sched_getaffinity(0, sizeof(cores), &cores) == 0 && CPU_COUNT(&cores) >= kFewestCores;
 }
 
+/// For about a microsecond. A thread that polls harder slows the one that shares its core.
 void relax() {
 #if defined(__x86_64__)
-  __builtin_ia32_pause();
+  constexpr int kPauses = 24;
+  for (int i = 0; i < kPauses; ++i) __builtin_ia32_pause();
 #endif
 }
 
@@ -121,7 +123,7 @@ void Launcher::serve() {
   while (true) {
     for (Clock::time_point busy = Clock::now(); Clock::now() - busy < kPatience; relax()) {
       if (state_ == State::Stopping) state_ = State::Idle;
-      if (state_ == State::Working && takeStep()) busy = Clock::now();
+      while (state_ == State::Working && takeStep()) busy = Clock::now();
     }
     std::unique_lock lock(mutex_);
     if (state_ == State::Stopping) state_ = State::Idle;

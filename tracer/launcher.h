@@ -15,6 +15,7 @@ class Launcher {
   void start(Run& run, c10::Stream stream);
   /// Lets the steps before `end` be taken. Those that touch global state are taken here, by the caller.
   void allow(size_t end);
+  bool awaitsCaller() const { return handedBack_ != SIZE_MAX; }
   /// Waits for the step that is under way, and lets go of the run. False if a step has thrown.
   bool stop();
   /// Takes the rest of a run that it has begun, and throws what a step throws. cuDNN keeps its plans by thread, and one
@@ -35,9 +36,10 @@ class Launcher {
   bool usesThread_ = false;
   int threadsProcess_ = 0;
   std::atomic<State> state_ = State::Idle;
-  std::atomic<size_t> allowed_ = 0;
+  /// The thread polls this, so it does not share its line of the cache with what the caller reads at each op.
+  alignas(64) std::atomic<size_t> allowed_ = 0;
   /// The step that the thread has left to the caller.
-  std::atomic<size_t> handedBack_ = SIZE_MAX;
+  alignas(64) std::atomic<size_t> handedBack_ = SIZE_MAX;
   std::atomic<bool> failed_ = false;
   std::exception_ptr failure_;
   std::atomic<bool> asleep_ = false;

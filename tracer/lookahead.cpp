@@ -6,7 +6,8 @@ namespace {
 /// A shorter graph is recorded in less time than the GPU would gain.
 constexpr size_t kFewestNodes = 32;
 /// Each visit has a fixed cost, so there is one for this many nodes.
-constexpr size_t kNodesPerVisit = 4;
+constexpr size_t kNodesPerVisit = 8;
+constexpr size_t kLongList = 16;
 
 }  // namespace
 
@@ -18,7 +19,10 @@ void Binding::catchUp(const Graph& graph) {
 }
 
 void Lookahead::follow(const Graph& graph) {
-  if (!expected_ || graph.nodes.size() % kNodesPerVisit != 0) return;
+  if (!expected_) return;
+  // An op on a long list takes Python long enough for the GPU to run dry.
+  bool isUrgent = launcher_ != nullptr && (launcher_->awaitsCaller() || graph.operandsOf(graph.nodes.back()).size() > kLongList);
+  if (!isUrgent && graph.nodes.size() % kNodesPerVisit != 0) return;
   if (!forecast_) forecast_.emplace(*expected_);
   if (!forecast_->check(graph)) return drop();
   if (!binding_) {

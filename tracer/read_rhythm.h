@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <utility>
 
 namespace bide {
 
@@ -10,9 +9,10 @@ class ReadRhythm {
  public:
   void noteFlush(size_t nodes) { loneOps_ = nodes == 1 ? loneOps_ + 1 : 0; }
   void noteRead() { awaitsRead_ = false; }
+  void noteOp() { awaitsRead_ = true; }
   /// For the first op of a graph. A second op with no read between ends the rhythm.
   bool runsAtOnce() {
-    if (loneOps_ >= kEnough && std::exchange(awaitsRead_, true)) *this = {};
+    if (loneOps_ >= kEnough && awaitsRead_) *this = {};
     return loneOps_ >= kEnough;
   }
 

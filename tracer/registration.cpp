@@ -4,6 +4,7 @@
 #include "tracer/intercept.h"
 #include "tracer/private_access.h"
 #include "tracer/tracer.h"
+#include "tracer/unboxed_kernel.h"
 
 namespace bide {
 
@@ -17,8 +18,6 @@ using c10::DispatchKey;
 using c10::impl::OperatorEntry;
 using torch::jit::Stack;
 
-constexpr c10::DispatchKeySet kBelow(c10::DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect);
-
 OperatorEntry& entryOf(c10::OperatorHandle op) { return definitionOf(op)->op; }
 
 class TracingKernel final : public c10::OperatorKernel {
@@ -26,7 +25,7 @@ class TracingKernel final : public c10::OperatorKernel {
   explicit TracingKernel(const c10::OperatorHandle& op) : op_(op) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
-    intercept(op_, keys, *stack, [&](Stack& arguments) { op.redispatchBoxed(keys & kBelow, &arguments); });
+    intercept(op_, keys, *stack, [&](Stack& arguments) { op.redispatchBoxed(keys & kBelowTracer, &arguments); });
   }
 
  private:
@@ -44,7 +43,7 @@ class GuardKernel final : public c10::OperatorKernel {
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
     auto run = [&](Stack& arguments) {
-      guarded_ ? guarded_->callBoxed(op, keys, &arguments) : op.redispatchBoxed(keys & kBelow, &arguments);
+      guarded_ ? guarded_->callBoxed(op, keys, &arguments) : op.redispatchBoxed(keys & kBelowTracer, &arguments);
     };
     bool inScope = Tracer::get().defersOn(c10::kCPU) || Tracer::get().defersOn(c10::kCUDA);
     if (!inScope || threadMode() == ThreadMode::Bypass) return run(*stack);
@@ -73,10 +72,11 @@ class Registrar final : public c10::OpRegistrationListener {
       }
       add(op, DispatchKey::BackendSelect, std::make_unique<GuardKernel>(op, DispatchKey::BackendSelect));
     } else if (!op.hasKernelForDispatchKey(DispatchKey::BackendSelect) && !isTransparent(op)) {
-      auto kernel = add(op, DispatchKey::BackendSelect, std::make_unique<TracingKernel>(op));
+      std::optional<c10::KernelFunction> unboxed = makeUnboxedKernel(op);
+      auto kernel = unboxed ? add(op, DispatchKey::BackendSelect, std::move(*unboxed)) : add(op, DispatchKey::BackendSelect, std::make_unique<TracingKernel>(op));
       std::scoped_lock lock(mutex_);
       kernels_.emplace(&entryOf(op), kernel);
-      apply(entryOf(op));
+      apply(entryOf(op), kernel);
     }
   }
 
@@ -90,22 +90,24 @@ class Registrar final : public c10::OpRegistrationListener {
   void setDevice(std::optional<c10::DeviceType> device) {
     std::scoped_lock lock(mutex_);
     if (std::exchange(device_, device) == device) return;
-    for (auto& [entry, kernel] : kernels_) apply(*entry);
+    for (auto& [entry, kernel] : kernels_) apply(*entry, kernel);
   }
 
  private:
   using Registered = OperatorEntry::AnnotatedKernelContainerIterator;
 
-  template <typename Kernel>
-  static Registered add(const c10::OperatorHandle& op, DispatchKey key, std::unique_ptr<Kernel> kernel) {
-    return entryOf(op).registerKernel(c10::Dispatcher::singleton(), key,
-                                      c10::KernelFunction::makeFromBoxedFunctor(std::move(kernel)), std::nullopt,
-                                      nullptr, "registered by bide");
+  static Registered add(const c10::OperatorHandle& op, DispatchKey key, c10::KernelFunction kernel) {
+    return entryOf(op).registerKernel(c10::Dispatcher::singleton(), key, std::move(kernel), std::nullopt, nullptr, "registered by bide");
   }
 
-  void apply(OperatorEntry& entry) const {
+  template <typename Kernel>
+  static Registered add(const c10::OperatorHandle& op, DispatchKey key, std::unique_ptr<Kernel> kernel) {
+    return add(op, key, c10::KernelFunction::makeFromBoxedFunctor(std::move(kernel)));
+  }
+
+  void apply(OperatorEntry& entry, Registered ours) const {
     // A library may have put a kernel of its own on top, which has to run in any case.
-    bool hasOtherKernel = entry.kernelForDispatchKey(DispatchKey::BackendSelect).isValidUnboxed();
+    bool hasOtherKernel = &entry.kernelForDispatchKey(DispatchKey::BackendSelect) != &ours->kernel;
     auto& extractor = const_cast<c10::DispatchKeyExtractor&>(entry.dispatchKeyExtractor());
     extractor.setOperatorHasFallthroughForKey(DispatchKey::BackendSelect, !device_ && !hasOtherKernel);
     if (device_ != c10::kCUDA || hasOtherKernel) return;

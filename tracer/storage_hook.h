@@ -36,6 +36,8 @@ class StorageHook : public c10::Allocator {
   /// Gives the memory to the storage, if that is live, and leads to `reuse`.
   void detach(c10::DataPtr& memory, bool isLost);
 
+  const void* context() const { return context_; }
+
   /// Called for `data_ptr()`. It has to `detach`.
   virtual void onAccess() = 0;
   /// Called once PyTorch is done with this hook.

@@ -1,5 +1,6 @@
 #include "tracer/tracer.h"
 
+#include <ATen/ops/_local_scalar_dense_native.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
@@ -157,6 +158,9 @@ Tracer::Verdict Tracer::record(const Invocation& call, std::span<c10::IValue> ar
   cuts_.note(buildsAutogradGraph, wiring.inputBytes);
   returns = signature->buildReturns(arguments, made, draws);
   executor_->follow(graph_);
+  // Python runs long enough between ops to push these out of the cache, and for them to come back meanwhile.
+  __builtin_prefetch(place->predicted);
+  Buffer::prefetchIdle(call.device.type());
   return Verdict::Recorded;
 }
 
@@ -267,6 +271,8 @@ Buffer& Tracer::promise(c10::StorageImpl& storage, int64_t bytes) {
 
 std::optional<c10::Scalar> Tracer::peek(const at::Tensor& tensor) const {
   const Buffer* buffer = tensor.has_storage() ? Buffer::of(storageOf(tensor)) : nullptr;
+  if (graph_.nodes.empty() && buffer == nullptr && errors_.empty() && tensor.is_cpu() && tensor.numel() == 1 && isPlain(tensor))
+    return at::native::_local_scalar_dense_cpu(tensor);
   return buffer != nullptr ? evaluateOnHost(graph_, *buffer, tensor) : std::nullopt;
 }
 

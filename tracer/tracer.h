@@ -31,6 +31,7 @@ class Tracer {
   bool hasPendingOps() const { return !graph_.nodes.empty(); }
   bool isInTrainingStep() const { return cuts_.isInTrainingStep(); }
   void noteRead() { rhythm_.noteRead(); }
+  void noteOpAtOnce() { rhythm_.noteOp(); }
   void forgetPaths(const char* reason);
   /// Puts off the allocation of a storage's memory, which fusion may make needless.
   Buffer& promise(c10::StorageImpl& storage, int64_t bytes);

@@ -16,7 +16,8 @@ const Signature* Trie::findSignature(const TrieNode& after, c10::IntArrayRef key
 
 TrieNode* Trie::findChild(TrieNode& parent, const Signature& signature, c10::IntArrayRef wiring) {
   TrieNode* child = parent.predicted;
-  if (child == nullptr || child->signature->family != signature.family || !wiring.equals(child->wiring)) {
+  if (child == nullptr) return nullptr;
+  if (child->signature->family != signature.family || !wiring.equals(child->wiring)) {
     auto found = children_.find(Edge(&parent, signature.family, Words(wiring.data(), wiring.size())));
     if (found == children_.end()) return nullptr;
     child = parent.predicted = found->second;
@@ -29,7 +30,11 @@ TrieNode* Trie::addChild(TrieNode& parent, TrieNode child) {
   TrieNode& node = nodes_.emplace_back(std::move(child));
   node.parent = &parent;
   words_ += node.wiring.size();
-  children_[Edge(&parent, node.signature->family, Words(node.wiring.data(), node.wiring.size()))] = &node;
+  // An only child is found without the table.
+  if (parent.predicted != nullptr) {
+    for (TrieNode* sibling : {parent.predicted, &node})
+      children_[Edge(&parent, sibling->signature->family, Words(sibling->wiring.data(), sibling->wiring.size()))] = sibling;
+  }
   return parent.predicted = &node;
 }
 

@@ -8,18 +8,20 @@
 
 namespace bide {
 
-struct TrieNode {
+/// What a repeated step reads comes first, in one line of the cache.
+struct alignas(64) TrieNode {
   /// The one that came here last. All that come here are of one family.
   const Signature* signature = nullptr;
   /// For each operand: its buffer's number or, if the graph has not used it before, -1, or -2 for an input.
-  c10::SmallVector<int64_t, 3> wiring;
+  c10::SmallVector<int64_t, 2> wiring;
+  /// The child that came last.
+  TrieNode* predicted = nullptr;
   /// The operands that share a buffer, one of them written.
   std::vector<std::pair<int, int>> aliases;
   /// Where the op was first recorded or, for the ops that errors and reports name, last.
   SourceLine source;
   TrieNode* parent = nullptr;
-  /// The child that came last, and the last one that was compiled.
-  TrieNode* predicted = nullptr;
+  /// The last child that was compiled.
   const TrieNode* compiled = nullptr;
   bool wasCompiled = false;
 };

@@ -40,9 +40,10 @@ def test_statistics_follow_a_result_and_the_cache_can_be_emptied(native):
         assert (tensors("live_bytes"), tensors("planned_bytes")) == (1, 2)
         assert bide.memory_stats(native.device)["peak_bytes"] >= before["live_bytes"] + 2 * BYTES
         assert y.data_ptr() % 64 == 0
+        cached = tensors("cached_bytes")
         del y
         assert tensors("live_bytes") == 0
-        assert tensors("cached_bytes") > 0
+        assert tensors("cached_bytes") == cached + 1
         bide.empty_cache()
         assert tensors("cached_bytes") == 0
 

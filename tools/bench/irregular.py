@@ -55,9 +55,9 @@ def second_generate(s: Setup) -> Program:
 
 
 def never_repeats(s: Setup) -> Program:
-    """20,000 ops in a random order, on small tensors."""
+    """100,000 ops in a random order, on small tensors."""
     unary = [torch.sin, torch.tanh, torch.abs, torch.neg, torch.sigmoid, torch.cos]
-    choices = random.Random(0).choices(unary, k=20_000)
+    choices = random.Random(0).choices(unary, k=100_000)
     start = s.randn(64, 64)
 
     def run(warmed_up: Callable[[], None]) -> Tensor:
@@ -79,7 +79,7 @@ def reads_after_every_op(s: Setup) -> Program:
         start.sin().mean().item()
         warmed_up()
         x = start
-        for _ in range(10_000):
+        for _ in range(50_000):
             x = x.sin()
             x[0, 0].item()
         return x.mean()
@@ -95,11 +95,12 @@ def microseconds_for_op() -> float:
     return min(timeit.repeat(lambda: x + x, number=50_000, repeat=15)) / 50_000 * 1e6
 
 
-def measure(name: str, in_scope: bool) -> tuple[float, float, int]:
+def measure(name: str, in_scope: bool, cudnn_attention: bool) -> tuple[float, float, int]:
     """The seconds, the result, and the compiles after the warm-up."""
     import bide
 
     gpu = torch.cuda.is_available()
+    torch.backends.cuda.enable_cudnn_sdp(cudnn_attention)
     torch.manual_seed(0)
     program = PROGRAMS[name](Setup("cuda" if gpu else "cpu", gpu, lambda function: function, None))
     starts = [time.perf_counter()]
@@ -117,16 +118,18 @@ def measure(name: str, in_scope: bool) -> tuple[float, float, int]:
     return time.perf_counter() - starts[-1], result, bide.metrics()["compiles"]
 
 
-def measure_apart(name: str, in_scope: bool) -> tuple[float, float, int]:
+def measure_apart(name: str, in_scope: bool, cudnn_attention: bool) -> tuple[float, float, int]:
     """In a process of its own, since PyTorch's libraries keep what they have prepared for each shape."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(measure, name, in_scope).result()
+        return pool.submit(measure, name, in_scope, cudnn_attention).result()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("programs", nargs="*", help=f"of {', '.join(PROGRAMS)}; default: all")
-    names = parser.parse_args().programs or list(PROGRAMS)
+    parser.add_argument("--no-cudnn-attention", action="store_true", help="spares eager a new kernel for each length")
+    args = parser.parse_args()
+    names = args.programs or list(PROGRAMS)
     if unknown := set(names) - set(PROGRAMS):
         parser.error(f"unknown programs: {', '.join(unknown)}")
     before = microseconds_for_op()
@@ -134,7 +137,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as cache:
         os.environ["BIDE_CACHE_DIR"] = cache
         for name in names:
-            (eager, want, _), (ours, got, compiles) = (measure_apart(name, in_scope) for in_scope in (False, True))
+            (eager, want, _), (ours, got, compiles) = (measure_apart(name, in_scope, not args.no_cudnn_attention) for in_scope in (False, True))
             print(f"{name:22}{eager:>9.3f}{ours:>9.3f}{eager / ours:>9.2f}x{compiles:>10}  {want:.5g} and {got:.5g}")
     import bide
 

@@ -1,10 +1,19 @@
 // From traces to PTX that ptxas accepts and that needs no local memory.
 // REQUIRES: cuda
+// RUN: irdump --stage ptx --target sm_80 %s > %t.ptx
+// RUN: FileCheck %s --implicit-check-not=.extern --implicit-check-not=.local --implicit-check-not=griddep < %t.ptx
+// RUN: %ptxas -arch=sm_80 --warn-on-spills --warning-as-error %t.ptx -o /dev/null
 // RUN: irdump --stage ptx --target sm_90 %s > %t.ptx
-// RUN: FileCheck %s --implicit-check-not=.extern --implicit-check-not=.local < %t.ptx
+// RUN: FileCheck %s --check-prefix=EARLY --implicit-check-not=.extern --implicit-check-not=.local --implicit-check-not=.nc. < %t.ptx
 // RUN: %ptxas -arch=sm_90 --warn-on-spills --warning-as-error %t.ptx -o /dev/null
 
-// CHECK: .target sm_90
+// CHECK: .target sm_80
+
+// From sm_90 on, a kernel starts early, and touches no memory until the one before it has ended.
+// EARLY: .target sm_90
+// EARLY-NOT: .global.
+// EARLY: griddepcontrol.wait
+// EARLY: ld.global.{{v4.b32|v2.b64}}
 
 !buffer = !bide.buffer<bf16, 4194304>
 !matrix = !bide.view<bf16 [4096, 1024] strides [1024, 1] offset 0>
