@@ -354,7 +354,9 @@ void emitForGpu(const KernelAnalysis& analysis, const compiler::Target& target, 
   GpuBlock block(schedule, lanes, module, kernel.name);
   GpuEmitter(analysis, schedule, lanes, words, block).emit();
   LLVM::ReturnOp::create(builder, ValueRange());
-  if (target.kind == compiler::Target::Kind::Cuda && target.architecture >= 90 ) allowEarlyLaunch(function);
+  // It saves a microsecond a kernel, and costs a little for each block.
+  constexpr int64_t kMostEarlyBlocks = 32768;
+  if (target.kind == compiler::Target::Kind::Cuda && target.architecture >= 90 && schedule.blocks.estimate() < kMostEarlyBlocks) allowEarlyLaunch(function);
 }
 
 }  // namespace bide

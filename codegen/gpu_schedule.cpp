@@ -129,8 +129,9 @@ void GpuSchedule::scheduleRows(const KernelAnalysis& analysis, const compiler::T
       int64_t rounds = llvm::divideCeilSigned(count, threadsPerRow);
       threadsPerRow = static_cast<int64_t>(llvm::alignTo(llvm::divideCeilSigned(count, rounds), kWarpSize));
     }
-    rowsPerBlock =
-        static_cast<int64_t>(llvm::bit_floor<uint64_t>(std::max<int64_t>(1, kBlockThreads / 2 / threadsPerRow)));
+    // With one access for each thread, small blocks would end faster than the GPU can start them.
+    int64_t threads = count <= kWarpSize && !sumsColumns && rows >= kBlockThreads * target.processors ? kBlockThreads : kBlockThreads / 2;
+    rowsPerBlock = static_cast<int64_t>(llvm::bit_floor<uint64_t>(std::max<int64_t>(1, threads / threadsPerRow)));
   }
   int64_t rounds = llvm::divideCeilSigned(count, threadsPerRow);
   bool held = !analysis.columnReductions.empty() || rounds * lanes * kMostThreads <= kLongestHeldRow;

@@ -23,7 +23,7 @@ namespace {
 using at::Tensor;
 
 /// Long runs spare searches and partial sums, but each processor needs several rounds of them to end with the others.
-constexpr int64_t kRunsWanted = 32768;
+constexpr int64_t kRunsWanted = 16384;
 constexpr int64_t kMostPiecesPerRun = 16;
 
 bool hasKernel(const Tensor& narrow, const Tensor& wide) {

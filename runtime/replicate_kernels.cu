@@ -14,7 +14,7 @@ constexpr unsigned kAllLanes = ~0U;
 constexpr int kVectorsPerLane = kPieceBytes / kVectorBytes / kWarpSize;
 /// One lane takes a bin of up to this many columns, and the whole warp a longer one.
 constexpr int kLongestForLane = 64;
-constexpr int kLoadsInFlight = 8;
+constexpr int kLoadsInFlight = 16;
 constexpr int kFewestBlocks = 6;
 constexpr int kRoundsAhead = 4;
 /// After this many rounds of empty bins, a search is quicker.
@@ -172,6 +172,22 @@ __device__ Sum sumOf(const Vector<T>& vector) {
   return total;
 }
 
+/// Adds the items before `border` to one sum, and the rest to another.
+template <typename T, typename Sum>
+__device__ void addApart(const Vector<T>& vector, int border, Sum& before, Sum& after) {
+  bool isCut = border > 0 && border < Vector<T>::kLength;
+  Sum whole = isCut ? 0 : sumOf<Sum>(vector);
+  before += border > 0 ? whole : 0;
+  after += border > 0 ? 0 : whole;
+  if (!isCut) return;
+#pragma unroll
+  for (int i = 0; i < Vector<T>::kLength; ++i) {
+    auto item = static_cast<Sum>(vector.items[i]);
+    before += i < border ? item : 0;
+    after += i < border ? 0 : item;
+  }
+}
+
 template <typename T>
 __device__ void spread(const Arguments& all) {
   Run<T> run(all);
@@ -257,18 +273,38 @@ __device__ void sum(const Arguments& all) {
   // This lane's parts of the bin that is open, and of the first one if that began in an earlier run.
   Sum open = 0;
   Sum inherited = 0;
+  auto close = [&](int own, int start, int stop, Sum total) {
+    if (start < run.begin) {
+      inherited += total;
+    } else if (start < stop) {
+      run.narrow[own] = static_cast<T>(total);
+    }
+  };
   for (int piece = run.firstPiece; piece < run.end && bin < all.binCount; piece += run.kPiece) {
-    bool isInside = piece >= run.begin && run.endOf(bin) > piece + run.kPiece;
+    int border = run.endOf(bin);
+    bool isInside = piece >= run.begin && border > piece + run.kPiece;
+    bool hasOneBorder = !isInside && piece >= run.begin && bin + 1 < all.binCount && run.endOf(bin + 1) > piece + run.kPiece;
+    Sum next = 0;
     __syncwarp();
+#pragma unroll
     for (int i = 0; i < kVectorsPerLane; ++i) {
       if (isInside) {
         open += sumOf<Sum>(held[i]);
+      } else if (hasOneBorder) {
+        addApart(held[i], border - run.columnOf(piece, i), open, next);
       } else {
         copyVector(staging<T>() + (i * kWarpSize) + lane(), held + i);
       }
     }
     load(piece + run.kPiece);
     if (isInside) continue;
+    if (hasOneBorder) {
+      Sum total = warpSum(open);
+      if (lane() == 0) close(bin, run.startOf(bin), border, total);
+      open = next;
+      ++bin;
+      continue;
+    }
     __syncwarp();
     Sum carried = warpSum(open);
     open = 0;
@@ -288,12 +324,10 @@ __device__ void sum(const Arguments& all) {
         part = warpSum(part);
         if (lane() == owner) total += part;
       });
-      if (!closes) {
+      if (closes) {
+        close(own, start, stop, total);
+      } else {
         open = total;
-      } else if (start < run.begin) {
-        inherited += total;
-      } else if (start < stop) {
-        run.narrow[own] = static_cast<T>(total);
       }
     });
   }
