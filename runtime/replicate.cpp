@@ -27,7 +27,7 @@ constexpr int64_t kRunsWanted = 16384;
 constexpr int64_t kMostPiecesPerRun = 16;
 
 bool hasKernel(const Tensor& narrow, const Tensor& wide) {
-  return wide.is_cuda() && bideReplicatePtx[0] != 0 && std::max(narrow.size(1), wide.size(1)) <= kLongestRow;
+  return wide.is_cuda() && bideReplicatePtx[0] != 0 && std::max({wide.size(0), narrow.size(1), wide.size(1)}) <= kGreatestSize;
 }
 
 const gpu::Function& kernelNamed(const std::string& name, c10::DeviceIndex device) {
@@ -52,13 +52,13 @@ void launch(const std::string& name, const Tensor& narrow, const Tensor& wide, c
   Arguments arguments{.narrow = const_cast<void*>(narrow.const_data_ptr()),
                       .wide = const_cast<void*>(wide.const_data_ptr()),
                       .bins = bins.const_data_ptr<int32_t>(),
-                      .rows = wide.size(0),
+                      .rows = static_cast<int>(wide.size(0)),
                       .binCount = static_cast<int>(bins.numel()),
                       .columns = static_cast<int>(wide.size(1)),
                       .runLength = static_cast<int>(runLength)};
   bool isAligned = (reinterpret_cast<uintptr_t>(arguments.wide) | wide.size(1) * wide.element_size()) % kVectorBytes == 0;
   arguments.runsPerRow = static_cast<int>(ceilDiv(wide.size(1) + (isAligned ? 0 : kVectorBytes), runLength));
-  int64_t runs = arguments.rows * arguments.runsPerRow;
+  int64_t runs = wide.size(0) * arguments.runsPerRow;
   Tensor scratch = sums ? bins.new_zeros(3 * runs) : Tensor();
   if (sums) arguments.scratch = static_cast<uint32_t*>(scratch.data_ptr());
   gpu::Queue queue(c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(wide.device()));

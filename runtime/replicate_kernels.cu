@@ -42,11 +42,11 @@ struct Run {
   static constexpr int kPiece = kPieceBytes / sizeof(T);
 
   __device__ explicit Run(const Arguments& all) : all(all) {
-    int64_t warp = (int64_t{blockIdx.x} * kWarpsPerBlock) + (threadIdx.x / kWarpSize);
+    auto warp = static_cast<int>((blockIdx.x * kWarpsPerBlock) + (threadIdx.x / kWarpSize));
     row = warp / all.runsPerRow;
-    number = static_cast<int>(warp - (row * all.runsPerRow));
-    narrow = static_cast<T*>(all.narrow) + (row * all.binCount);
-    wide = static_cast<T*>(all.wide) + (row * all.columns);
+    number = warp - (row * all.runsPerRow);
+    narrow = static_cast<T*>(all.narrow) + (int64_t{row} * all.binCount);
+    wide = static_cast<T*>(all.wide) + (int64_t{row} * all.columns);
     shift = static_cast<int>(reinterpret_cast<uintptr_t>(wide) % kVectorBytes / sizeof(T));
     firstPiece = (number * all.runLength) - shift;
     begin = max(firstPiece, 0);
@@ -109,7 +109,7 @@ struct Run {
   }
 
   const Arguments& all;
-  int64_t row;
+  int row;
   int number;
   T* narrow;
   T* wide;
@@ -227,7 +227,7 @@ __device__ void share(const Run<T>& run, int bin, Sum part) {
   int first = run.runOf(run.startOf(bin));
   int last = run.runOf(run.endOf(bin) - 1);
   if (first >= last) return;
-  int64_t runs = run.all.rows * run.all.runsPerRow;
+  int runs = run.all.rows * run.all.runsPerRow;
   uint32_t* counts = run.all.scratch + (run.row * run.all.runsPerRow);
   auto* ofBinsBegun = reinterpret_cast<Sum*>(counts + runs);
   Sum* ofBinsContinued = ofBinsBegun + runs;

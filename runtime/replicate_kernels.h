@@ -10,8 +10,8 @@ constexpr int kWarpsPerBlock = 4;
 constexpr int kVectorBytes = 16;
 /// A warp moves this much of a row at a time.
 constexpr int kPieceBytes = 2048;
-/// Columns and bins are counted in 32 bits.
-constexpr int64_t kLongestRow = int64_t{1} << 30;
+/// Rows, columns and bins are counted in 32 bits.
+constexpr int64_t kGreatestSize = int64_t{1} << 30;
 
 /// Each row is cut into runs, one for each warp. They are of equal length, so skewed bins cost nothing.
 struct Arguments {
@@ -21,7 +21,7 @@ struct Arguments {
   const int32_t* bins;
   /// For the sums. Each run has three words, which start as zero: a count and two partial sums.
   uint32_t* scratch;
-  int64_t rows;
+  int rows;
   int binCount;
   int columns;
   int runLength;

@@ -24,6 +24,8 @@ struct alignas(64) TrieNode {
   /// The last child that was compiled.
   const TrieNode* compiled = nullptr;
   bool wasCompiled = false;
+  /// The path up to here is one round of a loop, and worth a graph of its own.
+  bool endsRound = false;
 };
 
 class Trie {

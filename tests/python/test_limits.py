@@ -136,3 +136,22 @@ def test_ops_run_at_once_only_while_a_read_follows_each(native):
         for _ in range(100):
             x = x + 1
         assert bide.metrics()["recorded_ops"] >= 98
+
+
+def test_a_heavy_loop_gets_one_graph_for_each_round(native):
+    x = native.sample(1 << (24 if native.device == "cuda" else 20))
+
+    def run(rounds):
+        for _ in range(rounds):
+            x.mul_(0.5)
+            for _ in range(39):
+                x.add_(1)
+        bide.sync()
+
+    with native.scope(compile="auto"):
+        run(1)
+        run(6)
+        bide.reset_metrics()
+        run(3)
+    assert (bide.metrics()["flushes"], bide.metrics()["compiles"], bide.metrics()["fallback_ops"]) == (3, 0, {})
+    assert 77 < x[0].item() < 79
