@@ -16,6 +16,7 @@ using torch::dynamo::autograd::CompiledNodeArgs;
 
 // `key()` has only 16 bits for the length.
 BIDE_EXPOSE_MEMBER(keyLength, CompiledNodeArgs, _specialization_key_size);
+BIDE_EXPOSE_MEMBER(mutexOf, torch::autograd::Node, mutex_);
 
 namespace {
 
@@ -55,6 +56,18 @@ void accumulate(at::Tensor& sum, at::Tensor addend, Node& consumer) {
   for (at::Tensor* part : {&sum, &addend})
     buffer.add(0, std::move(*part), consumer.stream(), consumer.stream(), &consumer);
   sum = std::move(buffer.buffer[0]);
+}
+
+/// Another thread's pass may have given the leaf a gradient meanwhile.
+void deliver(at::Tensor gradient, Node& leaf, at::Tensor& place) {
+  std::unique_lock lock(mutexOf(leaf));
+  if (place.is_same(gradient)) return;
+  if (!place.defined()) {
+    place = std::move(gradient);
+    return;
+  }
+  lock.unlock();
+  leaf({std::move(gradient)});
 }
 
 /// As the tracer does, it takes a number on the host by value.
@@ -130,8 +143,9 @@ BackwardPass::Stretch BackwardPass::survey(size_t begin, size_t end) {
     stretch.results.push_back(&gradients_[number]);
   }
   for (const BackwardGraph::Step& step : steps) {
-    if (step.isLeaf)
-      stretch.results.push_back(&static_cast<torch::autograd::AccumulateGrad&>(step.node()).variable.mutable_grad());
+    if (!step.isLeaf) continue;
+    stretch.results.push_back(&static_cast<torch::autograd::AccumulateGrad&>(step.node()).variable.mutable_grad());
+    stretch.leaves.push_back(&step.node());
   }
   return stretch;
 }
@@ -216,10 +230,16 @@ void BackwardPass::accept(const Stretch& stretch, Regions::Outputs outputs) {
   auto made = outputs.tensors.begin();
   for (size_t i = 0; i < before.size(); ++i) {
     if (outputs.numbers[i] == kUndefined) continue;
-    at::Tensor& result = *stretch.results[i] = std::move(*made++);
+    at::Tensor& result = *made++;
     // Results may share a counter.
     while (!result.is_inference() && versionOf(result) < before[i].baseFor(result) + outputs.numbers[i])
       result.unsafeGetTensorImpl()->bump_version();
+    size_t firstLeaf = stretch.results.size() - stretch.leaves.size();
+    if (i < firstLeaf) {
+      *stretch.results[i] = std::move(result);
+    } else {
+      deliver(std::move(result), *stretch.leaves[i - firstLeaf], *stretch.results[i]);
+    }
   }
   std::fill(gradients_.begin() + graph_.firstGradientAt(stretch.begin),
             gradients_.begin() + graph_.firstGradientAt(stretch.end), at::Tensor());

@@ -38,6 +38,7 @@ class BackwardPass {
     std::vector<int> incomingNumbers;
     /// The later steps' gradients that it adds to, then its leaves'.
     std::vector<at::Tensor*> results;
+    std::vector<torch::autograd::Node*> leaves;
   };
 
   static std::shared_ptr<History> historyOf(std::vector<int64_t> structure, size_t steps);

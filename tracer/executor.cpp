@@ -154,6 +154,7 @@ void Executor::execute(const Graph& graph, const Settings& settings, Cause cause
     run(graph, variant, settings, errors);
     allocateMissing(graph, live, errors);
   } catch (const std::exception&) {
+    lookahead_.drop();
     errors.add(std::current_exception(), storagesOf(graph, live));
   }
 }

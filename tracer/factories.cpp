@@ -4,6 +4,7 @@
 #include <ATen/ops/empty_ops.h>
 #include <ATen/ops/empty_strided_ops.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
+#include <c10/util/ScopeExit.h>
 
 #include "tracer/intercept.h"
 #include "tracer/registration.h"
@@ -94,12 +95,12 @@ at::Tensor recordCast(const at::Tensor& source, c10::ScalarType dtype) {
     return at::detail::empty_strided_generic(source.sizes(), source.strides(), allocator, keys, type);
   });
   if (!result.defined()) return {};
-  Borrowed<3> arguments(result, source, false);
+  // The op returns its first argument, which therefore has to be owned.
+  Borrowed<3> arguments(false, source, false);
+  arguments.values[0] = result;
+  auto disown = c10::make_scope_exit([&] { arguments.values[0] = {}; });
   Signature::Values returns;
-  if (!recordIfKnown(*kCopy, source.key_set(), arguments.values, returns)) return result.copy_(source);
-  // It returns the borrowed result.
-  std::ignore = returns[0].toTensor().unsafeReleaseTensorImpl();
-  return result;
+  return recordIfKnown(*kCopy, source.key_set(), arguments.values, returns) ? result : result.copy_(source);
 }
 
 at::Tensor toCopy(const at::Tensor& source, std::optional<c10::ScalarType> dtype, std::optional<c10::Layout> layout,

@@ -1,6 +1,7 @@
 """A backward pass that has come before is replayed, and nothing that a caller can see may show it."""
 
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -170,4 +171,14 @@ def test_a_replay_frees_the_graph_unless_it_is_retained(native):
 
 def test_dropout_masks_are_each_steps_own(native):
     compare(native, lambda step, x, a, b, c: F.dropout(x @ a).square().sum())
+    assert bide.metrics()["replayed_ops"] > 0
+
+
+def test_threads_that_share_a_leaf_lose_no_gradient(native):
+    x = torch.ones(4, 4, device=native.device, requires_grad=True)
+    with native.scope(), ThreadPoolExecutor(2) as pool:
+        for _ in range(200):
+            x.grad = None
+            list(pool.map(lambda _: (x * 2).sum().backward(), range(2)))
+            assert x.grad.sum().item() == 64
     assert bide.metrics()["replayed_ops"] > 0
