@@ -41,7 +41,9 @@ class PlanBuilder {
         if (draft.capacity != 1) draft.name += "_x" + std::to_string(draft.capacity);
         launch->kernel = addKernel(draft.kernel, draft.name, draft.capacity);
       }
-      plan_.steps.push_back({.action = std::move(draft.action), .writes = {draft.writes.begin(), draft.writes.end()}, .lastNode = lastNodeOf(draft)});
+      plan_.steps.push_back({.action = std::move(draft.action),
+                             .writes = {draft.writes.begin(), draft.writes.end()},
+                             .lastNode = lastNodeOf(draft)});
     }
     if (drafts != nullptr) *drafts = std::move(drafts_);
     compiler::planLifetimes(trace_, plan_);

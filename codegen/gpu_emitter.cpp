@@ -356,7 +356,9 @@ void emitForGpu(const KernelAnalysis& analysis, const compiler::Target& target, 
   LLVM::ReturnOp::create(builder, ValueRange());
   // It saves a microsecond a kernel, and costs a little for each block.
   constexpr int64_t kMostEarlyBlocks = 32768;
-  if (target.kind == compiler::Target::Kind::Cuda && target.architecture >= 90 && schedule.blocks.estimate() < kMostEarlyBlocks) allowEarlyLaunch(function);
+  if (target.kind == compiler::Target::Kind::Cuda && target.architecture >= 90 &&
+      schedule.blocks.estimate() < kMostEarlyBlocks)
+    allowEarlyLaunch(function);
 }
 
 }  // namespace bide

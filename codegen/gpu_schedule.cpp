@@ -130,7 +130,9 @@ void GpuSchedule::scheduleRows(const KernelAnalysis& analysis, const compiler::T
       threadsPerRow = static_cast<int64_t>(llvm::alignTo(llvm::divideCeilSigned(count, rounds), kWarpSize));
     }
     // With one access for each thread, small blocks would end faster than the GPU can start them.
-    int64_t threads = count <= kWarpSize && !sumsColumns && rows >= kBlockThreads * target.processors ? kBlockThreads : kBlockThreads / 2;
+    int64_t threads = count <= kWarpSize && !sumsColumns && rows >= kBlockThreads * target.processors
+                          ? kBlockThreads
+                          : kBlockThreads / 2;
     rowsPerBlock = static_cast<int64_t>(llvm::bit_floor<uint64_t>(std::max<int64_t>(1, threads / threadsPerRow)));
   }
   int64_t rounds = llvm::divideCeilSigned(count, threadsPerRow);

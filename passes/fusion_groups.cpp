@@ -215,13 +215,16 @@ std::optional<SmallVector<FusionGroup*>> FusionPlanner::followers(FusionGroup& f
 
 bool FusionPlanner::wouldStallLaunches(const FusionGroup& first, const FusionGroup& second) const {
   if (!gpu_ || callsUpTo_[second.place[0]] - callsUpTo_[first.place[0]] <= kMostCallsPassed) return false;
-  auto arrivesLater = [&](Value operand) { return !groupOf_.contains(operand.getDefiningOp()) && firstUses_.at(operand) > first.place[0]; };
+  auto arrivesLater = [&](Value operand) {
+    return !groupOf_.contains(operand.getDefiningOp()) && firstUses_.at(operand) > first.place[0];
+  };
   return !product(second.space).isConstant() || llvm::any_of(second.operands, arrivesLater);
 }
 
 FusionGroup* FusionPlanner::tryMerge(FusionGroup* first, FusionGroup* second) {
   if (first->place > second->place) std::swap(first, second);
-  bool canHoist = llvm::all_of(second->before, [&](FusionGroup* group) { return group->place <= first->place; }) && !wouldStallLaunches(*first, *second);
+  bool canHoist = llvm::all_of(second->before, [&](FusionGroup* group) { return group->place <= first->place; }) &&
+                  !wouldStallLaunches(*first, *second);
   std::optional<SmallVector<FusionGroup*>> moved = canHoist ? SmallVector<FusionGroup*>() : followers(*first, *second);
   Fit result = moved ? fit(*first, *second) : Fit{.refusal = "another step must run between them"};
   if (result.refusal.empty() && !canHoist && first->members[0].op->getNumResults() != 0 &&

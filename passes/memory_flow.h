@@ -19,7 +19,9 @@ bool canOverwrite(KernelOp kernel, mlir::Value input, unsigned output);
 bool holdsManyResults(auto&& operands, int64_t bytes) {
   constexpr int64_t kLarge = 1 << 20;
   constexpr int64_t kMany = 6;
-  auto isLargeResult = [&](mlir::Value operand) { return operand.getDefiningOp<CallOp>() && 2 * bytesOf(operand) >= bytes; };
+  auto isLargeResult = [&](mlir::Value operand) {
+    return operand.getDefiningOp<CallOp>() && 2 * bytesOf(operand) >= bytes;
+  };
   return bytes >= kLarge && llvm::count_if(operands, isLargeResult) >= kMany;
 }
 

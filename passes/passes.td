@@ -56,7 +56,8 @@ def Materialize : GraphPass<"bide-materialize"> {
   let summary = "Chooses the values that are stored; all others are recomputed where they are used";
   let description = [{
     Afterwards the users of a stored value read it from its pack, and each pack, scatter and partial reduction is
-    a recipe over memory. A value is stored if recomputing it would move more bytes or repeat much work.
+    a recipe over memory. A value is stored if recomputing it would move more bytes, repeat much work, or
+    hold many large results of calls.
   }];
 }
 
@@ -67,7 +68,8 @@ def FormKernels : GraphPass<"bide-form-kernels"> {
 def Fuse : GraphPass<"bide-fuse"> {
   let summary = "Merges kernels that pass values on or share inputs, most bytes saved first";
   let description = [{
-    A value that only its own kernel reads is never stored. With `explain`, each refusal is a remark.
+    A value that only its own kernel reads is never stored. On a GPU, work is not moved far ahead of the op that
+    brings its arguments, which would keep the steps between from being launched early. With `explain`, each refusal is a remark.
   }];
   let options = [
     Option<"gpu", "gpu", "bool", "false", "respect the limits of a GPU's registers">,

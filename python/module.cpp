@@ -158,7 +158,9 @@ PyObject* standInForRootAt(PyObject* /*module*/, PyObject* args) {
   Py_ssize_t root = 0;
   Py_ssize_t standIn = 0;
   bool stands = false;
-  auto attempt = [&] { stands = standInForRoot(*std::bit_cast<c10::TensorImpl*>(root), *std::bit_cast<c10::TensorImpl*>(standIn)); };
+  auto attempt = [&] {
+    stands = standInForRoot(*std::bit_cast<c10::TensorImpl*>(root), *std::bit_cast<c10::TensorImpl*>(standIn));
+  };
   if (PyArg_ParseTuple(args, "nn", &root, &standIn) == 0 || !callTracer(attempt)) return nullptr;
   return PyBool_FromLong(stands ? 1 : 0);
 }

@@ -87,7 +87,8 @@ Handle contextOf(c10::DeviceIndex device) {
 }  // namespace
 
 struct Function {
-  Function(const compiler::Kernel& kernel, c10::DeviceIndex device) : context(contextOf(device)), waitsItself(kernel.ptx.find("griddepcontrol.wait") != std::string::npos) {
+  Function(const compiler::Kernel& kernel, c10::DeviceIndex device)
+      : context(contextOf(device)), waitsItself(kernel.ptx.find("griddepcontrol.wait") != std::string::npos) {
     driver().setContext(context);
     std::array<char, 1024> log{};
     std::array options{kErrorLog, kErrorLogBytes};

@@ -130,7 +130,8 @@ class Plan {
     set(lt.setPreference, preference, kMostWorkspace, kWorkspaceBytes);
     for (int i = 0; i < 3; ++i) {
       const Matrix& matrix = problem.matrices.at(i);
-      status |= lt.createLayout.attempt(&layouts_.at(i), static_cast<int>(problem.dtype), matrix.rows, matrix.columns, matrix.leading);
+      status |= lt.createLayout.attempt(&layouts_.at(i), static_cast<int>(problem.dtype), matrix.rows, matrix.columns,
+                                        matrix.leading);
       set(lt.setPreference, preference, kAlignmentOfA + i, static_cast<uint32_t>(matrix.alignment));
       if (problem.batch == 1) continue;
       set(lt.setLayout, layouts_.at(i), kBatchCount, static_cast<int32_t>(problem.batch));
@@ -139,7 +140,8 @@ class Plan {
     set(lt.setPreference, preference, kAlignmentOfA + 3, static_cast<uint32_t>(problem.matrices[2].alignment));
     auto [a, b, c] = layouts_;
     int found = 0;
-    works_ = status == 0 && lt.choose.attempt(context, product_, a, b, c, c, preference, 1, &chosen_, &found) == 0 && found == 1;
+    works_ = status == 0 && lt.choose.attempt(context, product_, a, b, c, c, preference, 1, &chosen_, &found) == 0 &&
+             found == 1;
     lt.destroyPreference.attempt(preference);
   }
 
@@ -160,8 +162,9 @@ class Plan {
     if (chosen_.workspaceBytes != 0) workspace = allocatorFor(c10::kCUDA)->allocate(chosen_.workspaceBytes);
     if (bias != nullptr) library()->setProduct.attempt(product_, kBiasPointer, &bias, sizeof(bias));
     auto [a, b, c] = layouts_;
-    works_ = library()->multiply.attempt(context_, product_, &kOne, second, a, first, b, &kZero, result, c, result, c,
-                                         &chosen_.algorithm, workspace.get(), chosen_.workspaceBytes, queue.stream()) == 0;
+    works_ =
+        library()->multiply.attempt(context_, product_, &kOne, second, a, first, b, &kZero, result, c, result, c,
+                                    &chosen_.algorithm, workspace.get(), chosen_.workspaceBytes, queue.stream()) == 0;
     return works_;
   }
 
@@ -214,7 +217,8 @@ c10::DataPtr multiply(const compiler::Plan::Call& call, const Ambient& ambient, 
   const void* bias = nullptr;
   if (call.operands.size() == 3) {
     const compiler::View& view = call.operands[0];
-    if (view.sizes.size() != 1 || view.sizes[0].evaluate(symbols) != c->rows || view.strides[0].evaluate(symbols) != 1) return {};
+    if (view.sizes.size() != 1 || view.sizes[0].evaluate(symbols) != c->rows || view.strides[0].evaluate(symbols) != 1)
+      return {};
     bias = addressOf(view);
     c->alignment = alignmentOf(bias);
   }

@@ -1,5 +1,5 @@
-// Matrix products by cuBLASLt, with the algorithm for each shape chosen once. PyTorch chooses at every call, which costs
-// more than the launch.
+// Matrix products by cuBLASLt, with the algorithm for each shape chosen once. PyTorch chooses at every call, which
+// costs more than the launch.
 #pragma once
 
 #include "runtime/eager_op.h"

@@ -110,7 +110,7 @@ Program::Program(const Trace& trace, std::span<const std::shared_ptr<const Eager
       firstInputWrite(findFirstInputWrite(trace, plan)),
       nodesNeeded(countNodesNeeded(trace, plan)) {
   for (size_t i = 0; i < ops.size(); ++i) {
-    bool isProduct = device.is_cuda() && !trace.nodes[i].opaque && isPlainProduct(*ops[i]) ;
+    bool isProduct = device.is_cuda() && !trace.nodes[i].opaque && isPlainProduct(*ops[i]);
     nodes.push_back({ops[i], trace.nodes[i].firstScalar, isProduct});
   }
   for (const Plan::Step& step : plan.steps) {

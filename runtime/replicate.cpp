@@ -27,7 +27,8 @@ constexpr int64_t kRunsWanted = 16384;
 constexpr int64_t kMostPiecesPerRun = 16;
 
 bool hasKernel(const Tensor& narrow, const Tensor& wide) {
-  return wide.is_cuda() && bideReplicatePtx[0] != 0 && std::max({wide.size(0), narrow.size(1), wide.size(1)}) <= kGreatestSize;
+  return wide.is_cuda() && bideReplicatePtx[0] != 0 &&
+         std::max({wide.size(0), narrow.size(1), wide.size(1)}) <= kGreatestSize;
 }
 
 const gpu::Function& kernelNamed(const std::string& name, c10::DeviceIndex device) {
@@ -56,24 +57,28 @@ void launch(const std::string& name, const Tensor& narrow, const Tensor& wide, c
                       .binCount = static_cast<int>(bins.numel()),
                       .columns = static_cast<int>(wide.size(1)),
                       .runLength = static_cast<int>(runLength)};
-  bool isAligned = (reinterpret_cast<uintptr_t>(arguments.wide) | wide.size(1) * wide.element_size()) % kVectorBytes == 0;
+  bool isAligned =
+      (reinterpret_cast<uintptr_t>(arguments.wide) | wide.size(1) * wide.element_size()) % kVectorBytes == 0;
   arguments.runsPerRow = static_cast<int>(ceilDiv(wide.size(1) + (isAligned ? 0 : kVectorBytes), runLength));
   int64_t runs = wide.size(0) * arguments.runsPerRow;
   Tensor scratch = sums ? bins.new_zeros(3 * runs) : Tensor();
   if (sums) arguments.scratch = static_cast<uint32_t*>(scratch.data_ptr());
   gpu::Queue queue(c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(wide.device()));
-  queue.launch(kernelNamed(name, queue.device()), ceilDiv(runs, kWarpsPerBlock), 1, kWarpsPerBlock * kWarpSize, &arguments);
+  queue.launch(kernelNamed(name, queue.device()), ceilDiv(runs, kWarpsPerBlock), 1, kWarpsPerBlock * kWarpSize,
+               &arguments);
 }
 
 /// The bin of each column. Those past the last bin are in one more.
 Tensor ownersOf(const Tensor& bins, int64_t columns) {
-  return at::searchsorted(bins.contiguous(), at::arange(columns, bins.options().dtype(c10::kLong)), false, /*right=*/true);
+  return at::searchsorted(bins.contiguous(), at::arange(columns, bins.options().dtype(c10::kLong)), false,
+                          /*right=*/true);
 }
 
 void checkShapes(const Tensor& narrow, const Tensor& wide, const Tensor& bins) {
   TORCH_CHECK_VALUE(narrow.dim() == 2 && wide.dim() == 2 && bins.dim() == 1 && narrow.size(0) == wide.size(0) &&
-                        narrow.size(1) == bins.size(0) && narrow.dtype() == wide.dtype() && bins.scalar_type() == c10::kInt &&
-                        narrow.device() == wide.device() && bins.device() == wide.device() && (wide.element_size() == 2 || wide.element_size() == 4),
+                        narrow.size(1) == bins.size(0) && narrow.dtype() == wide.dtype() &&
+                        bins.scalar_type() == c10::kInt && narrow.device() == wide.device() &&
+                        bins.device() == wide.device() && (wide.element_size() == 2 || wide.element_size() == 4),
                     "the arguments do not fit: call bide.ops.replicate, which says why");
 }
 
@@ -108,7 +113,8 @@ void sum(const Tensor& grad, const Tensor& bins, const Tensor& out) {
     return;
   }
   fillContiguously(out, [&](const Tensor& narrow) {
-    launch(c10::str("bide_replicate_backward_", grad.scalar_type()), narrow, grad.contiguous(), bins.contiguous(), /*sums=*/true);
+    launch(c10::str("bide_replicate_backward_", grad.scalar_type()), narrow, grad.contiguous(), bins.contiguous(),
+           /*sums=*/true);
   });
 }
 

@@ -123,7 +123,8 @@ struct Run {
 template <typename Visit>
 __device__ void forEachPlace(int from, int length, Visit visit) {
   if (length > kLongestForLane || length == 0) return;
-  for (int i = 0, place = lane() % length; i < length; ++i, place = place + 1 == length ? 0 : place + 1) visit(from + place);
+  for (int i = 0, place = lane() % length; i < length; ++i, place = place + 1 == length ? 0 : place + 1)
+    visit(from + place);
 }
 
 /// Calls `visit(lane, from, length)` in the whole warp, for each lane that has a long bin.
@@ -199,7 +200,8 @@ __device__ void spread(const Arguments& all) {
     bool isWhole = piece >= run.begin && piece + run.kPiece <= run.end;
     if (isWhole && run.endOf(bin) >= piece + run.kPiece) {
       Vector<T> same = filledWith(valueOf(bin));
-      for (int i = 0; i < kVectorsPerLane; ++i) copyVector(reinterpret_cast<Vector<T>*>(run.wide + run.columnOf(piece, i)), &same);
+      for (int i = 0; i < kVectorsPerLane; ++i)
+        copyVector(reinterpret_cast<Vector<T>*>(run.wide + run.columnOf(piece, i)), &same);
       bin += run.endOf(bin) == piece + run.kPiece ? 1 : 0;
       continue;
     }
@@ -210,13 +212,17 @@ __device__ void spread(const Arguments& all) {
       forEachLongBin(from, length, [&](int owner, int first, int count) {
         auto shared = static_cast<T>(__shfl_sync(kAllLanes, unsigned{value}, owner));
         Vector<T> same = filledWith(shared);
-        shareOut<T>(first, count, [&](int i) { copyVector(staging<T>() + i, &same); }, [&](int place) { staged[place] = shared; });
+        shareOut<T>(
+            first, count, [&](int i) { copyVector(staging<T>() + i, &same); },
+            [&](int place) { staged[place] = shared; });
       });
     });
     __syncwarp();
     for (int i = 0; isWhole && i < kVectorsPerLane; ++i)
-      copyVector(reinterpret_cast<Vector<T>*>(run.wide + run.columnOf(piece, i)), staging<T>() + (i * kWarpSize) + lane());
-    for (int column = max(piece, run.begin) + lane(); !isWhole && column < min(piece + run.kPiece, run.end); column += kWarpSize)
+      copyVector(reinterpret_cast<Vector<T>*>(run.wide + run.columnOf(piece, i)),
+                 staging<T>() + (i * kWarpSize) + lane());
+    for (int column = max(piece, run.begin) + lane(); !isWhole && column < min(piece + run.kPiece, run.end);
+         column += kWarpSize)
       run.wide[column] = staged[column - piece];
   }
 }
@@ -258,7 +264,8 @@ __device__ void sum(const Arguments& all) {
   auto load = [&](int piece) {
     for (int i = 0; i < kVectorsPerLane; ++i) {
       int column = run.columnOf(piece, i);
-      if (column < run.end) *reinterpret_cast<uint4*>(held + i) = __ldg(reinterpret_cast<const uint4*>(run.wide + column));
+      if (column < run.end)
+        *reinterpret_cast<uint4*>(held + i) = __ldg(reinterpret_cast<const uint4*>(run.wide + column));
     }
   };
   if (run.begin < run.end) load(run.firstPiece);
@@ -283,7 +290,8 @@ __device__ void sum(const Arguments& all) {
   for (int piece = run.firstPiece; piece < run.end && bin < all.binCount; piece += run.kPiece) {
     int border = run.endOf(bin);
     bool isInside = piece >= run.begin && border > piece + run.kPiece;
-    bool hasOneBorder = !isInside && piece >= run.begin && bin + 1 < all.binCount && run.endOf(bin + 1) > piece + run.kPiece;
+    bool hasOneBorder =
+        !isInside && piece >= run.begin && bin + 1 < all.binCount && run.endOf(bin + 1) > piece + run.kPiece;
     Sum next = 0;
     __syncwarp();
 #pragma unroll
@@ -337,8 +345,10 @@ __device__ void sum(const Arguments& all) {
 
 }  // namespace
 
-#define BIDE_KERNEL(name, ...) \
-  extern "C" __global__ __launch_bounds__(kWarpsPerBlock* kWarpSize, kFewestBlocks) void name(const Arguments all) { __VA_ARGS__(all); }
+#define BIDE_KERNEL(name, ...)                                                                                       \
+  extern "C" __global__ __launch_bounds__(kWarpsPerBlock* kWarpSize, kFewestBlocks) void name(const Arguments all) { \
+    __VA_ARGS__(all);                                                                                                \
+  }
 BIDE_KERNEL(bide_replicate_2, spread<uint16_t>)
 BIDE_KERNEL(bide_replicate_4, spread<uint32_t>)
 BIDE_KERNEL(bide_replicate_backward_Half, sum<__half, float>)

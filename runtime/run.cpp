@@ -145,7 +145,8 @@ void Run::call(const Plan::Call& call, const std::optional<gpu::Queue>& queue) {
   if (node.isProduct) {
     RECORD_FUNCTION("bide::matmul", c10::ArrayRef<const c10::IValue>());
     int slot = call.results[0].buffer;
-    if (c10::DataPtr product = multiply(call, op.ambient, addresses_, symbols_, *queue)) return own(slot, std::move(product), bytesOf(slot));
+    if (c10::DataPtr product = multiply(call, op.ambient, addresses_, symbols_, *queue))
+      return own(slot, std::move(product), bytesOf(slot));
   }
   Tensors operands;
   for (const compiler::View& view : call.operands) {
@@ -156,8 +157,7 @@ void Run::call(const Plan::Call& call, const std::optional<gpu::Queue>& queue) {
   for (size_t i = 0; i < call.results.size(); ++i) {
     const compiler::View& view = call.results[i];
     int64_t bytes = bytesOf(view.buffer);
-    own(view.buffer, takeMemory(results[i], bytes, layoutOf(view, symbols_), view.offset.evaluate(symbols_)),
-        bytes);
+    own(view.buffer, takeMemory(results[i], bytes, layoutOf(view, symbols_), view.offset.evaluate(symbols_)), bytes);
   }
 }
 

@@ -1,4 +1,5 @@
-// Functions of NVIDIA's libraries. Those are opened at run time, so that one build serves machines with and without them.
+// Functions of NVIDIA's libraries. Those are opened at run time, so that one build serves machines with and without
+// them.
 #pragma once
 
 #include <c10/util/Exception.h>
@@ -11,7 +12,8 @@ template <typename... Arguments>
 class LibraryFunction {
  public:
   LibraryFunction(void* library, const char* name)
-      : name_(name), function_(reinterpret_cast<int (*)(Arguments...)>(library != nullptr ? dlsym(library, name) : nullptr)) {
+      : name_(name),
+        function_(reinterpret_cast<int (*)(Arguments...)>(library != nullptr ? dlsym(library, name) : nullptr)) {
     TORCH_CHECK(function_ != nullptr, "bide: a CUDA library is missing, or too old to have ", name);
   }
 

@@ -10,7 +10,8 @@
 
 namespace bide {
 
-using ChoiceStub = at::native::DispatchStub<at::native::fused_sdp_choice_fn, decltype(at::native::_fused_sdp_choice_stub)>;
+using ChoiceStub =
+    at::native::DispatchStub<at::native::fused_sdp_choice_fn, decltype(at::native::_fused_sdp_choice_stub)>;
 BIDE_EXPOSE_MEMBER(kernelsOf, ChoiceStub, impl);
 
 namespace {
@@ -32,14 +33,17 @@ bool lengthsKeepChanging(const Tensor& query, const Tensor& key) {
   return lengths.size() > kMostSteadyLengths;
 }
 
-/// cuDNN's result is laid out like the query, and the memory-efficient kernel's only if that has its heads side by side.
+/// cuDNN's result is laid out like the query, and the memory-efficient kernel's only if that has its heads side by
+/// side.
 bool keepsLayout(const Tensor& query) {
   return query.size(1) == 1 || query.size(2) == 1 || query.stride(1) < query.stride(2);
 }
 
 int64_t choose(const Tensor& query, const Tensor& key, const Tensor& value, const std::optional<Tensor>& mask,
                double dropout, bool isCausal, std::optional<double> scale, bool groupsQueries) {
-  auto ask = [&] { return static_cast<SDPBackend>(usualChoice(query, key, value, mask, dropout, isCausal, scale, groupsQueries)); };
+  auto ask = [&] {
+    return static_cast<SDPBackend>(usualChoice(query, key, value, mask, dropout, isCausal, scale, groupsQueries));
+  };
   SDPBackend usual = ask();
   // Another kernel would drop other elements, or save other tensors than a checkpoint's first pass did.
   if (usual != SDPBackend::cudnn_attention || dropout != 0 || !mayDefer(c10::kCUDA) || !isPlain(query) ||

@@ -43,7 +43,8 @@ struct Version {
 std::vector<Version> versionsOf(const std::vector<at::Tensor*>& tensors) {
   std::vector<Version> versions;
   versions.reserve(tensors.size());
-  for (const at::Tensor* tensor : tensors) versions.push_back({tensor->unsafeGetTensorImpl(), tensor->defined() ? versionOf(*tensor) : 0});
+  for (const at::Tensor* tensor : tensors)
+    versions.push_back({tensor->unsafeGetTensorImpl(), tensor->defined() ? versionOf(*tensor) : 0});
   return versions;
 }
 
@@ -79,7 +80,8 @@ bool addInput(at::Tensor tensor, c10::Device device, Regions::Inputs& inputs) {
     inputs.tensors.push_back(std::move(tensor));
     return true;
   }
-  if (!tensor.is_cpu() || tensor.dim() != 0 || tensor.is_complex() || tensor.scalar_type() == c10::kUInt64) return false;
+  if (!tensor.is_cpu() || tensor.dim() != 0 || tensor.is_complex() || tensor.scalar_type() == c10::kUInt64)
+    return false;
   inputs.numbers.insert(inputs.numbers.end(), {isWrapped ? 1 : 2, toWord(at::native::_local_scalar_dense_cpu(tensor))});
   return true;
 }
@@ -116,7 +118,8 @@ std::shared_ptr<BackwardPass> BackwardPass::of(torch::autograd::Edge root, c10::
   pass->gradients_.resize(pass->graph_.gradients);
   TracerLock lock;
   std::shared_ptr<History> history = historyOf(std::move(pass->graph_.structure), pass->graph_.steps.size());
-  if (++history->sightings > 1 && ++history->attempts % kRetryPeriod < (history->attempts < kRetryPeriod ? kFreeAttempts : 2))
+  if (++history->sightings > 1 &&
+      ++history->attempts % kRetryPeriod < (history->attempts < kRetryPeriod ? kFreeAttempts : 2))
     pass->history_ = std::move(history);
   return pass;
 }
@@ -219,7 +222,8 @@ void BackwardPass::capture(const Stretch& stretch, const Regions::Inputs& inputs
     const at::Tensor& result = *stretch.results[i];
     outputs->numbers.push_back(kUndefined);
     if (!result.defined()) continue;
-    bool isViewOfInput = result.unsafeGetTensorImpl() != before[i].tensor && result.has_storage() && given.contains(&storageOf(result));
+    bool isViewOfInput =
+        result.unsafeGetTensorImpl() != before[i].tensor && result.has_storage() && given.contains(&storageOf(result));
     outputs->numbers.back() = isViewOfInput ? 0 : versionOf(result) - before[i].baseFor(result);
     outputs->tensors.push_back(result);
   }
@@ -272,7 +276,8 @@ at::Tensor BackwardPass::handOver(size_t step) {
   at::Tensor gradient = std::move(gradients_[graph_.steps[step].firstGradient]);
   // A leaf copies a gradient that is a base of another, which it knows by the references. A replay's results have no
   // bases, so this is the reference instead.
-  bool isShared = replayedSteps_ != 0 && gradient.defined() && gradient.has_storage() && gradient.storage().use_count() > 1;
+  bool isShared =
+      replayedSteps_ != 0 && gradient.defined() && gradient.has_storage() && gradient.storage().use_count() > 1;
   handedOver_ = isShared ? gradient : at::Tensor();
   return gradient;
 }

@@ -22,7 +22,8 @@ Tensor selectRow(const Tensor& self, int64_t dim, const Tensor& index) {
 
 /// The same values, which are spoiled if `isWrong`.
 Tensor unless(const Tensor& isWrong, const Tensor& values, const char* op) {
-  auto select = c10::Dispatcher::singleton().findSchemaOrThrow(op, "").typed<Tensor(const Tensor&, int64_t, const Tensor&)>();
+  auto select =
+      c10::Dispatcher::singleton().findSchemaOrThrow(op, "").typed<Tensor(const Tensor&, int64_t, const Tensor&)>();
   return select.call(values.unsqueeze(0), 0, isWrong.to(c10::kLong).view(1)).squeeze(0);
 }
 

@@ -7,7 +7,8 @@ namespace {
 
 bool isOnGpu(const at::Tensor& tensor) {
   TracerLock lock;
-  return isPlain(tensor) && tensor.is_floating_point() && tensor.numel() != 0 && (tensor.is_cuda() || Tracer::get().settings().simulateGpu);
+  return isPlain(tensor) && tensor.is_floating_point() && tensor.numel() != 0 &&
+         (tensor.is_cuda() || Tracer::get().settings().simulateGpu);
 }
 
 }  // namespace

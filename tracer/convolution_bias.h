@@ -1,4 +1,5 @@
-// On a GPU, eager adds a convolution's bias, and sums its gradient, in passes of their own. Recorded as such, they fuse.
+// On a GPU, eager adds a convolution's bias, and sums its gradient, in passes of their own. Recorded as such, they
+// fuse.
 #pragma once
 
 #include "tracer/signature.h"

@@ -15,7 +15,7 @@ class Cuts {
   /// Notes an op that has been recorded, and the bytes of the inputs that it brought.
   void note(Question buildsAutogradGraph, int64_t inputBytes);
 
- bool isInTrainingStep() const { return tracksGradients_; }
+  bool isInTrainingStep() const { return tracksGradients_; }
   bool sawBackward() const { return sawBackward_; }
 
  private:

@@ -92,7 +92,8 @@ void runCompiled(const Graph& graph, const Variant& variant, std::unique_ptr<Bin
     if (buffer->memory && !variant.live[buffer->index]) run.donate(buffer->index, std::exchange(buffer->memory, {}));
   }
   try {
-    binding->launcher != nullptr ? binding->launcher->finish(run, graph.stream) : run.advance(plan.steps.size(), graph.stream);
+    binding->launcher != nullptr ? binding->launcher->finish(run, graph.stream)
+                                 : run.advance(plan.steps.size(), graph.stream);
   } catch (const Overrun&) {
     throw;
   } catch (const std::exception&) {

@@ -90,7 +90,7 @@ at::Tensor emptyStrided(c10::SymIntArrayRef sizes, c10::SymIntArrayRef strides, 
 /// A plain cast is recorded as PyTorch would have it, an `empty_strided` and a `copy_`, without dispatching either.
 at::Tensor recordCast(const at::Tensor& source, c10::ScalarType dtype) {
   static const auto* const kCopy = new OpInfo(c10::Dispatcher::singleton().findSchemaOrThrow("aten::copy_", ""));
-  if (!isPlain(source) || !source.is_non_overlapping_and_dense() ) return {};
+  if (!isPlain(source) || !source.is_non_overlapping_and_dense()) return {};
   at::Tensor result = promised(source.options().dtype(dtype), [&](auto* allocator, auto keys, auto type) {
     return at::detail::empty_strided_generic(source.sizes(), source.strides(), allocator, keys, type);
   });
@@ -106,8 +106,9 @@ at::Tensor recordCast(const at::Tensor& source, c10::ScalarType dtype) {
 at::Tensor toCopy(const at::Tensor& source, std::optional<c10::ScalarType> dtype, std::optional<c10::Layout> layout,
                   std::optional<c10::Device> device, std::optional<bool> pinned, bool nonBlocking,
                   std::optional<c10::MemoryFormat> format) {
-  bool onlyCasts = dtype && layout.value_or(c10::kStrided) == c10::kStrided && (!device || *device == source.device()) &&
-                   !pinned.value_or(false) && format.value_or(c10::MemoryFormat::Preserve) == c10::MemoryFormat::Preserve;
+  bool onlyCasts = dtype && layout.value_or(c10::kStrided) == c10::kStrided &&
+                   (!device || *device == source.device()) && !pinned.value_or(false) &&
+                   format.value_or(c10::MemoryFormat::Preserve) == c10::MemoryFormat::Preserve;
   // Otherwise the `copy_` would add to the result's version.
   bool isBelowAutograd = c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::ADInplaceOrView);
   if (onlyCasts && isBelowAutograd && mayDefer(source.device().type())) {

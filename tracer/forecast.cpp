@@ -56,7 +56,8 @@ void Forecast::note(size_t position, int64_t value) {
   if (formValues_[form] == value) return;
   for (size_t i = 0; i < symbols_.size(); ++i) {
     // Any number of the same form gives the symbol, and one may come long before the number that it was made for.
-    if (symbols_[i] < 0 && sizes.formOf_[sizes.symbols_[i].position] == form) symbols_[i] = value / sizes.symbols_[i].factor;
+    if (symbols_[i] < 0 && sizes.formOf_[sizes.symbols_[i].position] == form)
+      symbols_[i] = value / sizes.symbols_[i].factor;
   }
   unchecked_.push_back({nodes_, form, value});
 }
@@ -66,7 +67,8 @@ int64_t Forecast::valueOf(int form) {
   auto isMissing = [&](const compiler::Size::Token& token) {
     return token.kind == compiler::Size::Token::Kind::Symbol && symbols_[token.value] < 0;
   };
-  if (formValues_[form] < 0 && std::ranges::none_of(size.program, isMissing)) formValues_[form] = size.evaluate(symbols_);
+  if (formValues_[form] < 0 && std::ranges::none_of(size.program, isMissing))
+    formValues_[form] = size.evaluate(symbols_);
   return formValues_[form];
 }
 

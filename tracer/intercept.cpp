@@ -85,7 +85,7 @@ bool needsProbe(const Invocation& call, int timesLearned, const Tracer& tracer) 
 const char* defer(const OpInfo& op, Stack& stack, RunKernel run) {
   Tracer& tracer = Tracer::get();
   std::span<c10::IValue> arguments = std::span(stack).last(op.arguments.size());
-  
+
   for (bool isRetry = false;; isRetry = true) {
     Invocation call(op, torch::jit::last(stack, arguments.size()), deferredType());
     if (!call.deferrable) return "cannot wait with these arguments";
@@ -188,7 +188,8 @@ void runAtOnce(const OpInfo& op, Stack& stack, RunKernel run, const char* reason
   for (auto [storage, written] : touched.storages) tracer.errors().raiseFor(storage);
 }
 
-bool recordIfKnown(const OpInfo& op, c10::DispatchKeySet keys, std::span<c10::IValue> arguments, Signature::Values& returns) {
+bool recordIfKnown(const OpInfo& op, c10::DispatchKeySet keys, std::span<c10::IValue> arguments,
+                   Signature::Values& returns) {
   if (modeOfCaller() != ThreadMode::Record || !isRelevant(keys) || at::in_parallel_region()) return false;
   Invocation call(op, c10::ArrayRef<c10::IValue>(arguments.data(), arguments.size()), deferredType());
   if (!call.deferrable) return false;
@@ -202,7 +203,8 @@ void intercept(const OpInfo& op, c10::DispatchKeySet keys, Stack& stack, RunKern
   if (mode == ThreadMode::Bypass || !isRelevant(keys) || at::in_parallel_region()) return run(stack);
   if (mode == ThreadMode::AtOnce) return runAtOnce(op, stack, run, kCannotWait);
   auto record = [&](Stack& arguments) {
-    if (const char* reason = op.deferrable ? defer(op, arguments, run) : kCannotWait) runAtOnce(op, arguments, run, reason);
+    if (const char* reason = op.deferrable ? defer(op, arguments, run) : kCannotWait)
+      runAtOnce(op, arguments, run, reason);
   };
   if (op.readsValue && answerFromHost(stack)) return;
   if (op.takeApart == nullptr || !op.takeApart(stack, record)) record(stack);

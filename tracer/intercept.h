@@ -15,6 +15,7 @@ void intercept(const OpInfo& op, c10::DispatchKeySet keys, torch::jit::Stack& st
 void runAtOnce(const OpInfo& op, torch::jit::Stack& stack, RunKernel run, const char* reason);
 
 /// The usual case alone, which leaves the arguments as they are unless the op returns one. False if it did nothing.
-bool recordIfKnown(const OpInfo& op, c10::DispatchKeySet keys, std::span<c10::IValue> arguments, Signature::Values& returns);
+bool recordIfKnown(const OpInfo& op, c10::DispatchKeySet keys, std::span<c10::IValue> arguments,
+                   Signature::Values& returns);
 
 }  // namespace bide

@@ -68,7 +68,8 @@ class Interpreter {
       const at::Tensor& made = latest_.tensor;
       bool isLatest = buffer == latest_.buffer && made.defined() && made.storage_offset() == offset &&
                       made.sizes().equals(layout.sizes) && made.strides().equals(layout.strides);
-      operands.push_back(isLatest ? std::move(latest_.tensor) : tensorOver(memory_[buffer].get(), bytes, device_, layout, offset));
+      operands.push_back(isLatest ? std::move(latest_.tensor)
+                                  : tensorOver(memory_[buffer].get(), bytes, device_, layout, offset));
     }
     if (signature.op->indexes && device_.is_cuda()) {
       auto check = std::ranges::lower_bound(graph_.checks, index);

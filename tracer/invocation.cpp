@@ -143,7 +143,8 @@ bool Invocation::mayFailByValue() const {
     if (byTensor && rounds) return true;
   }
   // With no range, it takes that of the values. Only the CUDA kernel has a rule.
-  if (op.family == "histc") return device.is_cpu() || arguments[2].toScalar().toDouble() >= arguments[3].toScalar().toDouble();
+  if (op.family == "histc")
+    return device.is_cpu() || arguments[2].toScalar().toDouble() >= arguments[3].toScalar().toDouble();
   // A mask among a list of indices selects as many elements as it has set, which is no matter if all get one value.
   if (op.scatters && std::ranges::count(operandHoles, 1, &Hole::argument) == 1 && arguments[2].isTensor() &&
       arguments[2].toTensor().dim() == 0) {

@@ -25,7 +25,8 @@ std::vector<std::pair<WeakStorage, uint64_t>> dependents(const Graph& graph, std
 }
 
 std::exception_ptr badIndex(const OpInfo& op, SourceLine source) {
-  if (const char* fault = faultOf(op.family)) return std::make_exception_ptr(c10::ValueError(c10::str(fault, ", called at ", source.str())));
+  if (const char* fault = faultOf(op.family))
+    return std::make_exception_ptr(c10::ValueError(c10::str(fault, ", called at ", source.str())));
   return std::make_exception_ptr(
       c10::IndexError("index out of range in aten::" + op.name + ", called at " + source.str()));
 }

@@ -21,7 +21,8 @@ void Binding::catchUp(const Graph& graph) {
 void Lookahead::follow(const Graph& graph) {
   if (!expected_) return;
   // An op on a long list takes Python long enough for the GPU to run dry.
-  bool isUrgent = launcher_ != nullptr && (launcher_->awaitsCaller() || graph.operandsOf(graph.nodes.back()).size() > kLongList);
+  bool isUrgent =
+      launcher_ != nullptr && (launcher_->awaitsCaller() || graph.operandsOf(graph.nodes.back()).size() > kLongList);
   if (!isUrgent && graph.nodes.size() % kNodesPerVisit != 0) return;
   if (!forecast_) forecast_.emplace(*expected_);
   if (!forecast_->check(graph)) return drop();

@@ -77,7 +77,8 @@ struct Table {
       "norm linalg_vector_norm cumsum cumprod _softmax* _log_softmax* native_layer_norm* _fused_rms_norm* "
       "native_batch_norm* _native_batch_norm_legit nll_loss* mse_loss* huber_loss* smooth_l1_loss* index index_select "
       "gather scatter scatter_add index_put _index_put_impl index_add index_copy index_fill embedding_dense_backward "
-      "replicate replicate_backward valid_bins valid_repeats histc floor_divide elu_backward hard* leaky_relu* mish_backward softplus_backward softshrink_backward"};
+      "replicate replicate_backward valid_bins valid_repeats histc floor_divide elu_backward hard* leaky_relu* "
+      "mish_backward softplus_backward softshrink_backward"};
   Families sizeArguments{"normalized_shape N C HxW max_q max_k input_size input_sizes output_size num_weights"};
   /// On CUDA, their eager kernels call CUB for long rows.
   Families cub{"sort cumsum cumprod"};
@@ -157,7 +158,8 @@ OpInfo::OpInfo(const c10::OperatorHandle& handle)
     indexes = scatters || table().indexing.contains(family);
     divides = table().dividing.contains(family);
     readsValue = family == "_local_scalar_dense";
-    if (name == "repeat_interleave.Tensor") takeApart = [](torch::jit::Stack& stack, RunKernel) { return repeatAsBins(stack); };
+    if (name == "repeat_interleave.Tensor")
+      takeApart = [](torch::jit::Stack& stack, RunKernel) { return repeatAsBins(stack); };
     if (name == "convolution") takeApart = convolveThenAddBias;
     if (name == "convolution_backward") takeApart = sumBiasGradientApart;
   }

@@ -104,7 +104,8 @@ std::shared_ptr<const Program> ProgramCache::programFor(const Graph& graph, cons
                                                         const Settings& settings) {
   if (settings.policy == Policy::Never || variant->hopeless) return nullptr;
   std::shared_ptr<const Program> program = variant->program.lock();
-  if (!program && (settings.policy == Policy::Always || repaysCompiling(graph, *variant) || ventures(graph, *variant))) {
+  if (!program &&
+      (settings.policy == Policy::Always || repaysCompiling(graph, *variant) || ventures(graph, *variant))) {
     std::vector<int64_t> structure = structureOf(graph, *variant);
     if (auto known = programs_.find(structure); known != programs_.end()) {
       program = known->second;

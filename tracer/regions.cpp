@@ -149,7 +149,9 @@ Regions::Outputs Regions::splice(const Recording& recording, const Inputs& input
                                    : &Buffer::temporary(device.type(), slot.bytes);
     tracer_.addBuffer(*buffers[index], slot.dtype);
   };
-  auto shiftOf = [&](const Slot& slot) { return slot.input >= 0 ? inputs.tensors[slot.input].storage_offset() - slot.origin : 0; };
+  auto shiftOf = [&](const Slot& slot) {
+    return slot.input >= 0 ? inputs.tensors[slot.input].storage_offset() - slot.origin : 0;
+  };
   const Graph::Operand* use = recording.uses.data();
   std::span<const int64_t> scalars = recording.scalars;
   for (const Signature* signature : recording.nodes) {
@@ -191,12 +193,14 @@ Regions::Outputs Regions::splice(const Recording& recording, const Inputs& input
     if (sameAs) {
       outputs.tensors.push_back(*sameAs < 0 ? inputs.tensors[~*sameAs] : at::Tensor(outputs.tensors[*sameAs]));
     } else if (index < 0 || recording.slots[index].input < 0) {
-      const at::Tensor& made = outputs.tensors.emplace_back(tensorOver(index < 0 ? emptyStorage(device) : storages[index], layout, offset));
+      const at::Tensor& made =
+          outputs.tensors.emplace_back(tensorOver(index < 0 ? emptyStorage(device) : storages[index], layout, offset));
       auto [first, isFirst] = firstOutputs.try_emplace(index, outputs.tensors.size() - 1);
       if (!isFirst && index >= 0) shareVersion(outputs.tensors[first->second], made);
     } else {
       const at::Tensor& base = inputs.tensors[recording.slots[index].input];
-      shareVersion(base, outputs.tensors.emplace_back(tensorOver(base.storage(), layout, offset + shiftOf(recording.slots[index]))));
+      shareVersion(base, outputs.tensors.emplace_back(
+                             tensorOver(base.storage(), layout, offset + shiftOf(recording.slots[index]))));
     }
   }
   return outputs;

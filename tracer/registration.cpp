@@ -73,7 +73,8 @@ class Registrar final : public c10::OpRegistrationListener {
       add(op, DispatchKey::BackendSelect, std::make_unique<GuardKernel>(op, DispatchKey::BackendSelect));
     } else if (!op.hasKernelForDispatchKey(DispatchKey::BackendSelect) && !isTransparent(op)) {
       std::optional<c10::KernelFunction> unboxed = makeUnboxedKernel(op);
-      auto kernel = unboxed ? add(op, DispatchKey::BackendSelect, std::move(*unboxed)) : add(op, DispatchKey::BackendSelect, std::make_unique<TracingKernel>(op));
+      auto kernel = unboxed ? add(op, DispatchKey::BackendSelect, std::move(*unboxed))
+                            : add(op, DispatchKey::BackendSelect, std::make_unique<TracingKernel>(op));
       std::scoped_lock lock(mutex_);
       kernels_.emplace(&entryOf(op), kernel);
       apply(entryOf(op), kernel);
@@ -97,7 +98,8 @@ class Registrar final : public c10::OpRegistrationListener {
   using Registered = OperatorEntry::AnnotatedKernelContainerIterator;
 
   static Registered add(const c10::OperatorHandle& op, DispatchKey key, c10::KernelFunction kernel) {
-    return entryOf(op).registerKernel(c10::Dispatcher::singleton(), key, std::move(kernel), std::nullopt, nullptr, "registered by bide");
+    return entryOf(op).registerKernel(c10::Dispatcher::singleton(), key, std::move(kernel), std::nullopt, nullptr,
+                                      "registered by bide");
   }
 
   template <typename Kernel>

@@ -39,8 +39,6 @@ EagerOp describeCall(const Invocation& call) {
   return eager;
 }
 
-
-
 /// Generators read their state straight from host memory, and cannot be guarded.
 bool mayBeGeneratorState(const Layout& layout, c10::Device device) {
   constexpr int64_t kCpuStateBytes = 5056;

@@ -16,7 +16,8 @@ constexpr size_t kMostBlanks = 4096;
 /// Such ops cost less than recording them, and their results are often read at once, as Adam's step counts are.
 /// A backward pass, though, can be replayed only if all its ops wait.
 bool isSmallAndReady(const Invocation& call) {
-  return call.device.is_cpu() && !BackwardPass::isRunning() && std::ranges::all_of(call.operands, [](const at::Tensor* operand) {
+  return call.device.is_cpu() && !BackwardPass::isRunning() &&
+         std::ranges::all_of(call.operands, [](const at::Tensor* operand) {
            if (operand->dim() != 0) return false;
            const Buffer* buffer = Buffer::of(storageOf(*operand));
            return buffer == nullptr || buffer->index < 0;
@@ -111,7 +112,8 @@ Tracer::Verdict Tracer::record(const Invocation& call, std::span<c10::IValue> ar
   if (!signature->deferrable || (settings_.policy == Policy::Auto && joinsManyReadyPieces(call)))
     return Verdict::AtOnce;
   // Only a recorded op has its indices checked.
-  if (settings_.policy == Policy::Auto && graph_.nodes.empty() && !call.op.indexes && rhythm_.runsAtOnce()) return Verdict::Pointless;
+  if (settings_.policy == Policy::Auto && graph_.nodes.empty() && !call.op.indexes && rhythm_.runsAtOnce())
+    return Verdict::Pointless;
   enterStream(call.device);
   if (signature->resizes) return resizeOutputs(call, *signature) ? Verdict::TryAgain : Verdict::AtOnce;
   auto buildsAutogradGraph = [&] { return call.buildsAutogradGraph(); };
@@ -271,7 +273,8 @@ Buffer& Tracer::promise(c10::StorageImpl& storage, int64_t bytes) {
 
 std::optional<c10::Scalar> Tracer::peek(const at::Tensor& tensor) const {
   const Buffer* buffer = tensor.has_storage() ? Buffer::of(storageOf(tensor)) : nullptr;
-  if (graph_.nodes.empty() && buffer == nullptr && errors_.empty() && tensor.is_cpu() && tensor.numel() == 1 && isPlain(tensor))
+  if (graph_.nodes.empty() && buffer == nullptr && errors_.empty() && tensor.is_cpu() && tensor.numel() == 1 &&
+      isPlain(tensor))
     return at::native::_local_scalar_dense_cpu(tensor);
   return buffer != nullptr ? evaluateOnHost(graph_, *buffer, tensor) : std::nullopt;
 }

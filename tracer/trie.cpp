@@ -33,7 +33,8 @@ TrieNode* Trie::addChild(TrieNode& parent, TrieNode child) {
   // An only child is found without the table.
   if (parent.predicted != nullptr) {
     for (TrieNode* sibling : {parent.predicted, &node})
-      children_[Edge(&parent, sibling->signature->family, Words(sibling->wiring.data(), sibling->wiring.size()))] = sibling;
+      children_[Edge(&parent, sibling->signature->family, Words(sibling->wiring.data(), sibling->wiring.size()))] =
+          sibling;
   }
   return parent.predicted = &node;
 }

@@ -28,7 +28,8 @@ class Borrowed {
  private:
   static c10::IValue borrow(const c10::Scalar& number) { return number; }
   static c10::IValue borrow(const at::Tensor& tensor) {
-    return at::Tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim(tensor.unsafeGetTensorImpl()));
+    return at::Tensor(
+        c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim(tensor.unsafeGetTensorImpl()));
   }
 };
 

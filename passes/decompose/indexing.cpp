@@ -147,7 +147,9 @@ Results histogram(const Call& call) {
   Tensor x = call["self"].isFloat() ? call["self"] : call.get("self", i64);
   double low = call.constant("min").value_or(0);
   double high = call.constant("max").value_or(0);
-  if (!call.options().cuda || bytesPerElement(call.dtype()) < 4 || (!x.isFloat() && std::trunc(low) >= std::trunc(high))) return {};
+  if (!call.options().cuda || bytesPerElement(call.dtype()) < 4 ||
+      (!x.isFloat() && std::trunc(low) >= std::trunc(high)))
+    return {};
   Tensor least = call.get("min", x.dtype());
   Tensor greatest = call.get("max", x.dtype());
   Tensor counts = (x >= least) & (x <= greatest);

@@ -86,7 +86,8 @@ Results sumBins(const Call& call) {
   Value sums = PackOp::create(call.builder(), tensorType(product(call.sizes()), signless(grad.dtype())),
                               grad.constant(0).expand(call.sizes()).value(), strides);
   sums = ScatterOp::create(call.builder(), where(inside, grad, 0).value(), sums,
-                           ExprRange(dot({Expr::dim(0), Expr::dim(2)}, strides)), bin.expand(grad.sizes()).value(), /*accumulate=*/true);
+                           ExprRange(dot({Expr::dim(0), Expr::dim(2)}, strides)), bin.expand(grad.sizes()).value(),
+                           /*accumulate=*/true);
   return {grad.with(sums)};
 }
 

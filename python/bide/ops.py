@@ -93,7 +93,8 @@ class _SumBins(_OverBins):
 def _apply(function: type[_OverBins], source: Tensor, bins: Tensor, width: int, out: Tensor | None = None) -> Tensor:
     if out is None:
         return (function.apply if source.requires_grad else function.compute)(source, bins, width)
-    if out.requires_grad or out.is_inference() or torch._C._is_alias_of(out, source) or torch._C._is_alias_of(out, bins):
+    overlaps = any(torch._C._is_alias_of(out, read) for read in (source, bins))  # type: ignore[attr-defined]
+    if overlaps or out.requires_grad or out.is_inference():
         return out.copy_(function.compute(source.detach(), bins, width))
     function.op(source.detach(), bins, out)
     torch.autograd.graph.increment_version(out)

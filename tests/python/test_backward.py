@@ -1,6 +1,7 @@
 """A backward pass that has come before is replayed, and nothing that a caller can see may show it."""
 
 import contextlib
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -181,4 +182,43 @@ def test_threads_that_share_a_leaf_lose_no_gradient(native):
             x.grad = None
             list(pool.map(lambda _: (x * 2).sum().backward(), range(2)))
             assert x.grad.sum().item() == 64
+    assert bide.metrics()["replayed_ops"] > 0
+
+
+# Each takes two values and a choice of 0 or 1.
+OPS = [
+    lambda a, b, k: a + b * (k + 2),
+    lambda a, b, k: (a @ b.T if k else a @ b).tanh(),
+    lambda a, b, k: a.softmax(k) * b,
+    lambda a, b, k: torch.cat([a, b], k).narrow(k, 3, 6),
+    lambda a, b, k: a[k] * b.sin(),
+    lambda a, b, k: a.sum(k, keepdim=True) / 4 - b,
+    lambda a, b, k: (a.detach() if k else a) * b.cos(),
+    lambda a, b, k: a.roll(k + 1, 0).flip(k) + b,
+    lambda a, b, k: a.clone().index_add_(k, torch.arange(6, device=a.device).flip(0), b),
+    lambda a, b, k: a.view(-1, 6) if a.is_contiguous() else a.T,
+]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_passes_that_differ_in_one_choice(native, seed):
+    rng = random.Random(seed)
+    program = [(rng.choice(OPS), rng.randrange(n), rng.randrange(n), rng.randrange(2)) for n in range(4, 12)]
+    flipped = {5: rng.randrange(len(program)), 6: rng.randrange(len(program))}
+    hooked_leaves = rng.sample(range(3), rng.randrange(3))
+
+    def loss_of(step, *values):
+        values = list(values)
+        for number, (op, first, second, choice) in enumerate(program):
+            values.append(op(values[first], values[second], choice ^ (flipped.get(step) == number)))
+        return sum(value.sin().mean() for value in values[1:])
+
+    def prepare(leaves, log):
+        for number in hooked_leaves:
+            leaves[number].register_post_accumulate_grad_hook(lambda _, number=number: log.append(number))
+
+    options = {"prepare": prepare, "keeps_gradients": seed % 2 == 0}
+    want = run_steps(native, loss_of, contextlib.nullcontext(), **options)
+    got = run_steps(native, loss_of, native.scope(compile="never"), **options)
+    torch.testing.assert_close(got, want, check_stride=True)
     assert bide.metrics()["replayed_ops"] > 0

@@ -29,7 +29,11 @@ def test_both_directions(backend, case, dtype):
     ends, columns = case
     x, grad = sample(3, len(ends), dtype=dtype), whole(3, columns, dtype=dtype)
     got, _ = backend.check(
-        lambda x, grad, bins: (replicate(x, bins, columns), replicate_backward(grad, bins), replicate(x, bins, columns) + 1),
+        lambda x, grad, bins: (
+            replicate(x, bins, columns),
+            replicate_backward(grad, bins),
+            replicate(x, bins, columns) + 1,
+        ),
         x,
         grad,
         bins_of(ends),

@@ -7,7 +7,8 @@ from workloads import Setup, Step, llama, llama_train, training
 
 
 def llama_ddp_train(s: Setup) -> Step:
-    dist.init_process_group("nccl" if s.gpu else "gloo", store=dist.HashStore(), rank=0, world_size=1)
+    store = dist.HashStore()  # type: ignore[attr-defined]
+    dist.init_process_group("nccl" if s.gpu else "gloo", store=store, rank=0, world_size=1)
     model = llama(s).to(s.device).train()
     ids = s.randint(model.config.vocab_size, *s.size((8, 1024), (4, 256)))
     wrapped = DistributedDataParallel(model)

@@ -127,7 +127,9 @@ def measure_apart(name: str, in_scope: bool, cudnn_attention: bool) -> tuple[flo
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("programs", nargs="*", help=f"of {', '.join(PROGRAMS)}; default: all")
-    parser.add_argument("--spare-eager", action="store_true", help="turn cuDNN's attention off for eager, which it slows")
+    parser.add_argument(
+        "--spare-eager", action="store_true", help="turn cuDNN's attention off for eager, which it slows"
+    )
     args = parser.parse_args()
     names = args.programs or list(PROGRAMS)
     if unknown := set(names) - set(PROGRAMS):
@@ -137,7 +139,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as cache:
         os.environ["BIDE_CACHE_DIR"] = cache
         for name in names:
-            (eager, want, _), (ours, got, compiles) = (measure_apart(name, in_scope, in_scope or not args.spare_eager) for in_scope in (False, True))
+            (eager, want, _), (ours, got, compiles) = (
+                measure_apart(name, in_scope, in_scope or not args.spare_eager) for in_scope in (False, True)
+            )
             print(f"{name:22}{eager:>9.3f}{ours:>9.3f}{eager / ours:>9.2f}x{compiles:>10}  {want:.5g} and {got:.5g}")
     import bide
 

@@ -1,6 +1,7 @@
 """Trains GPT-2 on the bytes of Python's manual, eagerly and under Bide, and compares the loss curves.
 
-The eager runs differ only in the order of the rows of each batch, and so in the order of their sums.
+The eager runs differ only in their sums: one has the rows of each batch in another order, and one has cuBLAS keep its
+partial sums in float32.
 """
 
 import argparse
@@ -41,8 +42,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=300)
     steps = parser.parse_args().steps
-    curves = {f"eager {rotation}": losses_of(steps, rotation, in_scope=False) for rotation in range(3)}
-    curves["bide"] = losses_of(steps, 0, in_scope=True)
+    curves = {
+        "bide": losses_of(steps, 0, in_scope=True),
+        "eager": losses_of(steps, 0, in_scope=False),
+        "eager with other rows first": losses_of(steps, 1, in_scope=False),
+    }
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+    curves["eager with float32 sums"] = losses_of(steps, 0, in_scope=False)
     for name, curve in curves.items():
         print(f"{name}: the loss goes from {curve[0]:.4f} to {curve[-20:].mean():.4f}")
     for first, second in itertools.combinations(curves, 2):
