@@ -2,14 +2,23 @@ target_sources(bide_torch PRIVATE ambient.cpp eager_op.cpp gpu.cpp guarded_copy.
                                   metrics.cpp program.cpp random.cpp replicate.cpp run.cpp)
 
 # As PTX, which the driver compiles for whatever card there is, so that no CUDA library is linked.
-if(BIDE_LIBDEVICE)
+list(TRANSFORM CUDAToolkit_INCLUDE_DIRS APPEND /cccl OUTPUT_VARIABLE cub)
+list(TRANSFORM cub PREPEND -isystem)
+set(compile_kernels
+    ${CMAKE_CXX_COMPILER} -x cuda --cuda-path=${CUDAToolkit_BIN_DIR}/.. --cuda-device-only --cuda-gpu-arch=sm_80
+    --cuda-feature=+ptx81 -std=c++20 -O3 -Wall -Wno-unknown-cuda-version -I${PROJECT_SOURCE_DIR} ${cub}
+    ${CMAKE_CURRENT_SOURCE_DIR}/replicate_kernels.cu)
+if(BIDE_LIBDEVICE AND NOT BIDE_CUDA_SOURCE)
+  execute_process(COMMAND ${compile_kernels} -fsyntax-only RESULT_VARIABLE failed ERROR_VARIABLE reason)
+  if(failed)
+    message(WARNING "bide.ops.replicate will be slow on a GPU, since clang cannot use this CUDA toolkit:\n${reason}")
+  else()
+    set(BIDE_CUDA_SOURCE ON CACHE INTERNAL "clang can compile CUDA source")
+  endif()
+endif()
+if(BIDE_CUDA_SOURCE)
   set(ptx ${CMAKE_CURRENT_BINARY_DIR}/replicate_kernels.ptx)
-  list(TRANSFORM CUDAToolkit_INCLUDE_DIRS APPEND /cccl OUTPUT_VARIABLE cub)
-  list(TRANSFORM cub PREPEND -isystem)
-  add_custom_command(OUTPUT ${ptx} DEPENDS replicate_kernels.cu replicate_kernels.h
-    COMMAND ${CMAKE_CXX_COMPILER} -x cuda --cuda-path=${CUDAToolkit_BIN_DIR}/.. --cuda-device-only --cuda-gpu-arch=sm_80
-            --cuda-feature=+ptx81 -std=c++20 -O3 -Wall -Wno-unknown-cuda-version -I${PROJECT_SOURCE_DIR} ${cub}
-            -S ${CMAKE_CURRENT_SOURCE_DIR}/replicate_kernels.cu -o ${ptx})
+  add_custom_command(OUTPUT ${ptx} DEPENDS replicate_kernels.cu replicate_kernels.h COMMAND ${compile_kernels} -S -o ${ptx})
   add_custom_target(replicate_ptx DEPENDS ${ptx})
   add_dependencies(bide_torch replicate_ptx)
   set_source_files_properties(replicate.cpp TARGET_DIRECTORY bide_torch PROPERTIES OBJECT_DEPENDS ${ptx}

@@ -17,10 +17,14 @@ SECTIONS = {
     "generated": (
         "Generated",
         "These fuse into generated kernels. For some arguments, such as a large pooling window, a long scan or an "
-        "empty reduction, one keeps its eager kernel, and `bide.explain()` says so. Random ops and `topk` are "
-        "generated on CUDA only.",
+        "empty reduction, one keeps its eager kernel, and `bide.explain()` says so. Random ops, `topk` and `histc` "
+        "are generated on CUDA only. `valid_bins` and `valid_repeats` are Bide's own checks.",
     ),
-    "library": ("Library calls", "These run PyTorch's kernels, in their place in the graph. On CUDA, so does `sort`."),
+    "library": (
+        "Library calls",
+        "These run the kernels of PyTorch, of cuBLASLt or, for `replicate`, of Bide's runtime, in their place in the "
+        "graph. On CUDA, so do `sort` and long scans.",
+    ),
     "eager": ("Eager nodes", "These wait in the graph, and then run their eager kernels."),
 }
 

@@ -40,11 +40,13 @@ struct Version {
   int64_t number;
 };
 
-std::vector<Version> versionsOf(const std::vector<at::Tensor*>& tensors) {
+std::vector<Version> versionsOf(const std::vector<BackwardPass::Place>& places) {
   std::vector<Version> versions;
-  versions.reserve(tensors.size());
-  for (const at::Tensor* tensor : tensors)
-    versions.push_back({tensor->unsafeGetTensorImpl(), tensor->defined() ? versionOf(*tensor) : 0});
+  versions.reserve(places.size());
+  for (const BackwardPass::Place& place : places) {
+    std::unique_lock lock = place.lock();
+    versions.push_back({place.tensor->unsafeGetTensorImpl(), place.tensor->defined() ? versionOf(*place.tensor) : 0});
+  }
   return versions;
 }
 
@@ -60,15 +62,14 @@ void accumulate(at::Tensor& sum, at::Tensor addend, Node& consumer) {
 }
 
 /// Another thread's pass may have given the leaf a gradient meanwhile.
-void deliver(at::Tensor gradient, Node& leaf, at::Tensor& place) {
-  std::unique_lock lock(mutexOf(leaf));
-  if (place.is_same(gradient)) return;
-  if (!place.defined()) {
-    place = std::move(gradient);
+void deliver(at::Tensor gradient, const BackwardPass::Place& place) {
+  std::unique_lock lock = place.lock();
+  if (place.leaf == nullptr || !place.tensor->defined() || place.tensor->is_same(gradient)) {
+    *place.tensor = std::move(gradient);
     return;
   }
   lock.unlock();
-  leaf({std::move(gradient)});
+  (*place.leaf)({std::move(gradient)});
 }
 
 /// As the tracer does, it takes a number on the host by value.
@@ -87,6 +88,10 @@ bool addInput(at::Tensor tensor, c10::Device device, Regions::Inputs& inputs) {
 }
 
 }  // namespace
+
+std::unique_lock<std::mutex> BackwardPass::Place::lock() const {
+  return leaf != nullptr ? std::unique_lock(mutexOf(*leaf)) : std::unique_lock<std::mutex>();
+}
 
 bool BackwardPass::isRunning() { return runsNodes; }
 
@@ -143,12 +148,12 @@ BackwardPass::Stretch BackwardPass::survey(size_t begin, size_t end) {
   for (int number = graph_.firstGradientAt(begin); number < firstLater; ++number) note(number);
   for (int number : later) {
     note(number);
-    stretch.results.push_back(&gradients_[number]);
+    stretch.results.push_back({&gradients_[number]});
   }
   for (const BackwardGraph::Step& step : steps) {
     if (!step.isLeaf) continue;
-    stretch.results.push_back(&static_cast<torch::autograd::AccumulateGrad&>(step.node()).variable.mutable_grad());
-    stretch.leaves.push_back(&step.node());
+    auto& leaf = static_cast<torch::autograd::AccumulateGrad&>(step.node());
+    stretch.results.push_back({&leaf.variable.mutable_grad(), &leaf});
   }
   return stretch;
 }
@@ -165,6 +170,9 @@ std::optional<Regions::Inputs> BackwardPass::inputsOf(const Stretch& stretch) co
   try {
     for (size_t step = stretch.begin; step < stretch.end; ++step) {
       current.node = *graph_.steps[step].pointer;
+      // Its holder may be waiting for the GIL, which this thread has.
+      std::unique_lock lock(mutexOf(*current.node), std::defer_lock);
+      if (graph_.steps[step].isLeaf && !lock.try_lock()) return std::nullopt;
       current.node->compiled_args(arguments);
       // A saved tensor has a hook, which is the user's code.
       if (!saved.hooks.empty()) return std::nullopt;
@@ -219,7 +227,8 @@ void BackwardPass::capture(const Stretch& stretch, const Regions::Inputs& inputs
   for (const at::Tensor& input : inputs.tensors) given.insert(&storageOf(input));
   outputs.emplace();
   for (size_t i = 0; i < before.size(); ++i) {
-    const at::Tensor& result = *stretch.results[i];
+    std::unique_lock lock = stretch.results[i].lock();
+    const at::Tensor& result = *stretch.results[i].tensor;
     outputs->numbers.push_back(kUndefined);
     if (!result.defined()) continue;
     bool isViewOfInput =
@@ -238,12 +247,7 @@ void BackwardPass::accept(const Stretch& stretch, Regions::Outputs outputs) {
     // Results may share a counter.
     while (!result.is_inference() && versionOf(result) < before[i].baseFor(result) + outputs.numbers[i])
       result.unsafeGetTensorImpl()->bump_version();
-    size_t firstLeaf = stretch.results.size() - stretch.leaves.size();
-    if (i < firstLeaf) {
-      *stretch.results[i] = std::move(result);
-    } else {
-      deliver(std::move(result), *stretch.leaves[i - firstLeaf], *stretch.results[i]);
-    }
+    deliver(std::move(result), stretch.results[i]);
   }
   std::fill(gradients_.begin() + graph_.firstGradientAt(stretch.begin),
             gradients_.begin() + graph_.firstGradientAt(stretch.end), at::Tensor());

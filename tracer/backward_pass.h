@@ -9,6 +9,14 @@ namespace bide {
 
 class BackwardPass {
  public:
+  /// Where a gradient goes. Other threads' passes may share a leaf's.
+  struct Place {
+    std::unique_lock<std::mutex> lock() const;
+
+    at::Tensor* tensor;
+    torch::autograd::Node* leaf = nullptr;
+  };
+
   /// Null if the graph is better left to the engine.
   static std::shared_ptr<BackwardPass> of(torch::autograd::Edge root, c10::Stream stream);
   /// Whether this thread is running a pass's nodes.
@@ -37,8 +45,7 @@ class BackwardPass {
     std::vector<at::Tensor> incoming;
     std::vector<int> incomingNumbers;
     /// The later steps' gradients that it adds to, then its leaves'.
-    std::vector<at::Tensor*> results;
-    std::vector<torch::autograd::Node*> leaves;
+    std::vector<Place> results;
   };
 
   static std::shared_ptr<History> historyOf(std::vector<int64_t> structure, size_t steps);

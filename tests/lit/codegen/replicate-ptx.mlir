@@ -1,5 +1,5 @@
 // The runtime's own kernels, which are built from CUDA source.
-// REQUIRES: cuda
+// REQUIRES: cuda, cuda-source
 // RUN: FileCheck %s --implicit-check-not=.extern --implicit-check-not=.local < %replicate_ptx
 // RUN: %ptxas -arch=sm_80 --warning-as-error %replicate_ptx -o /dev/null
 // RUN: %ptxas -arch=sm_90 --warn-on-spills --warning-as-error %replicate_ptx -o /dev/null
