@@ -13,7 +13,7 @@ constexpr int kPieceBytes = 2048;
 /// Rows, columns and bins are counted in 32 bits.
 constexpr int64_t kGreatestSize = int64_t{1} << 30;
 
-/// Each row is cut into runs, one for each warp. They are of equal length, so skewed bins cost nothing.
+/// Each row is cut into runs, one for each warp. They are of equal length, so a long bin is shared among warps.
 struct Arguments {
   /// [rows, binCount] and [rows, columns].
   void* narrow;
