@@ -1,4 +1,5 @@
 #include "llvm/Support/CrashRecoveryContext.h"
+#include "passes/decompose/convolution.h"
 #include "passes/decompose/rule.h"
 #include "passes/passes.h"
 
@@ -111,7 +112,8 @@ struct Decompose : impl::DecomposeBase<Decompose> {
 
   void runOnOperation() override {
     if (getOperation().isExternal()) return;
-    decompose::Options options{.cuda = cuda, .residentThreads = residentThreads};
+    decompose::Options options{.cuda = cuda, .residentThreads = residentThreads, .gpu = cuda || simulated};
+    options.channelsLast = options.gpu && decompose::prefersChannelsLast(getOperation());
     for (AtenOp op : llvm::to_vector(getOperation().getOps<AtenOp>())) {
       FailureOr<Site> site = findSite(op);
       if (failed(site)) return signalPassFailure();

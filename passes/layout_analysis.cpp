@@ -5,7 +5,7 @@ using namespace mlir;
 namespace bide {
 
 LayoutAnalysis::Layout LayoutAnalysis::layoutOf(Value value) const {
-  if (isInMemory(value)) return {.strides = {1}, .weight = bytesOf(value)};
+  if (isInMemory(value)) return {.strides = {1}, .weight = {numelOf(value).estimate(), births_.lookup(value)}};
   return layouts_.lookup_or(value, Layout{.strides = SmallVector<int64_t, 4>(sizesOf(value).size(), 0)});
 }
 
@@ -20,25 +20,29 @@ LayoutAnalysis::Layout LayoutAnalysis::through(Value source, ExprRange index, Va
     return sum;
   };
   int64_t origin = address();
-  int64_t bytes = bytesPerElement(result.getType());
+  int64_t elements = 1;
   Layout layout;
   for (auto [dim, size] : llvm::enumerate(sizes)) {
     point[dim] = 1;
     layout.strides.push_back(size == 1 ? 0 : std::abs(address() - origin));
     point[dim] = 0;
-    if (layout.strides.back() != 0) bytes *= size.estimate();
+    if (layout.strides.back() != 0) elements *= size.estimate();
   }
-  layout.weight = std::min(from.weight, bytes);
+  layout.weight = {std::min(from.weight.elements, elements), from.weight.birth};
   return layout;
 }
 
 void LayoutAnalysis::visit(Operation* op) {
-  if (op->getNumResults() != 1 || !isa<RankedTensorType>(op->getResult(0).getType()) || op->hasTrait<InMemory>())
+  ++clock_;
+  if (op->hasTrait<InMemory>()) {
+    for (Value result : op->getResults()) births_.try_emplace(result, clock_);
     return;
+  }
+  if (op->getNumResults() != 1 || !isa<RankedTensorType>(op->getResult(0).getType())) return;
   Value result = op->getResult(0);
   Layout best = layoutOf(result);
   auto consider = [&](Layout layout) {
-    if (layout.weight > best.weight) best = std::move(layout);
+    if (layout.weight.elements > 0 && layout.weight > best.weight) best = std::move(layout);
   };
   if (isa<ReindexOp, OverlayOp>(op)) {
     auto reindex = dyn_cast<ReindexOp>(op);
@@ -46,7 +50,7 @@ void LayoutAnalysis::visit(Operation* op) {
     for (Value operand : op->getOperands().drop_front()) consider(layoutOf(operand));
   } else if (auto reduce = dyn_cast<ReduceOp>(op)) {
     for (auto [stride, dense] : llvm::zip(best.strides, contiguousStrides(sizesOf(result)))) stride = dense.estimate();
-    best.weight = bytesOf(result);
+    best.weight = {numelOf(result).estimate(), clock_};
   } else if (isElementwise(op)) {
     for (Value operand : op->getOperands()) {
       if (isa<RankedTensorType>(operand.getType())) consider(layoutOf(operand));
@@ -56,14 +60,30 @@ void LayoutAnalysis::visit(Operation* op) {
   for (Operation* user : result.getUsers()) {
     if (auto pack = dyn_cast<PackOp>(user)) {
       for (auto [stride, given] : llvm::zip(best.strides, pack.getStrides())) stride = given.estimate();
-      best.weight = bytesOf(result);
+      best.weight = {numelOf(result).estimate(), clock_};
     }
   }
   layouts_[result] = std::move(best);
 }
 
+/// A value that reads no memory, such as a random mask, lies best like the data that it is combined with.
+LayoutAnalysis::Layout LayoutAnalysis::ownOrNeighbours(Value value) const {
+  constexpr size_t kMostTried = 8;
+  Layout best = layoutOf(value);
+  SmallVector<Value> derived{value};
+  for (size_t i = 0; i < std::min(derived.size(), kMostTried) && best.weight.elements == 0; ++i) {
+    for (Operation* user : llvm::make_filter_range(derived[i].getUsers(), isElementwise)) {
+      derived.push_back(user->getResult(0));
+      for (Value operand : user->getOperands()) {
+        if (isa<RankedTensorType>(operand.getType()) && layoutOf(operand).weight.elements > best.weight.elements) best = layoutOf(operand);
+      }
+    }
+  }
+  return best;
+}
+
 SmallVector<int64_t> LayoutAnalysis::order(Value value) const {
-  Layout layout = layoutOf(value);
+  Layout layout = ownOrNeighbours(value);
   Exprs sizes = sizesOf(value);
   SmallVector<int64_t> order = llvm::to_vector(llvm::seq<int64_t>(static_cast<int64_t>(sizes.size())));
   // Dimensions that say nothing about memory keep their places.

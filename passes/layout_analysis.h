@@ -15,16 +15,25 @@ class LayoutAnalysis {
   Exprs denseStrides(mlir::Value value) const;
 
  private:
+  /// The operand that reads the most elements decides. Among equals it is the newest, so that a sum that starts in an odd
+  /// layout, such as a residual stream, takes on that of the terms that are added to it.
+  struct Weight {
+    int64_t elements = 0;
+    int64_t birth = 0;
+    auto operator<=>(const Weight&) const = default;
+  };
   struct Layout {
     /// Zero where the value is the same all along a dimension.
     llvm::SmallVector<int64_t, 4> strides;
-    /// The bytes that are read this way; the heaviest operand decides.
-    int64_t weight = 0;
+    Weight weight;
   };
   Layout layoutOf(mlir::Value value) const;
+  Layout ownOrNeighbours(mlir::Value value) const;
   Layout through(mlir::Value source, ExprRange index, mlir::Value result) const;
 
   llvm::DenseMap<mlir::Value, Layout> layouts_;
+  llvm::DenseMap<mlir::Value, int64_t> births_;
+  int64_t clock_ = 0;
 };
 
 }  // namespace bide

@@ -28,6 +28,17 @@ int64_t workOf(Operation* op) {
   return isa<SplatOp, ReindexOp>(op) ? 0 : 1;
 }
 
+bool isBroadcast(Operation* op) {
+  auto reindex = dyn_cast<ReindexOp>(op);
+  return reindex && reindex.getIndices().empty() && numelOf(reindex).estimate() > 2 * numelOf(reindex.getSource()).estimate();
+}
+
+/// Whether the op only spreads its operand over more bytes, so that it is the operand that is worth storing.
+bool onlyWidens(Operation* op) {
+  bool casts = isa<arith::ExtFOp, arith::ExtUIOp, arith::ExtSIOp, arith::UIToFPOp, arith::SIToFPOp>(op);
+  return isBroadcast(op) || (casts && bytesOf(op->getResult(0)) > bytesOf(op->getOperand(0)));
+}
+
 /// What it takes to compute a value from memory.
 struct Recipe {
   llvm::SmallMapVector<Value, int64_t, 4> bytesRead;
@@ -58,9 +69,9 @@ class Materializer {
 
   void run() {
     for (Operation* op : llvm::to_vector(llvm::make_pointer_range(block_))) {
+      layouts_.visit(op);
       if (op->getNumResults() != 1 || op->hasTrait<InMemory>() || op->getResult(0).getType().isIntOrFloat()) continue;
       Value value = op->getResult(0);
-      layouts_.visit(op);
       recipes_[value] = recipeOf(op);
       auto packs = llvm::make_filter_range(value.getUsers(), llvm::IsaPred<PackOp>);
       if (!packs.empty()) {
@@ -93,16 +104,14 @@ class Materializer {
     return recipe;
   }
 
-  /// Those of a widened copy count as the value's own, since it is the narrow one that is worth storing.
+  /// Those of a widened copy count as the value's own.
   static SmallVector<OpOperand*> usesOf(Value value) {
     SmallVector<OpOperand*> uses;
     for (OpOperand& use : value.getUses()) {
-      auto widened = dyn_cast<arith::ExtFOp>(use.getOwner());
-      if (widened && llvm::none_of(widened->getUsers(), llvm::IsaPred<PackOp>)) {
-        llvm::append_range(uses, usesOf(widened));
-      } else {
-        uses.push_back(&use);
-      }
+      Operation* user = use.getOwner();
+      bool passesOn = onlyWidens(user) && llvm::none_of(user->getUsers(), llvm::IsaPred<PackOp>);
+      if (passesOn) llvm::append_range(uses, usesOf(user->getResult(0)));
+      if (!passesOn || isBroadcast(user)) uses.push_back(&use);
     }
     return uses;
   }
@@ -110,7 +119,7 @@ class Materializer {
   bool shouldStore(Value value) const {
     const Recipe& recipe = recipes_.at(value);
     if (value.getDefiningOp<ReduceOp>()) return true;
-    if (value.getDefiningOp<arith::ExtFOp>()) return false;
+    if (onlyWidens(value.getDefiningOp())) return false;
     if (recipe.work > kMostWork || recipe.depth > kMostWork || recipe.bytesRead.size() > kMostReads) return true;
     if (holdsManyResults(llvm::make_first_range(recipe.bytesRead), bytesOf(value))) return true;
     int64_t lastUse = 0;
@@ -118,14 +127,16 @@ class Materializer {
     for (OpOperand* use : uses) {
       Operation* user = use->getOwner();
       lastUse = std::max(lastUse, positions_.lookup(user));
-      bool broadcast = isa<ReindexOp>(user) && numelOf(user->getResult(0)).estimate() > 2 * numelOf(value).estimate();
-      if (broadcast && use->getOperandNumber() == 0 && !recipe.bytesRead.empty() && recipe.work > kMostBroadcastWork)
-        return true;
+      bool repeats = isa<ReindexOp>(user) && numelOf(user->getResult(0)).estimate() > 2 * numelOf(value).estimate();
+      int64_t mostWork = recipe.bytesRead.empty() ? kMostRepeatedWork : kMostBroadcastWork;
+      if (repeats && use->getOperandNumber() == 0 && recipe.work > mostWork) return true;
     }
     // Waiting until its input has been overwritten would cost a copy of that input.
     auto goesStale = [&](const auto& read) { return overwrittenAt_.lookup_or(read.first, lastUse) < lastUse; };
     if (llvm::any_of(recipe.bytesRead, goesStale)) return true;
-    if (llvm::all_equal(llvm::map_range(uses, [](OpOperand* use) { return use->getOwner(); }))) return false;
+    auto users = llvm::map_to_vector(uses, [](OpOperand* use) { return use->getOwner(); });
+    llvm::erase_if(users, isBroadcast);
+    if (llvm::all_equal(users)) return false;
     auto stored = static_cast<double>(bytesOf(value));
     return recipe.work > kMostRepeatedWork || static_cast<double>(recipe.totalBytes()) > kReadAllowance * stored;
   }
@@ -138,6 +149,7 @@ class Materializer {
     auto layout = ViewType::get(pack.getContext(), getElementTypeOrSelf(value), sizesOf(value), pack.getStrides(), 0);
     auto stored = ReindexOp::create(builder, value.getType(), pack, ExprRange(layout.getAddress()), ValueRange());
     value.replaceAllUsesExcept(stored, pack);
+    layouts_.visit(pack);
     layouts_.visit(stored);
     recipes_[stored] = recipeOf(stored);
   }

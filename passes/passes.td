@@ -21,9 +21,12 @@ def Decompose : GraphPass<"bide-decompose"> {
   let summary = "Replaces ATen ops by primitives, or by calls of their eager kernels";
   let description = [{
     The rules are in `passes/decompose`. An op with no rule, or whose rule declines, becomes a call.
+    On a GPU, large products are padded to aligned sizes, and convolutions take channels last if few of their tensors
+    can be seen from outside the graph.
   }];
   let options = [
     Option<"cuda", "cuda", "bool", "false", "follow eager's CUDA arithmetic">,
+        Option<"simulated", "simulated", "bool", "false", "lay out the operands of libraries as for CUDA">,
     Option<"residentThreads", "resident-threads", "int64_t", "270336", "threads that the GPU holds at once">,
   ];
 }

@@ -14,6 +14,10 @@ namespace {
 constexpr int64_t kLongestUnrolled = 4;
 /// Pieces of a split row start on 16 bytes whatever the dtype.
 constexpr int64_t kPieceAlignment = 16;
+/// A chunk may be this many times larger or smaller than the best, to divide the rows evenly.
+constexpr int64_t kChunkLatitude = 4;
+/// Fewer neighbouring elements than this waste much of what is fetched for them.
+constexpr int64_t kShortestRun = 64;
 
 /// Builds reductions over matrices. Each method returns a vector of the elements that are kept.
 class Shaper {
@@ -38,6 +42,28 @@ class Shaper {
     }
     int64_t piece = pieceLength(sizes[0].estimate(), sizes[1].estimate());
     return piece != 0 ? reduceInPieces(matrix, piece) : reduceRows(matrix);
+  }
+
+   /// Reduces each run of `run` rows of `matrix`, as in a mean over the positions of each channels-last image. The chunks
+  /// of a column reduction do that in the order of memory, if they divide the runs. Null if none of a good size does.
+  Value reduceRuns(function_ref<Value()> matrix, const Expr& runs, int64_t run, const Expr& columns) {
+    int64_t wanted = rowsPerChunk((runs * run).estimate(), columns.estimate());
+    int64_t chunk = 0;
+    auto distance = [&](int64_t rows) { return std::abs(std::log(static_cast<double>(rows) / static_cast<double>(wanted))); };
+    for (int64_t rows = std::max<int64_t>(wanted / kChunkLatitude, 1); rows <= wanted * kChunkLatitude; ++rows) {
+      if (run % rows == 0 && rows > kLongestUnrolled && (chunk == 0 || distance(rows) < distance(chunk))) chunk = rows;
+    }
+    if (chunk == 0) return {};
+    Value source = matrix();
+    int64_t chunks = run / chunk;
+    Type type = tensorType(runs * chunks * columns, getElementTypeOrSelf(source));
+    Value partial = PartialReduceOp::create(builder_, type, kind_, source, chunk);
+    if (chunks == 1) return partial;
+    finishing_ = true;
+    Exprs sizes{runs * columns, chunks};
+    Ranges ranges(sizes);
+    Expr first = ranges.div(Expr::dim(0), columns) * chunks * columns + ranges.mod(Expr::dim(0), columns);
+    return reduce(reindex(partial, sizes, first + Expr::dim(1) * columns), false);
   }
 
  private:
@@ -116,32 +142,95 @@ class Shaper {
   bool finishing_ = false;
 };
 
+/// The dimensions of a reduction's source in the order of memory, cut wherever kept and reduced ones alternate.
+struct Stretch {
+  bool reduced;
+  SmallVector<int64_t> dims;
+  Expr extent = 1;
+};
+
+SmallVector<Stretch> stretchesOf(ReduceOp op, ArrayRef<int64_t> order) {
+  Exprs sizes = sizesOf(op.getSource());
+  SmallVector<Stretch> stretches;
+  for (int64_t dim : order) {
+    if (sizes[dim] == 1) continue;
+    bool reduced = llvm::is_contained(op.getDims(), dim);
+    if (stretches.empty() || stretches.back().reduced != reduced) stretches.push_back({.reduced = reduced});
+    stretches.back().dims.push_back(dim);
+    stretches.back().extent *= sizes[dim];
+  }
+  return stretches;
+}
+
+/// A tensor as a matrix, whose columns are some of its dimensions and whose rows are the others, in the order of memory.
+struct Flattening {
+  Flattening(ExprRange sizes, ArrayRef<int64_t> order, ArrayRef<int64_t> columns) : strides(sizes.size()) {
+    auto axisOf = [&](int64_t dim) { return llvm::is_contained(columns, dim) ? 1 : 0; };
+    for (int64_t dim : llvm::reverse(order)) {
+      strides[dim] = sizes[dim] == 1 ? 0 : extents[axisOf(dim)];
+      extents[axisOf(dim)] *= sizes[dim];
+    }
+    Ranges ranges(extents);
+    for (auto [dim, size, stride] : llvm::enumerate(sizes, strides)) {
+      int axis = axisOf(static_cast<int64_t>(dim));
+      Expr digit = size == 1 ? 0 : ranges.div(Expr::dim(axis), stride);
+      index.push_back(size == 1 || stride * size == extents[axis] ? digit : ranges.mod(digit, size));
+    }
+  }
+
+  Exprs extents{1, 1};
+  /// Of each dimension, along its axis.
+  Exprs strides;
+  /// The tensor's index at row d0 and column d1.
+  Exprs index;
+};
+
+Value reshape(ImplicitLocOpBuilder& builder, ReduceOp op, ArrayRef<int64_t> order, int64_t processors);
+
+/// Where a short stretch of reduced elements lies inside a long one, as in a channels-last group norm, the outer one
+/// goes first. It can then read whole rows of memory.
+Value reduceInTwo(ImplicitLocOpBuilder& builder, ReduceOp op, ArrayRef<int64_t> order, ArrayRef<int64_t> outer,
+                  int64_t processors) {
+  Exprs sizes = sizesOf(op.getSource());
+  SmallVector<int64_t> first(outer);
+  llvm::sort(first);
+  auto renumber = [&](ArrayRef<int64_t> dims) {
+    SmallVector<int64_t> left;
+    for (int64_t dim : dims) {
+      if (!llvm::is_contained(first, dim)) left.push_back(dim - (llvm::lower_bound(first, dim) - first.begin()));
+    }
+    return left;
+  };
+  for (int64_t dim : llvm::reverse(first)) sizes.erase(sizes.begin() + dim);
+  auto inner = ReduceOp::create(builder, tensorType(sizes, getElementTypeOrSelf(op.getType())), op.getKind(), op.getSource(), first);
+  Value partial = reshape(builder, inner, order, processors);
+  auto rest = ReduceOp::create(builder, op.getType(), op.getKind(), partial, renumber(op.getDims()));
+  return reshape(builder, rest, renumber(order), processors);
+}
+
 Value reshape(ImplicitLocOpBuilder& builder, ReduceOp op, ArrayRef<int64_t> order, int64_t processors) {
   Exprs sizes = sizesOf(op.getSource());
-  // Both the kept and the reduced dimensions are flattened in the order of memory.
-  Exprs extents{1, 1};
-  Exprs strides(sizes.size());
-  auto axisOf = [&](int64_t dim) { return llvm::is_contained(op.getDims(), dim) ? 1 : 0; };
-  for (int64_t dim : llvm::reverse(order)) {
-    strides[dim] = extents[axisOf(dim)];
-    extents[axisOf(dim)] *= sizes[dim];
+  SmallVector<Stretch> stretches = stretchesOf(op, order);
+  size_t count = stretches.size();
+  bool adjacentInRow = stretches.empty() || stretches.back().reduced;
+  if (adjacentInRow && count == 4 && stretches[3].extent.estimate() < kShortestRun &&
+      stretches[1].extent.estimate() >= kShortestRun) {
+    return reduceInTwo(builder, op, order, stretches[1].dims, processors);
   }
-  Exprs index;
-  Expr keptPosition = 0;
-  int kept = 0;
-  Ranges ranges(extents);
-  for (int64_t dim : llvm::seq<int64_t>(static_cast<int64_t>(sizes.size()))) {
-    int axis = axisOf(dim);
-    Expr digit = sizes[dim] == 1 ? 0 : ranges.div(Expr::dim(axis), strides[dim]);
-    index.push_back(strides[dim] * sizes[dim] == extents[axis] ? digit : ranges.mod(digit, sizes[dim]));
-    if (axis == 0) keptPosition += Expr::dim(kept++) * (sizes[dim] == 1 ? 0 : strides[dim]);
-  }
-  auto reversed = llvm::reverse(order);
-  auto innermost = llvm::find_if(reversed, [&](int64_t dim) { return sizes[dim] != 1; });
   Shaper shaper(builder, op.getKind(), processors);
-  Value matrix = shaper.reindex(op.getSource(), extents, index);
-  Value reduced = shaper.reduce(matrix, innermost == reversed.end() || axisOf(*innermost) == 1);
-  return shaper.reindex(reduced, sizesOf(op.getType()), keptPosition);
+  Flattening matrix(sizes, order, op.getDims());
+  Value reduced;
+  if (!adjacentInRow && count == 3 && stretches[1].extent.isConstant()) {
+    Flattening inMemory(sizes, order, stretches[2].dims);
+    reduced = shaper.reduceRuns([&] { return shaper.reindex(op.getSource(), inMemory.extents, inMemory.index); },
+                                stretches[0].extent, stretches[1].extent.constantPart(), stretches[2].extent);
+  }
+  if (!reduced) reduced = shaper.reduce(shaper.reindex(op.getSource(), matrix.extents, matrix.index), adjacentInRow);
+  Exprs keptStrides;
+  for (auto [dim, stride] : llvm::enumerate(matrix.strides)) {
+    if (!llvm::is_contained(op.getDims(), dim)) keptStrides.push_back(stride);
+  }
+  return shaper.reindex(reduced, sizesOf(op.getType()), dot(identityIndex(keptStrides.size()), keptStrides));
 }
 
 Value withoutCasts(Value value) {

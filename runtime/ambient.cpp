@@ -69,8 +69,10 @@ static_assert(kSettings.size() * kBitsPerSetting <= 64 && static_cast<uint64_t>(
 
 /// Places among those.
 constexpr size_t kDeterminism = 2;
+constexpr size_t kCudnn = 3;
 constexpr std::array<size_t, 3> kProductSums{7, 8, 9};
 constexpr size_t kProductPrecision = 10;
+constexpr size_t kConvolutionPrecision = 11;
 
 uint64_t settingOf(uint64_t bits, size_t place) { return (bits >> (place * kBitsPerSetting)) & kSettingMask; }
 
@@ -106,6 +108,12 @@ bool Ambient::sumsProductsAsUsual() const {
 
 bool Ambient::allowsTf32Products() const {
   return settingOf(bits_, kProductPrecision) == static_cast<uint64_t>(at::Float32Precision::TF32);
+}
+
+bool Ambient::convolvesOnTensorCores(c10::ScalarType dtype) const {
+  bool allowsTf32 = settingOf(bits_, kConvolutionPrecision) == static_cast<uint64_t>(at::Float32Precision::TF32);
+  return settingOf(bits_, kCudnn) != 0 &&
+         (dtype == c10::kHalf || dtype == c10::kBFloat16 || (dtype == c10::kFloat && allowsTf32));
 }
 
 bool Ambient::agreesWith(const Ambient& other) const {

@@ -19,6 +19,7 @@ class Ambient {
   /// Whether cuBLAS has PyTorch's default freedom in how it sums, with or without TF32.
   bool sumsProductsAsUsual() const;
   bool allowsTf32Products() const;
+  bool convolvesOnTensorCores(c10::ScalarType dtype) const;
   bool coversLibraries() const { return withLibraries_; }
   /// Whether `other` has the same values for those of these settings that all threads share.
   bool agreesWith(const Ambient& other) const;

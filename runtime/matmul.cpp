@@ -70,7 +70,8 @@ struct Library {
 };
 
 const Library* library() {
-  static const Library* const kLibrary = openLibrary() != nullptr ? new Library{openLibrary()} : nullptr;
+  static void* const kHandle = openLibrary();
+  static const Library* const kLibrary = kHandle != nullptr ? new Library{kHandle} : nullptr;
   return kLibrary;
 }
 

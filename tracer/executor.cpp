@@ -7,7 +7,6 @@
 #include "tracer/check.h"
 #include "tracer/dump.h"
 #include "tracer/interpret.h"
-
 #include "tracer/to_trace.h"
 
 namespace bide {
@@ -83,6 +82,10 @@ void salvage(const Graph& graph, const std::vector<bool>& live, std::unique_ptr<
   errors.add(error, storagesOf(graph, lost));
 }
 
+bool convolves(const Graph& graph) {
+  return std::ranges::any_of(graph.nodes, [](const Graph::Node& node) { return node.signature().op->convolves; });
+}
+
 void runCompiled(const Graph& graph, const Variant& variant, std::unique_ptr<Binding> binding, LateErrors& errors) {
   Run& run = binding->run;
   const compiler::Plan& plan = run.program().plan;
@@ -92,8 +95,11 @@ void runCompiled(const Graph& graph, const Variant& variant, std::unique_ptr<Bin
     if (buffer->memory && !variant.live[buffer->index]) run.donate(buffer->index, std::exchange(buffer->memory, {}));
   }
   try {
-    binding->launcher != nullptr ? binding->launcher->finish(run, graph.stream)
-                                 : run.advance(plan.steps.size(), graph.stream);
+    if (binding->foreseen || (run.program().target.isGpu() && convolves(graph))) {
+      Launcher::get().finish(run, graph.stream);
+    } else {
+      run.advance(plan.steps.size(), graph.stream);
+    }
   } catch (const Overrun&) {
     throw;
   } catch (const std::exception&) {

@@ -69,6 +69,8 @@ constexpr const char* kNew = "was new for these shapes";
 bool needsProbe(const Invocation& call, int timesLearned, const Tracer& tracer) {
   // A bad index would end the CUDA context.
   if (call.op.random || (call.op.indexes && call.device.is_cuda())) return true;
+  // The plan that cuDNN makes must be on the thread that will need it.
+  if (call.op.convolves && call.device.is_cuda()) return true;
   // A cut would store all that autograd has saved, and the first step would need as much memory as eager's.
   if (call.device.is_cuda() && (tracer.isInTrainingStep() || call.buildsAutogradGraph())) return true;
   // The ops that follow would find their operands ready and run at once, so each step would teach only one of them.
@@ -78,7 +80,16 @@ bool needsProbe(const Invocation& call, int timesLearned, const Tracer& tracer) 
   int64_t elements = 0;
   for (const at::Tensor* operand : call.operands) elements += operand->numel();
   if (elements <= kFewElements) return timesLearned >= 1;
-  return timesLearned >= 2 && tracer.hasPendingOps() && !call.op.family.starts_with("convolution");
+  return timesLearned >= 2 && tracer.hasPendingOps() && !call.op.convolves;
+}
+
+std::unique_ptr<Signature> probe(const Invocation& call, RunKernel run) {
+  if (!call.op.convolves) return learnByProbing(call, run);
+  return learnByProbing(call, [&](Stack& stack) {
+    TracerLock lock;
+    bool onGpu = call.device.is_cuda() || Tracer::get().settings().simulateGpu;
+    onGpu ? Launcher::get().runErrand([&] { run(stack); }, call.device) : run(stack);
+  });
 }
 
 /// Returns the reason if the op has to run at once after all.
@@ -112,7 +123,7 @@ const char* defer(const OpInfo& op, Stack& stack, RunKernel run) {
       return nullptr;
     }
     auto runForReal = [&](Stack& real) { runAtOnce(op, real, run, kNew); };
-    std::unique_ptr<Signature> signature = probes ? learnByProbing(call, run) : nullptr;
+    std::unique_ptr<Signature> signature = probes ? probe(call, run) : nullptr;
     bool probed = signature != nullptr;
     if (!probed) signature = learnByRunning(call, stack, runForReal);
     // What fails on zeros and not on the real values depends on values.

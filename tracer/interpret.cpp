@@ -3,6 +3,7 @@
 #include <ATen/ops/_local_scalar_dense_native.h>
 
 #include "tracer/index_guard.h"
+#include "tracer/launcher.h"
 
 namespace bide {
 namespace {
@@ -75,7 +76,9 @@ class Interpreter {
       auto check = std::ranges::lower_bound(graph_.checks, index);
       guardIndices(signature, operands, outcome_.flags, check - graph_.checks.begin());
     }
-    Tensors results = signature.eager->call(operands, graph_.scalars.data() + node.firstScalar, device_);
+    Tensors results;
+    auto run = [&] { results = signature.eager->call(operands, graph_.scalars.data() + node.firstScalar, device_); };
+    signature.op->convolves && device_.is_cuda() ? Launcher::get().runErrand(run, device_) : run();
     for (size_t i = 0; i < results.size(); ++i) {
       const Signature::Result& result = signature.results[i];
       memory_[node.firstResult + i] = takeMemory(results[i], result.bytes, result.layout, result.offset);

@@ -49,23 +49,53 @@ Launcher& Launcher::get() {
   return *instance;
 }
 
-void Launcher::start(Run& run, c10::Stream stream) {
+bool Launcher::startThread(c10::DeviceType type) {
   static const bool kHasCore = hasCoreToSpare();
+  // The simulator is there for tests, which must reach the thread on any machine.
+  if (!kHasCore && type != c10::kCPU) return false;
+  // A profiler sees only the threads that PyTorch knows.
+  if (at::hasCallbacks()) return false;
+  if (threadsProcess_ == 0) {
+    threadsProcess_ = getpid();
+    std::thread([this] { serve(); }).detach();
+  }
+  return true;
+}
+
+void Launcher::start(Run& run, c10::Stream stream) {
   run_ = &run;
   stream_ = stream;
   allowed_ = 0;
   handedBack_ = SIZE_MAX;
   failed_ = false;
-  // The simulator is there for tests, which must reach the thread on any machine.
-  usesThread_ = (kHasCore || stream.device_type() == c10::kCPU) && !run.program().mixesSettings;
-  // A profiler sees only the threads that PyTorch knows.
-  usesThread_ &= !at::hasCallbacks();
-  if (!usesThread_) return;
-  if (threadsProcess_ == 0) {
-    threadsProcess_ = getpid();
-    std::thread([this] { serve(); }).detach();
-  }
-  state_ = State::Working;
+  usesThread_ = !run.program().mixesSettings && startThread(stream.device_type());
+  if (usesThread_) state_ = State::Working;
+}
+
+void Launcher::wake() {
+  std::scoped_lock lock(mutex_);
+  asleep_ = false;
+  wake_.notify_one();
+}
+
+void Launcher::runErrand(c10::function_ref<void()> errand, c10::Device device) {
+  if (!startThread(device.type())) return errand();
+  c10::Stream stream = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+  std::exception_ptr failure;
+  const std::function<void()> guarded = [&] {
+    try {
+      c10::StreamGuard guard(stream);
+      errand();
+    } catch (const std::exception&) {
+      failure = std::current_exception();
+    }
+  };
+  errand_ = &guarded;
+  waitUntil([&] {
+    if (asleep_) wake();
+    return errand_ == nullptr;
+  });
+  if (failure) std::rethrow_exception(failure);
 }
 
 void Launcher::attempt(size_t step) {
@@ -86,10 +116,7 @@ void Launcher::allow(size_t end) {
     attempt(own - 1);
     handedBack_ = SIZE_MAX;
   }
-  if (!asleep_ || failed_ || run_->stepsTaken() >= end) return;
-  std::scoped_lock lock(mutex_);
-  asleep_ = false;
-  wake_.notify_one();
+  if (asleep_ && !failed_ && run_->stepsTaken() < end) wake();
 }
 
 bool Launcher::stop() {
@@ -124,6 +151,11 @@ void Launcher::serve() {
     for (Clock::time_point busy = Clock::now(); Clock::now() - busy < kPatience; relax()) {
       if (state_ == State::Stopping) state_ = State::Idle;
       while (state_ == State::Working && takeStep()) busy = Clock::now();
+      if (const std::function<void()>* errand = errand_) {
+        (*errand)();
+        errand_ = nullptr;
+        busy = Clock::now();
+      }
     }
     std::unique_lock lock(mutex_);
     if (state_ == State::Stopping) state_ = State::Idle;

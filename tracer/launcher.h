@@ -1,4 +1,6 @@
 // A thread that issues a run's steps, so that the thread that runs Python does not pay for the launches.
+//
+// PyTorch keeps cuDNN's plans by thread, and a model's can take seconds to make. So all convolutions run here.
 #pragma once
 
 #include <condition_variable>
@@ -18,13 +20,17 @@ class Launcher {
   bool awaitsCaller() const { return handedBack_ != SIZE_MAX; }
   /// Waits for the step that is under way, and lets go of the run. False if a step has thrown.
   bool stop();
-  /// Takes the rest of a run that it has begun, and throws what a step throws. cuDNN keeps its plans by thread, and one
-  /// can take seconds to make, so library calls stay on this thread however far it had got.
+  /// Takes the rest of a run, with the library calls on this thread, and throws what a step throws.
   void finish(Run& run, c10::Stream stream);
+  /// Has the thread do something that calls no Python, on the caller's current stream, and throws what that throws.
+  void runErrand(c10::function_ref<void()> errand, c10::Device device);
 
  private:
   enum class State : uint8_t { Idle, Working, Stopping };
 
+  /// False where the caller has to do the work itself.
+  bool startThread(c10::DeviceType type);
+  void wake();
   void serve();
   /// False if there was none to take.
   bool takeStep();
@@ -42,6 +48,7 @@ class Launcher {
   alignas(64) std::atomic<size_t> handedBack_ = SIZE_MAX;
   std::atomic<bool> failed_ = false;
   std::exception_ptr failure_;
+  std::atomic<const std::function<void()>*> errand_ = nullptr;
   std::atomic<bool> asleep_ = false;
   std::mutex mutex_;
   std::condition_variable wake_;

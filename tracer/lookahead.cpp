@@ -32,7 +32,8 @@ void Lookahead::follow(const Graph& graph) {
     binding_ = std::make_unique<Binding>(std::move(program));
     binding_->run.symbols() = forecast_->symbols();
     if (expected_->sizes.isGeneral()) binding_->run.ops().resize(expected_->path.size());
-    binding_->launcher = launcher_ = &Launcher::get();
+    binding_->foreseen = true;
+    launcher_ = &Launcher::get();
     launcher_->start(binding_->run, graph.stream);
   }
   size_t depth = forecast_->nodesBorneOut();

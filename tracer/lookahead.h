@@ -16,8 +16,8 @@ class Binding {
   void catchUp(const Graph& graph);
 
   Run run;
-  /// Has taken the run's first steps.
-  Launcher* launcher = nullptr;
+  /// The launcher has taken the run's first steps.
+  bool foreseen = false;
 
  private:
   size_t buffers_ = 0;

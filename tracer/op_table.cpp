@@ -146,6 +146,7 @@ OpInfo::OpInfo(const c10::OperatorHandle& handle)
       collective(handle.operator_name().name.starts_with("c10d::")) {
   if (!foreign) {
     library = table().library.contains(family);
+    convolves = library && family.starts_with("convolution");
     alwaysFallsBack = !library && !compiler::hasRule(name);
     deferrable = !alwaysFallsBack || table().eagerNodes.contains(family);
     elementwise = handle.hasTag(at::Tag::pointwise) || table().elementwise.contains(family);

@@ -43,6 +43,7 @@ struct OpInfo {
   bool foreign = false;
   bool collective = false;
   bool library = false;
+  bool convolves = false;
   bool alwaysFallsBack = false;
   /// On CUDA, its eager kernel is a call of CUB.
   bool usesCub = false;

@@ -87,6 +87,10 @@ Trace toTrace(const Graph& graph, const std::vector<bool>& live, const Variant& 
                                                              .opaque = keepsEagerKernel(signature, settings)});
     if (SourceLine source = recorded.place->source; source.file != nullptr) node.source = {*source.file, source.line};
     addArguments(*signature.eager, node, trace.scalars);
+    if (settings.device == c10::kCUDA && signature.op->convolves &&
+        !signature.eager->ambient.convolvesOnTensorCores(signature.operands[0].layout.dtype)) {
+      node.arguments.emplace_back("no_tensor_cores", Argument{.kind = Argument::Kind::Bool, .integer = 1});
+    }
     for (int i = 0; i < std::ssize(signature.operands); ++i) {
       int place = recorded.firstOperand + i;
       node.operands.push_back(

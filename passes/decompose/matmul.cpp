@@ -1,4 +1,4 @@
-// Matrix products stay library calls. On CUDA, large ones are padded so that rows start on 16 bytes,
+// Matrix products stay library calls. On a GPU, large ones are padded so that rows start on 16 bytes,
 // which the fast tensor-core kernels need. The padding fuses into the ops on either side.
 #include "passes/decompose/rule.h"
 
@@ -10,43 +10,36 @@ namespace {
 constexpr int64_t kAlignment = 8;
 constexpr int64_t kSmallestPadded = 256;
 
+Tensor padded(const Tensor& x, ExprRange sizes) { return x.over(x.constant(0).expand(sizes), identityIndex(sizes.size())); }
+
+/// A transposed operand is padded as it lies in memory, so that products that share it share the padded copy.
+Stored paddedMatrix(const Call& call, StringRef name, const Expr& rows, const Expr& columns) {
+  Tensor x = call[name];
+  if (call.layout(name).getStrides()[0] != 1) return store(padded(x, {rows, columns}), {columns, 1});
+  Tensor transposed = x.reindex({x.size(1), x.size(0)}, {Expr::dim(1), Expr::dim(0)});
+  return {.flat = store(padded(transposed, {columns, rows}), {rows, 1}).flat,
+          .layout = ViewType::get(x.dtype().getContext(), x.dtype(), Exprs{rows, columns}, Exprs{1, rows}, 0)};
+}
+
 Results paddedMatmul(const Call& call) {
-  ImplicitLocOpBuilder& builder = call.builder();
-  if (!call.options().cuda || bytesPerElement(call.dtype()) != 2 || !call.op().getMutated().empty()) return {};
-  Exprs sizes{call.sizes()[0], call["self"].size(1), call.sizes()[1]};
-  if (llvm::any_of(sizes,
-                   [](const Expr& size) { return !size.isConstant() || size.constantPart() < kSmallestPadded; })) {
-    return {};
-  }
-  Exprs padded =
+  if (!call.options().gpu || bytesPerElement(call.dtype()) != 2 || !call.op().getMutated().empty()) return {};
+  bool hasBias = call.has("mat1");
+  StringRef first = hasBias ? "mat1" : "self";
+  Exprs sizes{call.sizes()[0], call[first].size(1), call.sizes()[1]};
+  auto isSmall = [](const Expr& size) { return !size.isConstant() || size.constantPart() < kSmallestPadded; };
+  if (llvm::any_of(sizes, isSmall) || call[first].dtype() != call.dtype() || (hasBias && call["self"].rank() > 1)) return {};
+  Exprs aligned =
       llvm::map_to_vector<4>(sizes, [](const Expr& size) { return Ranges().ceilDiv(size, kAlignment) * kAlignment; });
   // The number of rows matters only where it is the length of a row in memory.
-  if (call.layout("self").getStrides()[0] != 1) padded[0] = sizes[0];
-  if (padded == sizes) return {};
+  if (call.layout(first).getStrides()[0] != 1) aligned[0] = sizes[0];
+  if (aligned == sizes) return {};
 
-  SmallVector<Type> layouts;
-  auto addLayout = [&](ExprRange shape, bool transposed) {
-    Exprs strides = transposed ? Exprs{1, shape[0]} : Exprs{shape[1], 1};
-    layouts.push_back(ViewType::get(builder.getContext(), call.dtype(), shape, strides, 0));
-    return strides;
-  };
-  // A transposed operand is padded as it lies in memory, so that products that share it share the padded copy.
-  auto pad = [&](StringRef name, ExprRange shape) -> Value {
-    Tensor x = call[name];
-    bool transposed = call.layout(name).getStrides()[0] == 1;
-    addLayout(shape, transposed);
-    Exprs stored = transposed ? Exprs{shape[1], shape[0]} : Exprs(shape);
-    if (transposed) x = x.reindex({x.size(1), x.size(0)}, {Expr::dim(1), Expr::dim(0)});
-    x = x.over(x.constant(0).expand(stored), identityIndex(2));
-    return PackOp::create(builder, tensorType(x.numel(), x.dtype()), x.value(), contiguousStrides(stored));
-  };
-  SmallVector<Value> operands{pad("self", {padded[0], padded[1]}), pad("mat2", {padded[1], padded[2]})};
-  Exprs strides = addLayout({padded[0], padded[2]}, false);
-  AtenOp op = call.op();
-  auto product =
-      CallOp::create(builder, TypeRange(tensorType(padded[0] * padded[2], call.dtype())), op.getCallee(), operands,
-                     builder.getTypeArrayAttr(layouts), ArrayRef<int32_t>(), op.getNode(), ArrayRef<int32_t>());
-  return {Tensor(builder, product.getResult(0), call.dtype()).reindex(call.sizes(), dot(identityIndex(2), strides))};
+  auto [rows, terms, columns] = std::tie(aligned[0], aligned[1], aligned[2]);
+  SmallVector<Stored> operands;
+  if (hasBias) operands.push_back(store(padded(call["self"].expand(sizes[2]), columns), {1}));
+  operands.append({paddedMatrix(call, first, rows, terms), paddedMatrix(call, "mat2", terms, columns)});
+  auto result = ViewType::get(call.dtype().getContext(), call.dtype(), Exprs{rows, columns}, Exprs{columns, 1}, 0);
+  return {call.callLibrary(operands, result)[0].reindex(call.sizes(), identityIndex(2))};
 }
 
 Results addOuterProduct(const Call& call) {
@@ -71,7 +64,7 @@ Results cross(const Call& call) {
 }  // namespace
 
 void addMatmulRules(Rules& rules) {
-  rules["mm"] = paddedMatmul;
+  rules["mm"] = rules["addmm"] = paddedMatmul;
   rules["addr"] = addOuterProduct;
   rules["linalg_cross"] = cross;
 }

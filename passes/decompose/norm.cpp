@@ -141,7 +141,10 @@ struct Groups {
 Results groupNorm(const Call& call) {
   Groups groups(call, call["input"]);
   Tensor x = groups.full("input");
-  auto layout = ViewType::get(x.dtype().getContext(), x.dtype(), groups.sizes, contiguousStrides(groups.sizes), 0);
+  Exprs strides = contiguousStrides(groups.sizes);
+  // Eager makes the input contiguous, but that copy is never made here.
+  if (call.options().channelsLast) strides = {strides[0], groups.sizes[2], 1, groups.sizes[1] * groups.sizes[2]};
+  auto layout = ViewType::get(x.dtype().getContext(), call.layout("input").getDtype(), groups.sizes, strides, 0);
   auto [mean, variance] = moments(x, {2, 3}, layout);
   Tensor rstd = rsqrt(variance + call.get("eps", x.dtype()));
   return {fma((x - mean) * rstd, groups.perChannel("weight", 1), groups.perChannel("bias", 0)), mean, rstd};
@@ -152,8 +155,13 @@ Results groupNormBackward(const Call& call) {
   Tensor grad = groups.full("grad_out");
   Tensor rstd = groups.perGroup("rstd");
   Tensor normalized = (groups.full("input") - groups.perGroup("mean")) * rstd;
-  return selected(call, {normalizedBackward(grad * groups.perChannel("weight", 1), normalized, rstd, {2, 3}),
-                         (grad * normalized).sum({0, 3}), grad.sum({0, 3})});
+  // One pass over the positions serves all four sums, in any layout.
+  Tensor total = grad.sum(3);
+  Tensor projection = (grad * normalized).sum(3);
+  Tensor weight = groups.perChannel("weight", 1);
+  auto groupMean = [&](const Tensor& sums) { return (sums * weight).sum(2) / grad.count(grad.countOver({2, 3})); };
+  return selected(call, {(grad * weight - fma(normalized, groupMean(projection), groupMean(total))) * rstd,
+                         projection.sum(0), total.sum(0)});
 }
 
 }  // namespace

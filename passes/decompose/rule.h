@@ -14,7 +14,21 @@ struct Options {
   bool cuda = false;
   /// The threads that the GPU holds at once, which shapes eager's random streams.
   int64_t residentThreads = 0;
+  /// Lay operands out for a GPU's libraries. The simulator does so too.
+  bool gpu = false;
+  /// The graph's convolutions take channels last, whatever eager's layout is.
+  bool channelsLast = false;
 };
+
+/// A value for each output, which is then cast, and reshaped or broadcast, to fit. None keeps the eager kernel.
+using Results = llvm::SmallVector<Tensor, 3>;
+
+/// An operand of a library call.
+struct Stored {
+  mlir::Value flat;
+  ViewType layout;
+};
+Stored store(const Tensor& x, ExprRange denseStrides);
 
 /// One ATen op. Arguments go by their schema names; eager has already accepted them.
 class Call {
@@ -57,6 +71,8 @@ class Call {
   mlir::Type defaultFloat() const;
   /// An int64 index that is checked against `size`, so that a bad one is reported as this op's.
   Tensor checked(const Tensor& index, const Expr& size, bool wrapNegative = false) const;
+  /// The op's own kernel, on other operands and with dense results that are laid out as given.
+  Results callLibrary(llvm::ArrayRef<Stored> operands, llvm::ArrayRef<ViewType> results) const;
 
  private:
   Tensor toTensor(mlir::Attribute attr) const;
@@ -68,8 +84,6 @@ class Call {
   const Options& options_;
 };
 
-/// A value for each output, which is then cast, and reshaped or broadcast, to fit. None keeps the eager kernel.
-using Results = llvm::SmallVector<Tensor, 3>;
 using Rule = std::function<Results(const Call&)>;
 /// By op name, without overload or trailing underscore: one rule serves the functional, in-place and out= forms.
 using Rules = llvm::StringMap<Rule>;
@@ -79,6 +93,7 @@ llvm::StringRef ruleName(llvm::StringRef callee);
 
 void addActivationRules(Rules& rules);
 void addArithmeticRules(Rules& rules);
+void addConvolutionRules(Rules& rules);
 void addForeachRules(Rules& rules);
 void addIndexingRules(Rules& rules);
 void addLossRules(Rules& rules);

@@ -54,6 +54,16 @@ def test_column_reduction(backend, shape):
     backend.check(lambda x: (x.sum(-2), (x * 2).amin(-2), x.argmax(-2)), whole(*shape), **EXACT)
 
 
+@pytest.mark.parametrize("shape", [(3, 98, 24), (2, 200, 9), (40, 49, 16), (2, 197, 8), (2, 4096, 2)], ids=str)
+def test_column_reduction_in_each_of_a_batch(backend, shape):
+    backend.check(lambda x: (x.sum(1), (x * 2).amin(1), x.argmax(1)), whole(*shape), **EXACT)
+
+
+@pytest.mark.parametrize("inner", [2, 5, 16])
+def test_reduction_over_two_stretches(backend, inner):
+    backend.check(lambda x: (x.sum((1, 3)), x - x.amax((1, 3), keepdim=True)), whole(3, 96, 4, inner), **EXACT)
+
+
 @pytest.mark.parametrize("width", [5, 128, 1030, 20001])
 def test_softmax_row(backend, width):
     backend.check(lambda x: x.softmax(-1), sample(2, width), rtol=1e-4, atol=0)

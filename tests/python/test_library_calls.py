@@ -1,4 +1,4 @@
-"""Products, convolutions and attention, which on CUDA do not all take the way that they take in eager."""
+"""Products and attention, which on CUDA do not all take the way that they take in eager."""
 
 import pytest
 import torch
@@ -35,25 +35,20 @@ def test_products(native, case, dtype):
     assert bide.metrics()["fallback_ops"] == {}
 
 
-CONVOLUTIONS = {
-    "plain": lambda x, weight, bias: F.conv2d(x, weight, bias),
-    "channels last": lambda x, weight, bias: F.conv2d(x.contiguous(memory_format=torch.channels_last), weight, bias),
-    "depthwise": lambda x, weight, bias: F.conv2d(x, weight[:, :1], bias, groups=4),
-    "transposed": lambda x, weight, bias: F.conv_transpose2d(x, weight[:, :2], bias, groups=2),
-    "one dimension": lambda x, weight, bias: F.conv1d(x[:, :, 0], weight[:, :, 0], bias),
-    "no batch": lambda x, weight, bias: F.conv2d(x[0], weight, bias),
+UNALIGNED = {
+    "plain": lambda a, b, bias: a @ b,
+    "transposed": lambda a, b, bias: a.T.contiguous().T @ b.T.contiguous().T,
+    "bias": lambda a, b, bias: torch.addmm(bias, a, b),
+    "scaled": lambda a, b, bias: torch.addmm(bias, a, b, beta=2, alpha=0.5),
+    "one number as bias": lambda a, b, bias: torch.addmm(bias[:1], a, b),
+    "a column as bias": lambda a, b, bias: torch.addmm(bias[:257, None], a, b),
 }
 
 
-@over_cases(CONVOLUTIONS)
-def test_a_convolutions_bias(backend, case):
-    inputs = whole(2, 4, 6, 6), whole(4, 4, 3, 3), whole(4)
-    backend.check_gradients(lambda *inputs: case(*inputs).relu(), *inputs, rtol=1e-4, atol=1e-4)
-
-
-def test_a_wrong_bias_is_an_error_at_the_call(backend):
-    with backend.scope(), pytest.raises(RuntimeError, match="expected bias to be 1-dimensional with 4 elements"):
-        F.conv2d(backend.sample(2, 4, 6, 6), backend.sample(4, 4, 3, 3), backend.sample(1))
+@over_cases(UNALIGNED)
+def test_large_products_of_unaligned_size(backend, case):
+    inputs = (whole(*shape, dtype=torch.bfloat16).sign() for shape in [(257, 259), (259, 261), (261,)])
+    backend.check(lambda *inputs: case(*inputs).relu(), *inputs, **EXACT)
 
 
 def test_a_long_sum_of_products_does_not_hold_them_all(native):

@@ -1,0 +1,106 @@
+#include "passes/decompose/convolution.h"
+
+#include "passes/decompose/rule.h"
+
+using namespace mlir;
+
+namespace bide::decompose {
+namespace {
+
+constexpr size_t kLowestRank = 4;
+/// Below this, the transposes cost next to nothing.
+constexpr int64_t kFewestElements = int64_t{1} << 14;
+/// A tensor that others can see keeps eager's layout, and so is needed in both. This many others make up for one.
+constexpr int64_t kFreeForEachFixed = 3;
+
+ViewType channelsLast(ViewType view, const Expr& offset = 0) {
+  if (view.getSizes().size() < kLowestRank) return view;
+  return ViewType::get(view.getContext(), view.getDtype(), view.getSizes(), channelsLastStrides(view.getSizes()),
+                       offset);
+}
+
+bool isChannelsLast(ViewType view) { return channelsLast(view, view.getOffset()).getAddress() == view.getAddress(); }
+
+/// Whether a buffer comes from outside the graph, or leaves it.
+bool isVisible(Value flat) {
+  for (Value earlier = flat; !earlier.getDefiningOp<UndefOp>();) {
+    auto write = earlier.getDefiningOp<InsertOp>();
+    if (!write) return true;
+    earlier = write.getBase();
+  }
+  for (Value later = flat; later;) {
+    if (llvm::any_of(later.getUsers(), llvm::IsaPred<func::ReturnOp>)) return true;
+    auto write = llvm::find_if(later.getUsers(), llvm::IsaPred<InsertOp>);
+    later = write != later.user_end() ? write->getResult(0) : Value();
+  }
+  return false;
+}
+
+/// Without tensor cores, cuDNN is faster in the layout that it is given.
+bool usesTensorCores(AtenOp op) { return !op.getArgs().contains("no_tensor_cores"); }
+
+/// Whether eager's own choice was channels last. With one channel or one position, a layout does not show that.
+bool showsChannelsLast(ViewType view) {
+  ExprRange sizes = view.getSizes();
+  return sizes.size() >= kLowestRank && sizes[1] != 1 && product(sizes.drop_front(2)) != 1 && isChannelsLast(view);
+}
+
+Results convolveChannelsLast(const Call& call) {
+  bool chosen = call.options().channelsLast && usesTensorCores(call.op());
+  if (!call.options().gpu || !call.op().getMutated().empty() || (!chosen && llvm::none_of(call.outputs(), showsChannelsLast))) return {};
+  SmallVector<Stored> operands;
+  bool changes = !llvm::all_of(call.outputs(), isChannelsLast);
+  for (Value input : call.op().getInputs()) {
+    auto read = input.getDefiningOp<ExtractOp>();
+    if (!read) continue;
+    ViewType layout = read.getLayout();
+    if (isChannelsLast(layout)) {
+      operands.push_back({.flat = read.getSource(), .layout = channelsLast(layout, layout.getOffset())});
+    } else {
+      operands.push_back(store({call.builder(), input, layout.getDtype()}, channelsLastStrides(layout.getSizes())));
+      changes = true;
+    }
+  }
+  if (!changes) return {};
+  return call.callLibrary(operands, llvm::map_to_vector(call.outputs(), [](ViewType view) { return channelsLast(view); }));
+}
+
+}  // namespace
+
+Exprs channelsLastStrides(ExprRange sizes) {
+  Exprs moved(sizes);
+  std::rotate(moved.begin() + 1, moved.begin() + 2, moved.end());
+  Exprs strides = contiguousStrides(moved);
+  std::rotate(strides.begin() + 1, strides.end() - 1, strides.end());
+  return strides;
+}
+
+bool prefersChannelsLast(func::FuncOp function) {
+  int64_t free = 0;
+  int64_t fixed = 0;
+  bool hasWindows = false;
+  for (AtenOp op : function.getOps<AtenOp>()) {
+    StringRef name = ruleName(op.getCallee());
+    auto weight = op.getArgs().getAs<OperandAttr>("weight");
+    if ((name != "convolution" && name != "convolution_backward") || !weight || !usesTensorCores(op)) continue;
+    Exprs kernel = sizesOf(op.getInputs()[weight.getIndex()]);
+    if (kernel.size() < kLowestRank) continue;
+    // A convolution over single positions is a matrix product in either layout.
+    hasWindows |= product(ExprRange(kernel).drop_front(2)) != 1;
+    auto count = [&](Value flat, ViewType layout) {
+      if (isChannelsLast(layout) || layout.getSizes() == ExprRange(kernel)) return;
+      (isVisible(flat) ? fixed : free) += product(layout.getSizes()).estimate();
+    };
+    for (Value input : op.getInputs()) {
+      if (auto read = input.getDefiningOp<ExtractOp>()) count(read.getSource(), read.getLayout());
+    }
+    for (Operation* user : op->getUsers()) {
+      if (auto write = dyn_cast<InsertOp>(user)) count(write, write.getLayout());
+    }
+  }
+  return hasWindows && free >= std::max(kFewestElements, kFreeForEachFixed * fixed);
+}
+
+void addConvolutionRules(Rules& rules) { rules["convolution"] = rules["convolution_backward"] = convolveChannelsLast; }
+
+}  // namespace bide::decompose

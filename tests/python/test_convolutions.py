@@ -1,0 +1,95 @@
+"""On a GPU, a convolution's bias is added apart, and a chain of convolutions runs with channels last."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import bide
+from harness import over_cases, sample, whole, with_gradients
+
+CONVOLUTIONS = {
+    "plain": lambda x, weight, bias: F.conv2d(x, weight, bias),
+    "channels last": lambda x, weight, bias: F.conv2d(x.contiguous(memory_format=torch.channels_last), weight, bias),
+    "depthwise": lambda x, weight, bias: F.conv2d(x, weight[:, :1], bias, groups=4),
+    "transposed": lambda x, weight, bias: F.conv_transpose2d(x, weight[:, :2], bias, groups=2),
+    "one dimension": lambda x, weight, bias: F.conv1d(x[:, :, 0], weight[:, :, 0], bias),
+    "no batch": lambda x, weight, bias: F.conv2d(x[0], weight, bias),
+}
+
+
+@over_cases(CONVOLUTIONS)
+def test_a_convolutions_bias(backend, case):
+    inputs = whole(2, 4, 6, 6), whole(4, 4, 3, 3), whole(4)
+    backend.check_gradients(lambda *inputs: case(*inputs).relu(), *inputs, rtol=1e-4, atol=1e-4)
+
+
+def test_a_wrong_bias_is_an_error_at_the_call(backend):
+    with backend.scope(), pytest.raises(RuntimeError, match="expected bias to be 1-dimensional with 4 elements"):
+        F.conv2d(backend.sample(2, 4, 6, 6), backend.sample(4, 4, 3, 3), backend.sample(1))
+
+
+def shuffled(x):
+    return x.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
+
+
+def with_depth(x, weight):
+    return F.conv3d(x.unflatten(2, (2, -1)), weight[:, :, None], padding=(0, 1, 1)).flatten(2, 3)
+
+
+MIDDLES = {
+    "activation": lambda x, weight: x.tanh(),
+    "batch norm": lambda x, weight: F.batch_norm(x, None, None, weight[0, :, 0, 0], training=True),
+    "group norm": lambda x, weight: F.group_norm(x, 2, weight[0, :, 0, 0], weight[1, :, 0, 0]),
+    "dropout": lambda x, weight: F.dropout(x, 0.25),
+    "gate": lambda x, weight: x * F.conv2d(x.mean((2, 3), keepdim=True), weight[:, :, :1, :1]).sigmoid(),
+    "cat": lambda x, weight: torch.cat([x[:, 3:], x[:, :3].cos()], 1),
+    "shuffle": lambda x, weight: shuffled(x),
+    "down and up": lambda x, weight: F.interpolate(F.avg_pool2d(x, 2), scale_factor=2),
+    "depthwise": lambda x, weight: F.conv2d(x, weight[:, :1], padding=1, groups=8),
+    "grouped": lambda x, weight: F.conv2d(x, weight[:, :4], padding=2, dilation=2, groups=2),
+    "transposed": lambda x, weight: F.conv_transpose2d(x[:, :, ::2, ::2], weight[:, :, :2, :2], stride=2),
+    "one channel": lambda x, weight: x + F.conv2d(F.conv2d(x, weight[:1], padding=1), weight[:, :1], padding=1),
+    "three dimensions": with_depth,
+}
+
+
+def chain(middle):
+    def run(x, weight):
+        x = F.conv2d(x, weight, padding=1)
+        for _ in range(3):
+            x = F.conv2d(middle(x, weight), weight, padding=1)
+        return F.conv2d(x, weight[:2], stride=2)
+
+    return with_gradients(run)
+
+
+def transposed_calls(folder):
+    """How many operands and results of the saved graphs' calls have channels last."""
+    stages = (bide._C.inspect(path.read_bytes(), b"", "functional", "sm_90") for path in folder.glob("*.mlir"))
+    return sum(text.count("[2, 8, 16, 16] strides [2048, 1, 128, 8]") for text in stages)
+
+
+@pytest.fixture
+def tensor_cores(monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    monkeypatch.setenv("BIDE_DUMP", str(tmp_path))
+
+
+@over_cases(MIDDLES)
+@pytest.mark.usefixtures("tensor_cores")
+def test_a_chain_of_convolutions(backend, case, tmp_path):
+    inputs = sample(2, 8, 16, 16) / 2, sample(8, 8, 3, 3) / 16, sample(200) / 8
+    tolerance = 2e-2 if backend.device == "cuda" else 2e-4
+    backend.compare(chain(case), *inputs, rtol=tolerance, atol=tolerance)
+    assert bide.metrics()["fallback_ops"] == {}
+    assert transposed_calls(tmp_path) > 0
+
+
+@pytest.mark.usefixtures("tensor_cores")
+def test_convolutions_whose_tensors_are_all_kept_stay_as_they_are(native, tmp_path):
+    def run(x, weight):
+        return [x := F.conv2d(x, weight, padding=1) for _ in range(8)]
+
+    native.compare(run, sample(2, 8, 16, 16), sample(8, 8, 3, 3) / 16, rtol=2e-2, atol=2e-2)
+    assert list(tmp_path.glob("*.mlir"))
+    assert transposed_calls(tmp_path) == 0
