@@ -17,7 +17,8 @@ using compiler::Target;
 
 void addFunctionalPasses(OpPassManager& passes, const Target& target) {
   passes.addPass(createFunctionalize());
-  passes.addPass(createDecompose({.cuda = target.kind == Target::Kind::Cuda, .simulated = target.kind == Target::Kind::Simulator,
+  passes.addPass(createDecompose({.cuda = target.kind == Target::Kind::Cuda,
+                                  .simulated = target.kind == Target::Kind::Simulator,
                                   .residentThreads = int64_t{target.processors} * target.threadsPerProcessor}));
   passes.addPass(createResolveViews());
   passes.addPass(createSimplify());

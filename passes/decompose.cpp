@@ -113,7 +113,7 @@ struct Decompose : impl::DecomposeBase<Decompose> {
   void runOnOperation() override {
     if (getOperation().isExternal()) return;
     decompose::Options options{.cuda = cuda, .residentThreads = residentThreads, .gpu = cuda || simulated};
-    options.channelsLast = options.gpu && decompose::prefersChannelsLast(getOperation());
+    options.channelsLast = decompose::prefersChannelsLast(getOperation(), options.gpu);
     for (AtenOp op : llvm::to_vector(getOperation().getOps<AtenOp>())) {
       FailureOr<Site> site = findSite(op);
       if (failed(site)) return signalPassFailure();

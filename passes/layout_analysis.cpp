@@ -75,7 +75,8 @@ LayoutAnalysis::Layout LayoutAnalysis::ownOrNeighbours(Value value) const {
     for (Operation* user : llvm::make_filter_range(derived[i].getUsers(), isElementwise)) {
       derived.push_back(user->getResult(0));
       for (Value operand : user->getOperands()) {
-        if (isa<RankedTensorType>(operand.getType()) && layoutOf(operand).weight.elements > best.weight.elements) best = layoutOf(operand);
+        if (isa<RankedTensorType>(operand.getType()) && layoutOf(operand).weight.elements > best.weight.elements)
+          best = layoutOf(operand);
       }
     }
   }

@@ -15,8 +15,8 @@ class LayoutAnalysis {
   Exprs denseStrides(mlir::Value value) const;
 
  private:
-  /// The operand that reads the most elements decides. Among equals it is the newest, so that a sum that starts in an odd
-  /// layout, such as a residual stream, takes on that of the terms that are added to it.
+  /// The operand that reads the most elements decides. Among equals it is the newest, so that a sum that starts in an
+  /// odd layout, such as a residual stream, takes on that of the terms that are added to it.
   struct Weight {
     int64_t elements = 0;
     int64_t birth = 0;

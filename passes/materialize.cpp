@@ -30,7 +30,8 @@ int64_t workOf(Operation* op) {
 
 bool isBroadcast(Operation* op) {
   auto reindex = dyn_cast<ReindexOp>(op);
-  return reindex && reindex.getIndices().empty() && numelOf(reindex).estimate() > 2 * numelOf(reindex.getSource()).estimate();
+  return reindex && reindex.getIndices().empty() &&
+         numelOf(reindex).estimate() > 2 * numelOf(reindex.getSource()).estimate();
 }
 
 /// Whether the op only spreads its operand over more bytes, so that it is the operand that is worth storing.
@@ -62,6 +63,10 @@ class Materializer {
         Operation* writer = pack && pack.getValue().getDefiningOp() ? pack.getValue().getDefiningOp() : &op;
         OpOperand* tied = tiedOperand(result);
         Value overwritten = tied != nullptr ? tied->get() : Value(homes.lookup(result));
+        // An argument that others still need is updated in a copy.
+        auto argument = dyn_cast_if_present<BlockArgument>(overwritten);
+        if (argument && homes.lookup(result) != argument && !function.getArgAttr(argument.getArgNumber(), kDroppedAttr))
+          continue;
         if (overwritten) overwrittenAt_.try_emplace(overwritten, positions_[writer]);
       }
     }

@@ -44,12 +44,15 @@ class Shaper {
     return piece != 0 ? reduceInPieces(matrix, piece) : reduceRows(matrix);
   }
 
-   /// Reduces each run of `run` rows of `matrix`, as in a mean over the positions of each channels-last image. The chunks
+  /// Reduces each run of `run` rows of `matrix`, as in a mean over the positions of each channels-last image. The
+  /// chunks
   /// of a column reduction do that in the order of memory, if they divide the runs. Null if none of a good size does.
   Value reduceRuns(function_ref<Value()> matrix, const Expr& runs, int64_t run, const Expr& columns) {
     int64_t wanted = rowsPerChunk((runs * run).estimate(), columns.estimate());
     int64_t chunk = 0;
-    auto distance = [&](int64_t rows) { return std::abs(std::log(static_cast<double>(rows) / static_cast<double>(wanted))); };
+    auto distance = [&](int64_t rows) {
+      return std::abs(std::log(static_cast<double>(rows) / static_cast<double>(wanted)));
+    };
     for (int64_t rows = std::max<int64_t>(wanted / kChunkLatitude, 1); rows <= wanted * kChunkLatitude; ++rows) {
       if (run % rows == 0 && rows > kLongestUnrolled && (chunk == 0 || distance(rows) < distance(chunk))) chunk = rows;
     }
@@ -162,7 +165,8 @@ SmallVector<Stretch> stretchesOf(ReduceOp op, ArrayRef<int64_t> order) {
   return stretches;
 }
 
-/// A tensor as a matrix, whose columns are some of its dimensions and whose rows are the others, in the order of memory.
+/// A tensor as a matrix, whose columns are some of its dimensions and whose rows are the others, in the order of
+/// memory.
 struct Flattening {
   Flattening(ExprRange sizes, ArrayRef<int64_t> order, ArrayRef<int64_t> columns) : strides(sizes.size()) {
     auto axisOf = [&](int64_t dim) { return llvm::is_contained(columns, dim) ? 1 : 0; };
@@ -202,7 +206,8 @@ Value reduceInTwo(ImplicitLocOpBuilder& builder, ReduceOp op, ArrayRef<int64_t> 
     return left;
   };
   for (int64_t dim : llvm::reverse(first)) sizes.erase(sizes.begin() + dim);
-  auto inner = ReduceOp::create(builder, tensorType(sizes, getElementTypeOrSelf(op.getType())), op.getKind(), op.getSource(), first);
+  auto inner = ReduceOp::create(builder, tensorType(sizes, getElementTypeOrSelf(op.getType())), op.getKind(),
+                                op.getSource(), first);
   Value partial = reshape(builder, inner, order, processors);
   auto rest = ReduceOp::create(builder, op.getType(), op.getKind(), partial, renumber(op.getDims()));
   return reshape(builder, rest, renumber(order), processors);

@@ -47,7 +47,7 @@ const gpu::Function& kernelNamed(const std::string& name, c10::DeviceIndex devic
 /// The tensors are contiguous.
 void launch(const std::string& name, const Tensor& narrow, const Tensor& wide, const Tensor& bins, bool sums) {
   c10::DeviceGuard device(wide.device());
-  
+
   int64_t pieces = std::clamp<int64_t>(wide.nbytes() / kPieceBytes / kRunsWanted, 1, kMostPiecesPerRun);
   int64_t runLength = pieces * kPieceBytes / wide.element_size();
   // Reading the address of a tensor that pending ops only read would flush them.
@@ -60,13 +60,14 @@ void launch(const std::string& name, const Tensor& narrow, const Tensor& wide, c
                       .runLength = static_cast<int>(runLength)};
   bool isAligned =
       (reinterpret_cast<uintptr_t>(arguments.wide) | wide.size(1) * wide.element_size()) % kVectorBytes == 0;
-  arguments.runsPerRow = static_cast<int>(at::ceil_div<int64_t>(wide.size(1) + (isAligned ? 0 : kVectorBytes), runLength));
+  arguments.runsPerRow =
+      static_cast<int>(at::ceil_div<int64_t>(wide.size(1) + (isAligned ? 0 : kVectorBytes), runLength));
   int64_t runs = wide.size(0) * arguments.runsPerRow;
   Tensor scratch = sums ? bins.new_zeros(3 * runs) : Tensor();
   if (sums) arguments.scratch = static_cast<uint32_t*>(scratch.data_ptr());
   gpu::Queue queue(c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(wide.device()));
-  queue.launch(kernelNamed(name, queue.device()), at::ceil_div<int64_t>(runs, kWarpsPerBlock), 1, kWarpsPerBlock * kWarpSize,
-               &arguments);
+  queue.launch(kernelNamed(name, queue.device()), at::ceil_div<int64_t>(runs, kWarpsPerBlock), 1,
+               kWarpsPerBlock * kWarpSize, &arguments);
 }
 
 /// The bin of each column. Those past the last bin are in one more.

@@ -9,9 +9,17 @@ namespace {
 
 constexpr size_t kLowestRank = 4;
 /// Below this, the transposes cost next to nothing.
-constexpr int64_t kFewestElements = int64_t{1} << 14;
+constexpr int64_t kFewestElements = int64_t{1} << 18;
 /// A tensor that others can see keeps eager's layout, and so is needed in both. This many others make up for one.
 constexpr int64_t kFreeForEachFixed = 3;
+
+Exprs channelsLastStrides(ExprRange sizes) {
+  Exprs moved(sizes);
+  std::rotate(moved.begin() + 1, moved.begin() + 2, moved.end());
+  Exprs strides = contiguousStrides(moved);
+  std::rotate(strides.begin() + 1, strides.end() - 1, strides.end());
+  return strides;
+}
 
 ViewType channelsLast(ViewType view, const Expr& offset = 0) {
   if (view.getSizes().size() < kLowestRank) return view;
@@ -47,7 +55,7 @@ bool showsChannelsLast(ViewType view) {
 
 Results convolveChannelsLast(const Call& call) {
   bool chosen = call.options().channelsLast && usesTensorCores(call.op());
-  if (!call.options().gpu || !call.op().getMutated().empty() || (!chosen && llvm::none_of(call.outputs(), showsChannelsLast))) return {};
+  if (!call.op().getMutated().empty() || (!chosen && llvm::none_of(call.outputs(), showsChannelsLast))) return {};
   SmallVector<Stored> operands;
   bool changes = !llvm::all_of(call.outputs(), isChannelsLast);
   for (Value input : call.op().getInputs()) {
@@ -62,20 +70,13 @@ Results convolveChannelsLast(const Call& call) {
     }
   }
   if (!changes) return {};
-  return call.callLibrary(operands, llvm::map_to_vector(call.outputs(), [](ViewType view) { return channelsLast(view); }));
+  return call.callLibrary(operands,
+                          llvm::map_to_vector(call.outputs(), [](ViewType view) { return channelsLast(view); }));
 }
 
 }  // namespace
 
-Exprs channelsLastStrides(ExprRange sizes) {
-  Exprs moved(sizes);
-  std::rotate(moved.begin() + 1, moved.begin() + 2, moved.end());
-  Exprs strides = contiguousStrides(moved);
-  std::rotate(strides.begin() + 1, strides.end() - 1, strides.end());
-  return strides;
-}
-
-bool prefersChannelsLast(func::FuncOp function) {
+bool prefersChannelsLast(func::FuncOp function, bool gpu) {
   int64_t free = 0;
   int64_t fixed = 0;
   bool hasWindows = false;
@@ -88,8 +89,10 @@ bool prefersChannelsLast(func::FuncOp function) {
     // A convolution over single positions is a matrix product in either layout.
     hasWindows |= product(ExprRange(kernel).drop_front(2)) != 1;
     auto count = [&](Value flat, ViewType layout) {
-      if (isChannelsLast(layout) || layout.getSizes() == ExprRange(kernel)) return;
-      (isVisible(flat) ? fixed : free) += product(layout.getSizes()).estimate();
+      // cuDNN transposes a weight in any case.
+      bool isWeight = layout.getSizes() == ExprRange(kernel);
+      if (isChannelsLast(layout) || (isWeight && gpu)) return;
+      (isWeight || isVisible(flat) ? fixed : free) += product(layout.getSizes()).estimate();
     };
     for (Value input : op.getInputs()) {
       if (auto read = input.getDefiningOp<ExtractOp>()) count(read.getSource(), read.getLayout());

@@ -1,5 +1,6 @@
-// Convolutions stay library calls, but cuDNN's fast kernels take channels last, and it would transpose each operand and
-// result by itself. Asked for in that layout, the tensors between two convolutions are made in it too, at no cost.
+// Convolutions stay library calls, but the fast kernels of cuDNN and oneDNN take channels last, and those would reorder
+// each operand and result by themselves. Asked for in that layout, the tensors between two convolutions are made in it
+// too, at no cost.
 #pragma once
 
 #include "ir/dialect.h"
@@ -7,8 +8,6 @@
 namespace bide::decompose {
 
 /// Whether a functionalized graph gains by running all its convolutions with channels last.
-bool prefersChannelsLast(mlir::func::FuncOp function);
-
-Exprs channelsLastStrides(ExprRange sizes);
+bool prefersChannelsLast(mlir::func::FuncOp function, bool gpu);
 
 }  // namespace bide::decompose

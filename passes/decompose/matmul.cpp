@@ -10,7 +10,9 @@ namespace {
 constexpr int64_t kAlignment = 8;
 constexpr int64_t kSmallestPadded = 256;
 
-Tensor padded(const Tensor& x, ExprRange sizes) { return x.over(x.constant(0).expand(sizes), identityIndex(sizes.size())); }
+Tensor padded(const Tensor& x, ExprRange sizes) {
+  return x.over(x.constant(0).expand(sizes), identityIndex(sizes.size()));
+}
 
 /// A transposed operand is padded as it lies in memory, so that products that share it share the padded copy.
 Stored paddedMatrix(const Call& call, StringRef name, const Expr& rows, const Expr& columns) {
@@ -27,7 +29,8 @@ Results paddedMatmul(const Call& call) {
   StringRef first = hasBias ? "mat1" : "self";
   Exprs sizes{call.sizes()[0], call[first].size(1), call.sizes()[1]};
   auto isSmall = [](const Expr& size) { return !size.isConstant() || size.constantPart() < kSmallestPadded; };
-  if (llvm::any_of(sizes, isSmall) || call[first].dtype() != call.dtype() || (hasBias && call["self"].rank() > 1)) return {};
+  if (llvm::any_of(sizes, isSmall) || call[first].dtype() != call.dtype() || (hasBias && call["self"].rank() > 1))
+    return {};
   Exprs aligned =
       llvm::map_to_vector<4>(sizes, [](const Expr& size) { return Ranges().ceilDiv(size, kAlignment) * kAlignment; });
   // The number of rows matters only where it is the length of a row in memory.

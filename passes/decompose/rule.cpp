@@ -116,11 +116,14 @@ Tensor Call::checked(const Tensor& index, const Expr& size, bool wrapNegative) c
 }
 
 Results Call::callLibrary(ArrayRef<Stored> operands, ArrayRef<ViewType> results) const {
-  SmallVector<Type> layouts = llvm::map_to_vector(operands, [](const Stored& operand) -> Type { return operand.layout; });
+  SmallVector<Type> layouts =
+      llvm::map_to_vector(operands, [](const Stored& operand) -> Type { return operand.layout; });
   llvm::append_range(layouts, results);
-  auto types = llvm::map_to_vector(results, [](ViewType view) -> Type { return tensorType(product(view.getSizes()), signless(view.getDtype())); });
-  auto call = CallOp::create(builder_, types, op_.getCallee(), llvm::map_to_vector(operands, std::mem_fn(&Stored::flat)),
-                             builder_.getTypeArrayAttr(layouts), ArrayRef<int32_t>(), op_.getNode(), ArrayRef<int32_t>());
+  auto types = llvm::map_to_vector(
+      results, [](ViewType view) -> Type { return tensorType(product(view.getSizes()), signless(view.getDtype())); });
+  auto call =
+      CallOp::create(builder_, types, op_.getCallee(), llvm::map_to_vector(operands, std::mem_fn(&Stored::flat)),
+                     builder_.getTypeArrayAttr(layouts), ArrayRef<int32_t>(), op_.getNode(), ArrayRef<int32_t>());
   Results values;
   for (auto [flat, view] : llvm::zip(call.getOutputs(), results)) {
     values.push_back(Tensor(builder_, flat, view.getDtype()).reindex(view.getSizes(), view.getAddress()));
@@ -158,9 +161,9 @@ StringRef ruleName(StringRef callee) {
 const Rules& allRules() {
   static const Rules kRules = [] {
     Rules rules;
-    for (auto* add : {addActivationRules, addArithmeticRules, addConvolutionRules, addIndexingRules, addLossRules, addMathRules,
-                      addMatmulRules, addNormRules, addOrderRules, addPoolingRules, addResampleRules, addWindowRules,
-                      addRandomRules, addReductionRules, addShapeRules}) {
+    for (auto* add : {addActivationRules, addArithmeticRules, addConvolutionRules, addIndexingRules, addLossRules,
+                      addMathRules, addMatmulRules, addNormRules, addOrderRules, addPoolingRules, addResampleRules,
+                      addWindowRules, addRandomRules, addReductionRules, addShapeRules}) {
       add(rules);
     }
     addForeachRules(rules);

@@ -1,4 +1,4 @@
-"""On a GPU, a convolution's bias is added apart, and a chain of convolutions runs with channels last."""
+"""A chain of convolutions runs with channels last, and on a GPU a bias is added apart."""
 
 import pytest
 import torch
@@ -66,7 +66,7 @@ def chain(middle):
 def transposed_calls(folder):
     """How many operands and results of the saved graphs' calls have channels last."""
     stages = (bide._C.inspect(path.read_bytes(), b"", "functional", "sm_90") for path in folder.glob("*.mlir"))
-    return sum(text.count("[2, 8, 16, 16] strides [2048, 1, 128, 8]") for text in stages)
+    return sum(text.count("[8, 8, 16, 16] strides [2048, 1, 128, 8]") for text in stages)
 
 
 @pytest.fixture
@@ -78,7 +78,7 @@ def tensor_cores(monkeypatch, tmp_path):
 @over_cases(MIDDLES)
 @pytest.mark.usefixtures("tensor_cores")
 def test_a_chain_of_convolutions(backend, case, tmp_path):
-    inputs = sample(2, 8, 16, 16) / 2, sample(8, 8, 3, 3) / 16, sample(200) / 8
+    inputs = sample(8, 8, 16, 16) / 2, sample(8, 8, 3, 3) / 16, sample(800) / 8
     tolerance = 2e-2 if backend.device == "cuda" else 2e-4
     backend.compare(chain(case), *inputs, rtol=tolerance, atol=tolerance)
     assert bide.metrics()["fallback_ops"] == {}
@@ -88,8 +88,8 @@ def test_a_chain_of_convolutions(backend, case, tmp_path):
 @pytest.mark.usefixtures("tensor_cores")
 def test_convolutions_whose_tensors_are_all_kept_stay_as_they_are(native, tmp_path):
     def run(x, weight):
-        return [x := F.conv2d(x, weight, padding=1) for _ in range(8)]
+        return [x := F.conv2d(x, weight, padding=1) for _ in range(24)]
 
-    native.compare(run, sample(2, 8, 16, 16), sample(8, 8, 3, 3) / 16, rtol=2e-2, atol=2e-2)
+    native.compare(run, sample(8, 8, 16, 16), sample(8, 8, 3, 3) / 16, rtol=2e-2, atol=2e-2)
     assert list(tmp_path.glob("*.mlir"))
     assert transposed_calls(tmp_path) == 0

@@ -69,6 +69,16 @@ def test_softmax_row(backend, width):
     backend.check(lambda x: x.softmax(-1), sample(2, width), rtol=1e-4, atol=0)
 
 
+@pytest.mark.parametrize("width", [20000, 20001])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_long_row_is_stored_and_reduced(backend, width, in_place):
+    def run(x):
+        y = x.tanh_() if in_place else x.tanh()
+        return y, y.logsumexp(1), y.log_softmax(1)[:, 7] * 2
+
+    backend.check(run, sample(3, width), **LOOSE)
+
+
 LARGE = {
     "loop": lambda x: x * 2 + x[0],
     "transpose": lambda x: x.t().contiguous(),

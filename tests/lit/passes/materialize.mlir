@@ -63,3 +63,42 @@ func.func @cheap_shared_value_is_recomputed(%x: !t) -> (!t, !t) {
   %z = bide.pack %root strides [1] : !t -> !t
   return %y, %z : !t, !t
 }
+
+// CHECK-LABEL: @shared_mask_is_stored_before_it_is_widened
+// CHECK: %[[MASK:.*]] = arith.cmpf
+// CHECK-NEXT: bide.pack %[[MASK]]
+func.func @shared_mask_is_stored_before_it_is_widened(%a: !t, %b: !t) -> (!t, !t) {
+  %mask = arith.cmpf olt, %a, %b : !t
+  %factor = arith.uitofp %mask : tensor<1024xi1> to !t
+  %e = math.exp %factor : !t
+  %root = math.sqrt %factor : !t
+  %y = bide.pack %e strides [1] : !t -> !t
+  %z = bide.pack %root strides [1] : !t -> !t
+  return %y, %z : !t, !t
+}
+
+// CHECK-LABEL: @random_value_is_stored_before_it_is_broadcast
+// CHECK: %[[NOISE:.*]] = arith.bitcast
+// CHECK-NEXT: bide.pack %[[NOISE]]
+func.func @random_value_is_stored_before_it_is_broadcast(%seed: i64) -> tensor<65536xf32> {
+  %bits = bide.philox %seed, %seed [d0, 0, 0] : tensor<1024xi32>
+  %noise = arith.bitcast %bits : tensor<1024xi32> to !t
+  %wide = bide.reindex %noise[d1] : !t -> !matrix
+  %y = bide.pack %wide strides [1024, 1] : !matrix -> tensor<65536xf32>
+  return %y : tensor<65536xf32>
+}
+
+// CHECK-LABEL: @newest_operand_decides_the_layout
+// CHECK: %[[SUM:.*]] = arith.addf
+// CHECK-NEXT: bide.pack %[[SUM]] strides [1, 64]
+func.func @newest_operand_decides_the_layout(%old: tensor<65536xf32>) -> (tensor<65536xf32>, tensor<65536xf32>) {
+  %new = bide.copy %old : tensor<65536xf32>
+  %by_rows = bide.reindex %old[d0 * 1024 + d1] : tensor<65536xf32> -> !matrix
+  %by_columns = bide.reindex %new[d0 + d1 * 64] : tensor<65536xf32> -> !matrix
+  %sum = arith.addf %by_rows, %by_columns : !matrix
+  %e = math.exp %sum : !matrix
+  %root = math.sqrt %sum : !matrix
+  %y = bide.pack %e strides [1, 64] : !matrix -> tensor<65536xf32>
+  %z = bide.pack %root strides [1, 64] : !matrix -> tensor<65536xf32>
+  return %y, %z : tensor<65536xf32>, tensor<65536xf32>
+}

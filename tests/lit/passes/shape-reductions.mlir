@@ -45,3 +45,22 @@ func.func @rows_stay(%flat: tensor<4194304xf32>) -> tensor<8192xf32> {
   %y = bide.reduce sum %x over [1] : tensor<8192x512xf32> -> tensor<8192xf32>
   return %y : tensor<8192xf32>
 }
+
+// CHECK-LABEL: @chunks_divide_the_columns_of_a_batch
+// CHECK: %[[X:.*]] = bide.reindex %arg0[d0 * 512 + d1]
+// CHECK: bide.partial_reduce sum %[[X]] chunk {{49|98|196|14|28}} : tensor<12544x512xf32>
+func.func @chunks_divide_the_columns_of_a_batch(%flat: tensor<6422528xf32>) -> tensor<64x512xf32> {
+  %x = bide.reindex %flat[d0 * 100352 + d1 * 512 + d2] : tensor<6422528xf32> -> tensor<64x196x512xf32>
+  %y = bide.reduce sum %x over [1] : tensor<64x196x512xf32> -> tensor<64x512xf32>
+  return %y : tensor<64x512xf32>
+}
+
+// As in a group norm with channels last: the positions first, and then each group's channels.
+// CHECK-LABEL: @outer_stretch_goes_first
+// CHECK: bide.partial_reduce sum %{{.*}} : tensor<16384x256xf32>
+// CHECK: bide.reduce sum %{{.*}} over [1] : tensor<512x8xf32>
+func.func @outer_stretch_goes_first(%flat: tensor<4194304xf32>) -> tensor<16x32xf32> {
+  %x = bide.reindex %flat[d0 * 262144 + d1 * 8 + d2 + d3 * 256] : tensor<4194304xf32> -> tensor<16x32x8x1024xf32>
+  %y = bide.reduce sum %x over [2, 3] : tensor<16x32x8x1024xf32> -> tensor<16x32xf32>
+  return %y : tensor<16x32xf32>
+}
