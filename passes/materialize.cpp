@@ -14,9 +14,11 @@ namespace {
 constexpr int64_t kMostWork = 400;
 constexpr int64_t kMostRepeatedWork = 64;
 constexpr int64_t kMostBroadcastWork = 3;
+constexpr int64_t kMostHiddenWork = 16;
 constexpr size_t kMostReads = 32;
-/// Recomputing may read this much more than loading the stored value would.
-constexpr double kReadAllowance = 1.25;
+
+/// Recomputing may read a little more than loading the stored value would.
+int64_t allowedReads(Value value) { return bytesOf(value) + (bytesOf(value) / 4); }
 
 int64_t workOf(Operation* op) {
   if (isa<PhiloxOp>(op)) return kMostRepeatedWork;
@@ -67,8 +69,14 @@ class Materializer {
         auto argument = dyn_cast_if_present<BlockArgument>(overwritten);
         if (argument && homes.lookup(result) != argument && !function.getArgAttr(argument.getArgNumber(), kDroppedAttr))
           continue;
-        if (overwritten) overwrittenAt_.try_emplace(overwritten, positions_[writer]);
+                if (overwritten) overwrittenAt_.try_emplace(overwritten, positions_[writer]);
       }
+    }
+    for (Operation& op : llvm::reverse(block_)) {
+      bool endsRecipes = op.getNumResults() != 1 || op.hasTrait<InMemory>() || isa<ReduceOp>(op) ||
+                         llvm::any_of(op.getUsers(), llvm::IsaPred<PackOp>);
+      int64_t needed = endsRecipes ? positions_[&op] : neededUntil_.lookup(op.getResult(0));
+      for (Value operand : op.getOperands()) neededUntil_[operand] = std::max(neededUntil_[operand], needed);
     }
   }
 
@@ -80,8 +88,9 @@ class Materializer {
       recipes_[value] = recipeOf(op);
       auto packs = llvm::make_filter_range(value.getUsers(), llvm::IsaPred<PackOp>);
       if (!packs.empty()) {
-        // What costs nothing to make is never worth reading back.
-        if (!recipes_[value].bytesRead.empty() || shouldStore(value)) readFrom(cast<PackOp>(*packs.begin()));
+        
+        bool isFree = recipes_[value].bytesRead.empty() || isAsCheapAsLoading(value);
+        if (!isFree || shouldStore(value)) readFrom(cast<PackOp>(*packs.begin()));
       } else if (shouldStore(value)) {
         ImplicitLocOpBuilder builder(op->getLoc(), op);
         Type flat = tensorType(numelOf(value), getElementTypeOrSelf(value));
@@ -121,6 +130,16 @@ class Materializer {
     return uses;
   }
 
+  /// Whether a value that is stored for a call is better made again by its other users, from memory that is kept until
+  /// then anyway. They often read that too.
+  bool isAsCheapAsLoading(Value value) const {
+    const Recipe& recipe = recipes_.at(value);
+    auto isKept = [&](const auto& read) {
+      return read.second * 4 < bytesOf(value) || (isa_and_present<CallOp>(read.first.getDefiningOp()) && neededUntil_.lookup(read.first) >= neededUntil_.lookup(value));
+    };
+    return recipe.work <= kMostHiddenWork && recipe.totalBytes() <= allowedReads(value) && llvm::all_of(recipe.bytesRead, isKept);
+  }
+
   bool shouldStore(Value value) const {
     const Recipe& recipe = recipes_.at(value);
     if (value.getDefiningOp<ReduceOp>()) return true;
@@ -142,8 +161,31 @@ class Materializer {
     auto users = llvm::map_to_vector(uses, [](OpOperand* use) { return use->getOwner(); });
     llvm::erase_if(users, isBroadcast);
     if (llvm::all_equal(users)) return false;
-    auto stored = static_cast<double>(bytesOf(value));
-    return recipe.work > kMostRepeatedWork || static_cast<double>(recipe.totalBytes()) > kReadAllowance * stored;
+    int64_t allowed = allowedReads(value);
+    if (recipe.work > kMostRepeatedWork) return true;
+    if (recipe.totalBytes() <= allowed) return false;
+    Operation* last = *llvm::max_element(users, [&](Operation* a, Operation* b) { return positions_.lookup(a) < positions_.lookup(b); });
+    return recipe.totalBytes() > allowed + bytesOf(value) || recipe.totalBytes() - bytesReadAnyway(recipe, value, last) > allowed;
+  }
+
+  /// How much of a recipe `user` reads in any case, as a batch norm's backward reads the input that gave its ReLU's mask.
+  int64_t bytesReadAnyway(const Recipe& recipe, Value value, Operation* user) const {
+    constexpr size_t kMostVisited = 16;
+    llvm::SmallSetVector<Operation*, kMostVisited> sources;
+    sources.insert(user);
+    llvm::SmallDenseSet<Value> read;
+    for (size_t i = 0; i < std::min(sources.size(), kMostVisited); ++i) {
+      if (sources[i] == value.getDefiningOp() || !isElementwise(sources[i])) continue;
+      for (Value operand : sources[i]->getOperands()) {
+        auto known = recipes_.find(operand);
+        if (known == recipes_.end()) {
+          if (operand.getDefiningOp() != nullptr) sources.insert(operand.getDefiningOp());
+        } else if (operand != value) {
+          read.insert_range(llvm::make_first_range(known->second.bytesRead));
+        }
+      }
+    }
+    return llvm::sum_of(llvm::map_range(read, [&](Value memory) { return recipe.bytesRead.lookup(memory); }), int64_t{0});
   }
 
   /// Makes the other users of a stored value read it back.
@@ -163,6 +205,8 @@ class Materializer {
   LayoutAnalysis layouts_;
   DenseMap<Operation*, int64_t> positions_;
   DenseMap<Value, int64_t> overwrittenAt_;
+  /// The last op that would read a value, if nothing were stored but what has to be.
+  DenseMap<Value, int64_t> neededUntil_;
   DenseMap<Value, Recipe> recipes_;
 };
 

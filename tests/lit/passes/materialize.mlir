@@ -102,3 +102,29 @@ func.func @newest_operand_decides_the_layout(%old: tensor<65536xf32>) -> (tensor
   %z = bide.pack %root strides [1, 64] : !matrix -> tensor<65536xf32>
   return %y, %z : tensor<65536xf32>, tensor<65536xf32>
 }
+
+!call = !bide.view<f32 [1024] strides [1] offset 0>
+
+// The backward pass of a norm and a ReLU reads x in any case, so it stores and loads nothing for the mask.
+// CHECK-LABEL: @mask_is_made_again_from_what_is_read_anyway
+// CHECK: %[[RELU:.*]] = arith.maximumf
+// CHECK: arith.cmpf ogt, %[[RELU]]
+// CHECK: %[[MASKED:.*]] = arith.select
+// CHECK-NOT: bide.pack %[[MASKED]]
+// CHECK: arith.mulf %[[MASKED]]
+func.func @mask_is_made_again_from_what_is_read_anyway(%input: !t, %zero: f32) -> (!t, !t) {
+  %zeros = bide.splat %zero : f32 -> !t
+  %flat = bide.call "first"(%input) {layouts = [!call, !call], node = 0} : (!t) -> !t
+  %x = bide.reindex %flat[d0] : !t -> tensor<1024x1xf32>
+  %row = bide.reindex %x[d0, 0] : tensor<1024x1xf32> -> !t
+  %relu = arith.maximumf %row, %zeros : !t
+  %stored = bide.pack %relu strides [1] : !t -> !t
+  %grad = bide.call "second"(%stored) {layouts = [!call, !call], node = 1} : (!t) -> !t
+  %mask = arith.cmpf ogt, %relu, %zeros : !t
+  %masked = arith.select %mask, %grad, %zeros : tensor<1024xi1>, !t
+  %negated = arith.negf %masked : !t
+  %product = arith.mulf %masked, %row : !t
+  %y = bide.pack %negated strides [1] : !t -> !t
+  %z = bide.pack %product strides [1] : !t -> !t
+  return %y, %z : !t, !t
+}

@@ -1,0 +1,69 @@
+// Library calls on operands that are laid out anew.
+// RUN: bide-opt %s --bide-functionalize --bide-decompose=cuda --bide-resolve-views --bide-simplify | FileCheck %s
+
+!planes = !bide.view<bf16 [8, 16, 64, 64] strides [65536, 4096, 64, 1] offset 0>
+!image = !bide.buffer<bf16, 524288>
+!weights = !bide.view<bf16 [16, 16, 3, 3] strides [144, 9, 3, 1] offset 0>
+!filter = !bide.buffer<bf16, 2304>
+
+// Only the two ends are transposed.
+// CHECK-LABEL: @chain
+// CHECK: %[[X:.*]] = bide.pack %{{.*}} strides [65536, 1, 1024, 16]
+// CHECK: %[[W:.*]] = bide.pack %{{.*}} strides [144, 1, 48, 16]
+// CHECK: %[[A:.*]] = bide.call "convolution"(%[[X]], %[[W]])
+// CHECK: %[[B:.*]] = bide.call "convolution"(%[[A]], %[[W]])
+// CHECK: %[[C:.*]] = bide.call "convolution"(%[[B]], %[[W]])
+// CHECK: bide.call "convolution"(%[[C]], %[[W]])
+// CHECK: bide.pack %{{.*}} strides [65536, 4096, 64, 1]
+func.func @chain(%input: !image, %filter: !filter) -> !image {
+  %x = bide.view %input : !image as !planes
+  %w = bide.view %filter : !filter as !weights
+  %a_memory = bide.alloc : !image
+  %a = bide.view %a_memory : !image as !planes
+  bide.run "convolution"(%x, %w) into(%a) {input = #bide.operand<0>, weight = #bide.operand<1>} {node = 0}
+    : (!planes, !weights) -> !planes
+  %b_memory = bide.alloc : !image
+  %b = bide.view %b_memory : !image as !planes
+  bide.run "convolution"(%a, %w) into(%b) {input = #bide.operand<0>, weight = #bide.operand<1>} {node = 1}
+    : (!planes, !weights) -> !planes
+  %c_memory = bide.alloc : !image
+  %c = bide.view %c_memory : !image as !planes
+  bide.run "convolution"(%b, %w) into(%c) {input = #bide.operand<0>, weight = #bide.operand<1>} {node = 2}
+    : (!planes, !weights) -> !planes
+  %d_memory = bide.alloc : !image
+  %d = bide.view %d_memory : !image as !planes
+  bide.run "convolution"(%c, %w) into(%d) {input = #bide.operand<0>, weight = #bide.operand<1>} {node = 3}
+    : (!planes, !weights) -> !planes
+  return %d_memory : !image
+}
+
+// CHECK-LABEL: @lone
+// CHECK-NEXT: bide.call "convolution"(%arg0, %arg1)
+// CHECK-NEXT: return
+func.func @lone(%input: !image, %filter: !filter) -> !image {
+  %x = bide.view %input : !image as !planes
+  %w = bide.view %filter : !filter as !weights
+  %a_memory = bide.alloc : !image
+  %a = bide.view %a_memory : !image as !planes
+  bide.run "convolution"(%x, %w) into(%a) {input = #bide.operand<0>, weight = #bide.operand<1>} {node = 0}
+    : (!planes, !weights) -> !planes
+  return %a_memory : !image
+}
+
+!bias = !bide.view<bf16 [301] strides [1] offset 0>
+!square = !bide.view<bf16 [256, 256] strides [256, 1] offset 0>
+!odd = !bide.view<bf16 [256, 301] strides [301, 1] offset 0>
+!memory = !bide.buffer<bf16, 77056>
+
+// CHECK-LABEL: @unaligned_product
+// CHECK: bide.call "addmm"({{.*}}) {{.*}} : (tensor<304xbf16>, tensor<65536xbf16>, tensor<77824xbf16>) -> tensor<77824xbf16>
+func.func @unaligned_product(%input: !memory) -> !memory {
+  %bias = bide.view %input : !memory as !bias
+  %a = bide.view %input : !memory as !square
+  %b = bide.view %input : !memory as !odd
+  %result = bide.alloc : !memory
+  %y = bide.view %result : !memory as !odd
+  bide.run "addmm"(%bias, %a, %b) into(%y) {self = #bide.operand<0>, mat1 = #bide.operand<1>, mat2 = #bide.operand<2>}
+    {node = 0} : (!bias, !square, !odd) -> !odd
+  return %result : !memory
+}
