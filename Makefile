@@ -71,7 +71,7 @@ asan: setup
 tsan: export TSAN_OPTIONS := ignore_noninstrumented_modules=1:halt_on_error=1
 tsan: export OMP_NUM_THREADS := 1
 tsan: setup
-	$(call sanitized_pytest,tsan,thread) -k "thread or lookahead" $(PYTEST_ARGS)
+	$(call sanitized_pytest,tsan,thread) -k "thread or lookahead or convolution" $(PYTEST_ARGS)
 
 # Keeps .venv, which takes minutes to fill.
 clean:

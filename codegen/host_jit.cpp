@@ -10,7 +10,6 @@
 #include "llvm/ExecutionEngine/Orc/AbsoluteSymbols.h"
 #include "llvm/ExecutionEngine/Orc/ExecutionUtils.h"
 #include "llvm/ExecutionEngine/Orc/LLJIT.h"
-#include "llvm/TargetParser/Host.h"
 
 namespace bide {
 namespace {
@@ -53,15 +52,6 @@ orc::LLJIT& jit() {
 }
 
 }  // namespace
-
-int64_t hostVectorBytes() {
-  static const int64_t kBytes = [] {
-    llvm::StringMap<bool> features = llvm::sys::getHostCPUFeatures();
-    if (features.lookup("avx512bw") && features.lookup("avx512dq")) return 64;
-    return features.lookup("avx2") ? 32 : 16;
-  }();
-  return kBytes;
-}
 
 bool hostHasSymbol(const std::string& name) {
   static void* const kLibrary = dlopen(kVectorMath, RTLD_NOW);

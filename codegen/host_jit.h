@@ -7,8 +7,6 @@
 
 namespace bide {
 
-/// The width of the host's vector registers.
-int64_t hostVectorBytes();
 /// Whether generated code can call this function of the math libraries.
 bool hostHasSymbol(const std::string& name);
 /// Sets the kernel's function, which lives as long as its `code`.

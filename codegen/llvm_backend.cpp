@@ -1,6 +1,5 @@
 #include "codegen/llvm_backend.h"
 
-#include "codegen/host_jit.h"
 #include "llvm/Bitcode/BitcodeReader.h"
 #include "llvm/ExecutionEngine/Orc/JITTargetMachineBuilder.h"
 #include "llvm/IR/InstIterator.h"
@@ -10,6 +9,7 @@
 #include "llvm/Passes/PassBuilder.h"
 #include "llvm/Support/TargetSelect.h"
 #include "llvm/Target/TargetMachine.h"
+#include "llvm/TargetParser/Host.h"
 #include "mlir/Target/LLVMIR/Export.h"
 
 #ifdef BIDE_LIBDEVICE
@@ -114,6 +114,15 @@ void optimize(llvm::Module& module, llvm::TargetMachine& machine, llvm::StringRe
 }
 
 }  // namespace
+
+int64_t hostVectorBytes() {
+  static const int64_t kBytes = [] {
+    llvm::StringMap<bool> features = llvm::sys::getHostCPUFeatures();
+    if (features.lookup("avx512bw") && features.lookup("avx512dq")) return 64;
+    return features.lookup("avx2") ? 32 : 16;
+  }();
+  return kBytes;
+}
 
 void initializeTargets() {
   [[maybe_unused]] static const bool kDone = [] {

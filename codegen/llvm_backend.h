@@ -14,6 +14,8 @@ enum class BackendOutput : uint8_t { LlvmText, Code };
 /// Optimized LLVM IR as text, or the target's code: PTX, or an object file. Safe to call from several threads.
 std::string runBackend(mlir::ModuleOp module, const compiler::Target& target, BackendOutput output);
 void initializeTargets();
+/// The width of the host's vector registers.
+int64_t hostVectorBytes();
 
 template <typename T>
 T unwrap(llvm::Expected<T> expected) {

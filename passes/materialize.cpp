@@ -69,7 +69,7 @@ class Materializer {
         auto argument = dyn_cast_if_present<BlockArgument>(overwritten);
         if (argument && homes.lookup(result) != argument && !function.getArgAttr(argument.getArgNumber(), kDroppedAttr))
           continue;
-                if (overwritten) overwrittenAt_.try_emplace(overwritten, positions_[writer]);
+        if (overwritten) overwrittenAt_.try_emplace(overwritten, positions_[writer]);
       }
     }
     for (Operation& op : llvm::reverse(block_)) {
@@ -88,7 +88,6 @@ class Materializer {
       recipes_[value] = recipeOf(op);
       auto packs = llvm::make_filter_range(value.getUsers(), llvm::IsaPred<PackOp>);
       if (!packs.empty()) {
-        
         bool isFree = recipes_[value].bytesRead.empty() || isAsCheapAsLoading(value);
         if (!isFree || shouldStore(value)) readFrom(cast<PackOp>(*packs.begin()));
       } else if (shouldStore(value)) {
@@ -135,9 +134,11 @@ class Materializer {
   bool isAsCheapAsLoading(Value value) const {
     const Recipe& recipe = recipes_.at(value);
     auto isKept = [&](const auto& read) {
-      return read.second * 4 < bytesOf(value) || (isa_and_present<CallOp>(read.first.getDefiningOp()) && neededUntil_.lookup(read.first) >= neededUntil_.lookup(value));
+      return read.second * 4 < bytesOf(value) || (isa_and_present<CallOp>(read.first.getDefiningOp()) &&
+                                                  neededUntil_.lookup(read.first) >= neededUntil_.lookup(value));
     };
-    return recipe.work <= kMostHiddenWork && recipe.totalBytes() <= allowedReads(value) && llvm::all_of(recipe.bytesRead, isKept);
+    return recipe.work <= kMostHiddenWork && recipe.totalBytes() <= allowedReads(value) &&
+           llvm::all_of(recipe.bytesRead, isKept);
   }
 
   bool shouldStore(Value value) const {
@@ -164,11 +165,14 @@ class Materializer {
     int64_t allowed = allowedReads(value);
     if (recipe.work > kMostRepeatedWork) return true;
     if (recipe.totalBytes() <= allowed) return false;
-    Operation* last = *llvm::max_element(users, [&](Operation* a, Operation* b) { return positions_.lookup(a) < positions_.lookup(b); });
-    return recipe.totalBytes() > allowed + bytesOf(value) || recipe.totalBytes() - bytesReadAnyway(recipe, value, last) > allowed;
+    Operation* last = *llvm::max_element(
+        users, [&](Operation* a, Operation* b) { return positions_.lookup(a) < positions_.lookup(b); });
+    return recipe.totalBytes() > allowed + bytesOf(value) ||
+           recipe.totalBytes() - bytesReadAnyway(recipe, value, last) > allowed;
   }
 
-  /// How much of a recipe `user` reads in any case, as a batch norm's backward reads the input that gave its ReLU's mask.
+  /// How much of a recipe `user` reads in any case, as a batch norm's backward reads the input that gave its ReLU's
+  /// mask.
   int64_t bytesReadAnyway(const Recipe& recipe, Value value, Operation* user) const {
     constexpr size_t kMostVisited = 16;
     llvm::SmallSetVector<Operation*, kMostVisited> sources;
@@ -185,7 +189,8 @@ class Materializer {
         }
       }
     }
-    return llvm::sum_of(llvm::map_range(read, [&](Value memory) { return recipe.bytesRead.lookup(memory); }), int64_t{0});
+    return llvm::sum_of(llvm::map_range(read, [&](Value memory) { return recipe.bytesRead.lookup(memory); }),
+                        int64_t{0});
   }
 
   /// Makes the other users of a stored value read it back.

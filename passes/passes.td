@@ -26,7 +26,7 @@ def Decompose : GraphPass<"bide-decompose"> {
   }];
   let options = [
     Option<"cuda", "cuda", "bool", "false", "follow eager's CUDA arithmetic">,
-        Option<"simulated", "simulated", "bool", "false", "lay out the operands of libraries as for CUDA">,
+    Option<"simulated", "simulated", "bool", "false", "lay out the operands of libraries as for CUDA">,
     Option<"residentThreads", "resident-threads", "int64_t", "270336", "threads that the GPU holds at once">,
   ];
 }

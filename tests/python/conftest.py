@@ -4,10 +4,7 @@ import pytest
 import torch
 
 import bide
-
-pytest.register_assert_rewrite("harness")
-
-from harness import Backend  # noqa: E402
+from harness import Backend
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import bide
-from harness import assert_generated, over_cases
+from harness import assert_generated, over_cases, programs_built
 
 BACKING = os.environ.get("DEVICE_BACKING", "cpu")
 os.environ["BIDE_COMPILE"] = "always"
@@ -192,7 +192,7 @@ def test_training_keeps_weights_tied_and_finds_its_steps():
             optimizer.zero_grad()
         if device == "bide":
             assert_generated()
-            assert bide.metrics()["compiles"] == 0
+            assert programs_built() == 0
         return [value.contiguous() for value in model.state_dict().values()]
 
     assert_like_cpu(train, rtol=1e-3, atol=1e-3)

@@ -63,7 +63,7 @@ def main(kind, compile):
     print(metrics, bide.explain())
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5)
     assert metrics["kernel_launches"] > 0
-    assert metrics["compiles"] == 0
+    assert metrics["compiles"] == metrics["disk_cache_hits"] == 0
     if compile == "always":  # Under "auto", a graph of one op keeps its eager kernel.
         assert not [op for op in metrics["fallback_ops"] if not op.startswith(("c10d::", "fsdp::"))]
     dist.destroy_process_group()

@@ -17,6 +17,8 @@ FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8]
 SPECIAL_VALUES = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, torch.inf, -torch.inf, torch.nan]
 EXACT = {"rtol": 0, "atol": 0}
+LOOSE = {"rtol": 1e-4, "atol": 1e-4}
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def over_dtypes(*dtypes):
@@ -96,6 +98,22 @@ def assert_generated():
     assert metrics["kernel_launches"] > 0
 
 
+def programs_built(metrics=None):
+    """The tests share a disk cache, so a program that is needed anew may be read and not compiled."""
+    metrics = metrics or bide.metrics()
+    return metrics["compiles"] + metrics["disk_cache_hits"]
+
+
+def dump_graph(folder, function, *inputs):
+    """Returns the path of the last graph that `function` records on the CPU."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("BIDE_DUMP", str(folder))
+        with bide.scope("cpu", compile="never"):
+            results = function(*inputs)
+    del results
+    return max(folder.glob("*.mlir"))
+
+
 def with_gradients(function):
     """Makes `function` also return the gradients of its floating-point arguments."""
 
@@ -118,7 +136,7 @@ class Backend:
     def sample(self, *shape, dtype=torch.float32):
         return sample(*shape, dtype=dtype).to(self.device)
 
-    def compare(self, function, *inputs, compile="always", **tolerance):
+    def compare(self, function, *inputs, compile="always", records=True, **tolerance):
         """Checks the results, and what became of the inputs. Afterwards the metrics are this run's."""
         theirs, ours = copies(inputs, self.device), copies(inputs, self.device)
         torch.manual_seed(1)
@@ -128,6 +146,7 @@ class Backend:
         with self.scope(compile=compile):
             got = function(*ours)
         assert_same((got, ours), (want, theirs), **tolerance)
+        assert bide.metrics()["recorded_ops"] > 0 or not records
         return got, want
 
     def check(self, function, *inputs, **tolerance):

@@ -3,8 +3,8 @@ import sys
 import pytest
 import torch
 
-import bide
 from bide import irdump as tool
+from harness import dump_graph
 
 
 @pytest.fixture
@@ -26,13 +26,8 @@ def irdump(monkeypatch, capfd):
 
 
 @pytest.fixture
-def graph(tmp_path, monkeypatch):
-    monkeypatch.setenv("BIDE_DUMP", str(tmp_path))
-    x = torch.ones(64, 32)
-    with bide.scope("cpu", compile="always"):
-        x[1:].mul_(3).tanh_()
-    (path,) = tmp_path.glob("*.mlir")
-    return path
+def graph(tmp_path):
+    return dump_graph(tmp_path, lambda x: x[1:].mul_(3).tanh_(), torch.ones(64, 32))
 
 
 @pytest.fixture

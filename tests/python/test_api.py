@@ -20,6 +20,7 @@ COUNTERS = {
     "library_calls",
     "disk_cache_hits",
     "host_ops",
+    "replayed_ops",
 }
 
 
@@ -158,7 +159,7 @@ def test_check_accepts_a_sound_graph(backend):
         with backend.scope(check=True):
             y = x.add_(1).softmax(1)
     torch.testing.assert_close(y, want)
-    assert count("kernel_launches") > 0
+    assert_generated()
 
 
 @pytest.mark.parametrize("wait", [False, True])
@@ -211,7 +212,7 @@ def test_metrics_are_a_snapshot_that_reset_clears(native):
     before = bide.metrics()
     bide.reset_metrics()
     assert (before["recorded_ops"], before["library_calls"], len(before["fallback_ops"])) == (3, 1, 1)
-    assert bide.metrics().items() >= (dict.fromkeys(COUNTERS, 0) | {"fallback_ops": {}}).items()
+    assert bide.metrics() == dict.fromkeys(COUNTERS, 0) | {"fallback_ops": {}}
 
 
 def test_explain_gives_causes_and_source_lines(native):
@@ -247,7 +248,7 @@ def test_a_bad_bide_compile_is_named(monkeypatch):
 
 def test_bide_disable(native, monkeypatch):
     monkeypatch.setenv("BIDE_DISABLE", "1")
-    native.compare(lambda x: x + 1, sample(8), **EXACT)
+    native.compare(lambda x: x + 1, sample(8), records=False, **EXACT)
     assert count("recorded_ops") == 0
 
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import bide
-from harness import assert_same, over_cases
+from harness import LOOSE, assert_generated, assert_same, over_cases
 
 STEPS = 8
 
@@ -34,11 +34,14 @@ def run_steps(native, loss_of, scope, prepare=lambda leaves, log: None, keeps_gr
     return log, [leaf.grad for leaf in leaves]
 
 
+def run_both_ways(native, loss_of, compile="always", **options):
+    want = run_steps(native, loss_of, contextlib.nullcontext(), **options)
+    return run_steps(native, loss_of, native.scope(compile=compile), **options), want
+
+
 def compare(native, loss_of, **options):
     """Returns the share of the recorded ops that were replayed."""
-    want = run_steps(native, loss_of, contextlib.nullcontext(), **options)
-    got = run_steps(native, loss_of, native.scope(), **options)
-    assert_same(got, want, rtol=1e-4, atol=1e-4)
+    assert_same(*run_both_ways(native, loss_of, **options), **LOOSE)
     return bide.metrics()["replayed_ops"] / bide.metrics()["recorded_ops"]
 
 
@@ -66,17 +69,17 @@ REPEATING = {
 @pytest.mark.parametrize("keeps_gradients", [False, True])
 def test_a_repeated_pass_is_replayed(native, case, keeps_gradients):
     assert compare(native, case, keeps_gradients=keeps_gradients) > 0.1
+    assert_generated()
 
 
 @over_cases(REPEATING)
 def test_hooks_on_leaves_run_in_eagers_order(native, case):
     def prepare(leaves, log):
-        leaves[0].register_hook(lambda gradient: log.append(gradient.sum() > 1e9) or gradient * 2)
+        leaves[0].register_hook(lambda gradient: log.append(("gradient", 0)) or gradient * 2)
         for number, leaf in enumerate(leaves[:2]):
             leaf.register_post_accumulate_grad_hook(lambda leaf, n=number: log.append((n, leaf.grad.any().item())))
 
-    want = run_steps(native, case, contextlib.nullcontext(), prepare, keeps_gradients=True)
-    got = run_steps(native, case, native.scope(), prepare, keeps_gradients=True)
+    got, want = run_both_ways(native, case, prepare=prepare, keeps_gradients=True)
     torch.testing.assert_close(got[1], want[1], rtol=1e-4, atol=1e-4)
     assert [row for row in got[0] if isinstance(row, tuple)] == [row for row in want[0] if isinstance(row, tuple)]
     assert bide.metrics()["replayed_ops"] > 0
@@ -90,8 +93,8 @@ def test_hooked_leaves_never_share_a_gradient(native):
     def loss_of(step, x, a, b, c):
         return ((b.view(36).view(6, 6) + a) * x).sum()
 
-    want = run_steps(native, loss_of, contextlib.nullcontext(), prepare)
-    torch.testing.assert_close(run_steps(native, loss_of, native.scope(), prepare), want)
+    torch.testing.assert_close(*run_both_ways(native, loss_of, prepare=prepare))
+    assert bide.metrics()["replayed_ops"] > 0
 
 
 class Doubles(torch.autograd.Function):
@@ -217,8 +220,6 @@ def test_random_passes_that_differ_in_one_choice(native, seed):
         for number in hooked_leaves:
             leaves[number].register_post_accumulate_grad_hook(lambda _, number=number: log.append(number))
 
-    options = {"prepare": prepare, "keeps_gradients": seed % 2 == 0}
-    want = run_steps(native, loss_of, contextlib.nullcontext(), **options)
-    got = run_steps(native, loss_of, native.scope(compile="never"), **options)
+    got, want = run_both_ways(native, loss_of, "never", prepare=prepare, keeps_gradients=seed % 2 == 0)
     torch.testing.assert_close(got, want, check_stride=True)
     assert bide.metrics()["replayed_ops"] > 0

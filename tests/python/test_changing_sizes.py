@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import bide
-from harness import assert_generated, assert_same, over_cases, sample, with_gradients
+from harness import assert_generated, assert_same, over_cases, programs_built, sample, with_gradients
 
 # Rows, columns. They change alone and together, meet, and pass the fixed sizes of the cases.
 LEARNED = [(5, 9), (7, 14), (12, 11), (3, 30)]
@@ -62,7 +62,7 @@ def run_sizes(backend, function, sizes, compile):
         for tensors, want in zip(inputs, wanted, strict=True):
             got = function(*tensors)
             bide.sync()
-            compiles.append(bide.metrics()["compiles"])
+            compiles.append(programs_built())
             with bide.eager():
                 assert_same(got, want, rtol=1e-3, atol=1e-3)
     return compiles
@@ -111,7 +111,7 @@ def test_a_cache_that_grows_by_one(native, compile):
         atol=1e-3,
     )
     early, last = counts[-32], counts[-1]
-    assert (last["compiles"], last["fallback_ops"]) == (early["compiles"], early["fallback_ops"])
+    assert (programs_built(last), last["fallback_ops"]) == (programs_built(early), early["fallback_ops"])
     assert last["flushes"] - early["flushes"] == 31
     assert last["kernel_launches"] > early["kernel_launches"]
 
@@ -137,7 +137,7 @@ def test_training_on_lengths_that_never_repeat(native):
     with native.scope(compile="auto"):
         got = train(batches)
     assert_generated()
-    assert (bide.metrics()["compiles"], bide.metrics()["flushes"]) == (0, 16)
+    assert (programs_built(), bide.metrics()["flushes"]) == (0, 16)
     assert_same(got, want, rtol=1e-3, atol=1e-4)
 
 
@@ -207,6 +207,6 @@ def test_batches_that_are_stacked_from_shuffled_rows_stop_compiling(native, rows
             got.append(torch.stack([table[row] for row in batch]).sin() * 2)
             bide.sync()
     metrics = bide.metrics()
-    assert metrics["compiles"] == metrics["disk_cache_hits"] == 0 < metrics["kernel_launches"]
+    assert programs_built() == 0 < metrics["kernel_launches"]
     assert metrics["fallback_ops"] == ({"aten::cat": 7} if rows > 16 else {})
     torch.testing.assert_close(got, [table[batch].sin() * 2 for batch in batches])

@@ -8,9 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import bide
-from harness import assert_generated, assert_same, copies, over_cases, sample
+from harness import LOOSE, assert_generated, assert_same, copies, over_cases, programs_built, sample
 
-CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
 
@@ -63,7 +62,7 @@ def test_a_region_is_replayed_and_gives_eagers_values(native, case, in_scope, py
             got = compiled(*ours)
         if call > 0:  # Dynamo runs ops of its own while it traces.
             assert_generated()
-        torch.testing.assert_close((got, ours), (want, theirs), **CLOSE)
+        torch.testing.assert_close((got, ours), (want, theirs), **LOOSE)
     assert len(python_runs) == 2  # AOTAutograd watches the ops of the first call.
     if case is returns_aliases:
         assert len({tensor.data_ptr() for tensor in got[:3]}) == 1
@@ -94,7 +93,7 @@ def test_training_is_one_graph_with_the_optimizer(native, dynamic, python_runs):
     with native.scope(compile="auto"):
         got = train(lambda function: torch.compile(function, backend="bide", dynamic=dynamic))
     assert_generated()
-    assert (bide.metrics()["flushes"], bide.metrics()["compiles"], python_runs) == (6, 0, [])
+    assert (bide.metrics()["flushes"], programs_built(), python_runs) == (6, 0, [])
     assert_same(got, want, rtol=1e-3, atol=1e-3)
 
 
@@ -121,8 +120,10 @@ def test_inputs_that_differ_in_layout_aliasing_or_numbers_are_told_apart(native)
     calls = [(base[i : i + 4], other, 0.5 * i, i + 2) for i in range(3) for other in (base[4:8], base[:4].clone())] * 2
     with native.scope():
         got = [compiled(*arguments) for arguments in calls]
-    assert bide.metrics()["kernel_launches"] > 0
-    torch.testing.assert_close(got, [mix(*arguments) for arguments in calls])
+        bide.reset_metrics()  # Compiling copies the generator's state.
+        got += [compiled(*arguments) for arguments in calls]
+    assert_generated()
+    torch.testing.assert_close(got, [mix(*arguments) for arguments in calls] * 2)
 
 
 def test_a_bad_index_in_a_replayed_region_is_reported(native, python_runs):

@@ -143,7 +143,8 @@ def test_explain_and_irdump_both_lead_to_a_print_and_an_unsupported_op(irdump, s
 def test_every_pass_has_a_difference(irdump, graph, name):
     status, out, err = irdump(graph, "--diff", name)
     assert (status, err) == (0, "")
-    assert out == "// no change\n" or out.startswith("@@ ")
+    rewrites_every_graph = name in ("functionalize", "decompose", "resolve-views", "form-kernels")
+    assert out.startswith("@@ ") or (out == "// no change\n" and not rewrites_every_graph)
 
 
 def test_a_difference_has_only_what_changed(irdump, graph):

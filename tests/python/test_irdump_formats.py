@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import bide
+from harness import dump_graph
 
 pytestmark = pytest.mark.other_programs
 
@@ -21,14 +22,6 @@ def step(x, w):
 TARGET = "sm_90" if bide._C.supports_cuda() else "cpu"
 
 
-def save(tmp_path, monkeypatch, function, *inputs):
-    monkeypatch.setenv("BIDE_DUMP", str(tmp_path))
-    with bide.scope("cpu", compile="never"):
-        results = function(*inputs)
-    del results
-    return max(tmp_path.glob("*.mlir"))
-
-
 @pytest.fixture
 def hostile(tmp_path, monkeypatch):
     """A graph whose file name and source text would mean something in each format."""
@@ -37,7 +30,7 @@ def hostile(tmp_path, monkeypatch):
     file.write_text(SOURCE)
     names = {}
     exec(compile(SOURCE, str(file), "exec"), names)
-    return save(tmp_path, monkeypatch, names["step"], torch.ones(64, 32), torch.ones(32, 128))
+    return dump_graph(tmp_path, names["step"], torch.ones(64, 32), torch.ones(32, 128))
 
 
 def in_browser(tmp_path, page, script):
@@ -93,16 +86,14 @@ def test_the_page_links_lines_ops_kernels_and_code(irdump, hostile, tmp_path):
     assert injected == 0
 
 
-def test_the_page_takes_ten_thousand_ops(irdump, tmp_path, monkeypatch):
+def test_the_page_takes_ten_thousand_ops(irdump, tmp_path):
     def chain(x, w):
         for _ in range(2000):
             x = (x @ w).sin().mul(2).add(1).tanh()
         return x
 
     # A graph that tracks gradients, and does not come round to its first op, is not cut.
-    graph = save(
-        tmp_path, monkeypatch, lambda x, w: chain(x.cos(), w), torch.ones(8, 8), torch.ones(8, 8).requires_grad_()
-    )
+    graph = dump_graph(tmp_path, lambda x, w: chain(x.cos(), w), torch.ones(8, 8), torch.ones(8, 8).requires_grad_())
     script = """
         const rows = document.querySelectorAll("#ops button");
         rows[rows.length - 1].click();

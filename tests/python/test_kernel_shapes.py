@@ -8,9 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import bide
-from harness import EXACT, Backend, over_cases, over_dtypes, sample, whole, with_gradients
-
-LOOSE = {"rtol": 1e-4, "atol": 1e-4}
+from harness import EXACT, LOOSE, dump_graph, over_cases, over_dtypes, sample, whole, with_gradients
 
 
 @pytest.mark.parametrize("size", [1, 3, 8, 31, 256, 1025, 4100])
@@ -112,9 +110,10 @@ def test_fuses_into_one_kernel(backend, case):
     assert bide.metrics()["kernel_launches"] == 1
 
 
-def test_many_small_tensors_share_launches(backend):
+def test_many_small_tensors_share_launches(backend, request):
     backend.check(lambda *tensors: torch._foreach_mul_(tensors, 0.5), *(sample(40) for _ in range(50)), **EXACT)
-    assert bide.metrics()["kernels_compiled"] <= 2
+    assert bide.metrics()["kernels_compiled"] <= 1
+    assert bide.metrics()["kernel_launches"] == (50 if request.node.callspec.id == "cpu" else 1)
 
 
 GPU_GRAPHS = FUSED | {
@@ -129,13 +128,8 @@ GPU_GRAPHS = FUSED | {
 @pytest.mark.skipif(not (bide._C.supports_cuda() and shutil.which("ptxas")), reason="needs the CUDA toolkit")
 @over_cases(GPU_GRAPHS)
 @pytest.mark.parametrize(("target", "dtype"), [("sm_80", torch.float32), ("sm_90", torch.bfloat16)], ids=str)
-def test_ptx_assembles(case, target, dtype, tmp_path, monkeypatch):
-    monkeypatch.setenv("BIDE_DUMP", str(tmp_path))
-    inputs = sample(300, 64, dtype=dtype), sample(64, dtype=dtype)
-    with Backend("cpu").scope():
-        results = case(*inputs)
-    del results
-    (graph,) = tmp_path.glob("*.mlir")
+def test_ptx_assembles(case, target, dtype, tmp_path):
+    graph = dump_graph(tmp_path, case, sample(300, 64, dtype=dtype), sample(64, dtype=dtype))
     ptx = bide._C.inspect(graph.read_bytes(), graph.name.encode(), "ptx", target)
     assert ".entry" in ptx
     (tmp_path / "kernels.ptx").write_text(ptx)

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import bide
-from harness import EXACT, over_cases, over_dtypes, sample, whole
+from harness import EXACT, LOOSE, over_cases, over_dtypes, sample, whole
 
 PRODUCTS = {
     "rows": lambda a, b, bias: a @ b,
@@ -59,22 +59,6 @@ def test_a_long_sum_of_products_does_not_hold_them_all(native):
     assert bide.memory_stats(native.device)["planned_bytes"] <= 10 * got.nbytes
 
 
-@pytest.mark.parametrize("precision", ["highest", "high"])
-def test_the_precision_is_that_of_the_call(native, precision):
-    a, b = native.sample(512, 512), native.sample(512, 512)
-    exact = a.double() @ b.double()
-    try:
-        with native.scope():
-            torch.set_float32_matmul_precision(precision)
-            with bide.eager():
-                want = a @ b
-            got = a @ b
-            torch.set_float32_matmul_precision("high" if precision == "highest" else "highest")
-    finally:
-        torch.set_float32_matmul_precision("highest")
-    assert 0.1 < (got - exact).norm() / (want - exact).norm() < 10
-
-
 @pytest.mark.parametrize("masked", [False, True])
 def test_attention_of_changing_lengths(native, masked):
     def run(tokens):
@@ -87,5 +71,27 @@ def test_attention_of_changing_lengths(native, masked):
             bide.sync()
         return results
 
-    got, _ = native.compare(run, sample(3, 2, 16, 3, 64, dtype=torch.bfloat16) / 2, rtol=0.05, atol=0.05)
-    assert "Cudnn" not in got[-1][0].grad_fn.name()
+    got, want = native.compare(run, sample(3, 2, 16, 3, 64, dtype=torch.bfloat16) / 2, rtol=0.05, atol=0.05)
+    assert bide.metrics()["fallback_ops"] == {}
+    # cuDNN would build a kernel for each length.
+    if "Cudnn" in want[-1][0].grad_fn.name():
+        assert "Cudnn" not in got[-1][0].grad_fn.name()
+
+
+def test_matmul_convolution_and_attention_stay_in_the_graph(native):
+    def program(x, w):
+        y = F.conv2d(x * 0.25, w * 0.25, padding=1).relu()
+        y = F.scaled_dot_product_attention(y, y, y, is_causal=True)
+        return (y @ y.mT * 0.1).tanh()
+
+    native.check(program, sample(2, 3, 8, 8), sample(4, 3, 3, 3), **LOOSE)
+    assert bide.metrics()["library_calls"] >= 3
+    assert bide.metrics()["flushes"] == 1
+
+
+def test_autocast(native):
+    def program(x, w):
+        with torch.autocast(native.device, torch.bfloat16):
+            return F.linear(x, w).relu().float() * 2
+
+    native.check(program, whole(6, 8), whole(4, 8), **EXACT)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import bide
-from harness import EXACT, assert_generated, run_python, sample, whole
+from harness import EXACT, assert_generated, programs_built, run_python, sample, whole
 
 
 def test_a_long_chain_falls_into_equal_graphs(native):
@@ -45,7 +45,7 @@ def test_steps_are_found_without_sync(native):
             (x @ weight).tanh().sum().backward()
             optimizer.step()
             optimizer.zero_grad()
-        assert (bide.metrics()["flushes"], bide.metrics()["compiles"]) == (4, 0)
+        assert (bide.metrics()["flushes"], programs_built()) == (4, 0)
     assert_generated()
 
 
@@ -80,8 +80,8 @@ def test_an_allocation_that_cannot_be_met_raises_at_the_call(native):
 
 
 @pytest.mark.own_address_space
-@pytest.mark.parametrize("device", ["cpu", *(["cuda"] if torch.cuda.is_available() else [])])
-def test_running_out_of_memory_in_a_graph_leaves_the_rest_whole(device):
+def test_running_out_of_memory_in_a_graph_leaves_the_rest_whole(native):
+    device = native.device
     script = f"""if True:
         import resource, torch, bide
         torch.set_num_threads(1)
@@ -153,5 +153,5 @@ def test_a_heavy_loop_gets_one_graph_for_each_round(native):
         run(6)
         bide.reset_metrics()
         run(3)
-    assert (bide.metrics()["flushes"], bide.metrics()["compiles"], bide.metrics()["fallback_ops"]) == (3, 0, {})
+    assert (bide.metrics()["flushes"], programs_built(), bide.metrics()["fallback_ops"]) == (3, 0, {})
     assert 77 < x[0].item() < 79

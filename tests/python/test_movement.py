@@ -116,9 +116,18 @@ def test_pooling(backend, case, layout):
     if backend.device != "cuda" or layout != torch.channels_last or case is not POOLS["average_padded"]:
         backend.check_gradients(case, x)
         return
-    # Eager's CUDA kernel for this gradient forgets the padding (pytorch/pytorch#188344), so the CPU's is the judge.
+    # Eager's CUDA kernel for this gradient forgets the padding, so the CPU's is the judge.
     upstream = sample(case(x).numel())
     with backend.scope():
         got = with_gradients(case)(x.cuda(), upstream.cuda())
     assert_generated()
     torch.testing.assert_close(got, with_gradients(case)(x, upstream), check_device=False)
+
+
+def test_one_value_through_a_mask(backend):
+    def assign(x):
+        x[x > 0] = 5
+        x[:, x[0] < 0] = -1
+        return x.index_put((x[:, 0] > 0,), x.new_ones(()), accumulate=True)
+
+    backend.check(assign, sample(6, 9), **EXACT)

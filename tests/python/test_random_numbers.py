@@ -59,7 +59,7 @@ def test_a_dropped_draw_still_moves_the_generator(native):
     native.compare(lambda x: (torch.rand_like(x) is None, torch.rand_like(x) + 1), sample(64), **EXACT)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@over_dtypes(torch.float32, torch.bfloat16)
 def test_attention_with_dropout_in_a_steady_loop(native, dtype):
     def attend(x):
         for _ in range(12):
@@ -78,3 +78,19 @@ def test_attention_with_dropout_in_a_steady_loop(native, dtype):
 
     tolerance = 1e-3 if dtype == torch.float32 else 0.1
     native.compare(train, sample(1, 2, 64, 32, dtype=dtype) / 4, rtol=tolerance, atol=tolerance)
+
+
+def test_random_draws_and_the_generator_state_are_those_of_eager(native):
+    def program(x):
+        draws = F.dropout(x + 1, 0.3), torch.rand_like(x) * x, torch.randn(7, device=x.device), (x * 2).uniform_()
+        return draws, torch.randint(1000, (5,), device=x.device)
+
+    native.compare(program, sample(16, 32), **EXACT)
+
+
+def test_checkpointing_replays_dropout(native):
+    def program(x):
+        y = checkpoint(lambda x: F.dropout(x * x, 0.5), x, use_reentrant=False)
+        return y, torch.autograd.grad(y.sum(), x)
+
+    native.compare(program, sample(64).requires_grad_())

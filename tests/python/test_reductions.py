@@ -4,9 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from harness import EXACT, FLOATS, INTEGERS, over_cases, over_dtypes, sample, whole
-
-LOOSE = {"rtol": 1e-4, "atol": 1e-4}
+from harness import EXACT, FLOATS, INTEGERS, LOOSE, over_cases, over_dtypes, sample, whole
 
 
 @pytest.mark.parametrize("dims", [0, 1, 2, (0, 1), (0, 2), (1, 2), (0, 1, 2)], ids=str)
@@ -133,21 +131,3 @@ def test_cross_entropy_of_images_with_class_weights(backend):
         return F.cross_entropy(x, labels, weights.float())
 
     backend.check_gradients(loss, sample(2, 3, 4, 5), torch.randint(3, (2, 4, 5)), torch.tensor([1, 2, 5]), **LOOSE)
-
-
-@over_dtypes(torch.float32, torch.bfloat16, torch.int32)
-@pytest.mark.parametrize("length", [1, 8, 37])
-def test_searches_give_eagers_answer_even_where_nothing_is_sorted(backend, dtype, length):
-    def search(rows, values):
-        return (
-            torch.searchsorted(rows, values),
-            torch.searchsorted(rows[0], values, side="right", out_int32=True),
-            torch.searchsorted(rows[1], 0.5),
-            torch.bucketize(values, rows[0], right=True),
-        )
-
-    rows, values = whole(3, length, dtype=dtype), whole(3, 21, dtype=dtype)
-    rows[:2] = rows[:2].sort().values
-    if dtype.is_floating_point:
-        rows[2, length // 2] = values[:, 0] = torch.nan
-    backend.check(search, rows, values)

@@ -58,7 +58,7 @@ LENGTHS = {
 @pytest.mark.parametrize(("batch", "tail"), [(1, 0), (5, 3001), (700, 8)])
 def test_long_rows_outside_a_scope(native, case, dtype, batch, tail):
     if batch > 5 and native.device == "cpu":
-        batch = 2
+        pytest.skip("a large batch matters only to the GPU's kernels")
     lengths = case().to(native.device)
     bins, total = lengths.cumsum(0).int(), int(lengths.sum())
     x = native.sample(batch, len(bins), dtype=dtype)
@@ -122,6 +122,7 @@ def test_forward_fuses_with_its_consumer(native):
         y = (replicate(x, bins, 32768) * gate).tanh()
     assert_generated()
     assert bide.memory_stats(native.device)["planned_bytes"] < 1.5 * y.nbytes
+    torch.testing.assert_close(y, (x.repeat_interleave(512, 1) * gate).tanh())
 
 
 @pytest.mark.parametrize(("batch", "ends", "columns"), [(0, [1, 2], 3), (2, [0, 0], 0), (2, [], 3)])

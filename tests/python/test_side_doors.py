@@ -9,9 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import bide
-from harness import EXACT, over_cases, run_python, sample
-
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+from harness import EXACT, needs_cuda, over_cases, run_python, sample
 
 
 def through_dlpack(x):
@@ -112,32 +110,6 @@ def test_a_stray_read_stops_the_program_with_a_message():
     result = run_python("-c", script)
     assert (result.returncode, result.stdout) == (-signal.SIGSEGV, "")
     assert "belongs in `with bide.eager():`" in result.stderr
-
-
-def test_the_denormal_mode_is_that_of_the_call():
-    tiny = torch.full((64,), 1e-30)
-    with bide.scope("cpu", compile="always"):
-        kept = tiny * 1e-10
-        torch.set_flush_denormal(True)
-        flushed = tiny * 1e-10
-        torch.set_flush_denormal(False)
-    assert (kept.count_nonzero(), flushed.count_nonzero()) == (64, 0)
-
-
-@needs_cuda
-def test_tf32_is_that_of_the_call():
-    def products(x):
-        exact = x @ x
-        torch.backends.cuda.matmul.allow_tf32 = True
-        rough = x @ x
-        torch.backends.cuda.matmul.allow_tf32 = False
-        return exact, rough
-
-    x = sample(256, 256).cuda()
-    with bide.scope(compile="always"):
-        got = products(x)
-    assert not torch.equal(*got)
-    torch.testing.assert_close(got, products(x), **EXACT)
 
 
 @needs_cuda

@@ -4,12 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 import bide
-from harness import EXACT, assert_generated, assert_same, over_cases, sample, whole
+from harness import EXACT, LOOSE, assert_generated, assert_same, over_cases, programs_built, sample
 
-LOOSE = {"rtol": 1e-4, "atol": 1e-4}
 WARM_UP_STEPS = 5
 
 
@@ -59,7 +57,7 @@ OPTIMIZERS = {
 @over_cases(OPTIMIZERS)
 def test_a_steady_step_is_one_graph_that_is_all_reused(native, case):
     for step in train_both_ways(native, case, WARM_UP_STEPS + 3)[WARM_UP_STEPS:]:
-        assert (step["compiles"], step["kernels_compiled"], step["flushes"]) == (0, 0, 1)
+        assert (programs_built(step), step["flushes"]) == (0, 1)
         assert step["reused_nodes"] == step["recorded_ops"] > step["kernel_launches"]
 
 
@@ -67,73 +65,8 @@ def test_a_steady_step_is_one_graph_that_is_all_reused(native, case):
 def test_a_changing_learning_rate_compiles_nothing(backend, optimizer):
     metrics = train_both_ways(backend, OPTIMIZERS[optimizer], 9, learning_rate=lambda step: 0.02 / (step + 1))
     for step in metrics[WARM_UP_STEPS:]:
-        assert step["compiles"] == 0
+        assert programs_built(step) == 0
         assert step["reused_nodes"] == step["recorded_ops"]
-
-
-def test_scalars_are_arguments_and_not_constants(backend):
-    compiles = []
-    for scale in [0.3, 0.7, -1.5, 1e-3, 2.5]:
-        backend.check(lambda x, scale=scale: x * scale + scale, sample(33), **EXACT)
-        compiles.append(bide.metrics()["compiles"])
-    assert compiles[1:] == [0] * 4
-
-
-def test_a_scalar_that_chooses_the_algorithm_is_not_reused(backend):
-    for exponent in [2.0, 0.5, 3.0, 1.3, 0.5]:
-        backend.check(lambda x, exponent=exponent: x**exponent, torch.tensor([4.0, -torch.inf, -2.0, 0.3]))
-
-
-def test_moving_offsets_and_changing_sizes(backend):
-    x = whole(40)
-    for n in range(1, 10):
-        backend.check(lambda x, n=n: (x[n : n + 8] * 2, x[:n].sum() + x[n:]), x, **EXACT)
-
-
-def test_one_program_with_different_results_alive(backend):
-    def program(x, keep):
-        a = x + 1
-        b = a * 2
-        return [(a, b, b - x)[number] for number in keep]
-
-    for keep in [(2,), (0, 2), (1,), (0, 1, 2), (2,)]:
-        backend.check(lambda x, keep=keep: program(x, keep), sample(9), **EXACT)
-
-
-def test_a_later_step_leaves_earlier_results_alone(backend):
-    def program(x):
-        history = []
-        for _ in range(6):
-            x = x * 2 + 1
-            history.append(x)
-            bide.sync()
-        return history
-
-    backend.check(program, whole(9), **EXACT)
-
-
-def test_a_step_that_departs_from_the_last_one(backend):
-    for last in [torch.neg, torch.neg, torch.abs, torch.neg, torch.sum]:
-        backend.check(lambda x, last=last: last(x * 2 + 1), whole(9), **EXACT)
-
-
-def test_matmul_convolution_and_attention_stay_in_the_graph(native):
-    def program(x, w):
-        y = F.conv2d(x * 0.25, w * 0.25, padding=1).relu()
-        y = F.scaled_dot_product_attention(y, y, y, is_causal=True)
-        return (y @ y.mT * 0.1).tanh()
-
-    native.check(program, sample(2, 3, 8, 8), sample(4, 3, 3, 3), **LOOSE)
-    assert bide.metrics()["library_calls"] >= 3
-    assert bide.metrics()["flushes"] == 1
-
-
-def test_autocast(native):
-    def program(x, w):
-        with torch.autocast(native.device, torch.bfloat16):
-            return F.linear(x, w).relu().float() * 2
-
-    native.check(program, whole(6, 8), whole(4, 8), **EXACT)
 
 
 def test_second_derivative(backend):
@@ -146,22 +79,6 @@ def test_second_derivative(backend):
 
 def test_inference_mode(backend):
     backend.check(torch.inference_mode()(lambda x: (x + 1).mul_(2)[1:]), sample(5, 3), **EXACT)
-
-
-def test_random_draws_and_the_generator_state_are_those_of_eager(native):
-    def program(x):
-        draws = F.dropout(x + 1, 0.3), torch.rand_like(x) * x, torch.randn(7, device=x.device), (x * 2).uniform_()
-        return draws, torch.randint(1000, (5,), device=x.device)
-
-    native.compare(program, sample(16, 32), **EXACT)
-
-
-def test_checkpointing_replays_dropout(native):
-    def program(x):
-        y = checkpoint(lambda x: F.dropout(x * x, 0.5), x, use_reentrant=False)
-        return y, torch.autograd.grad(y.sum(), x)
-
-    native.compare(program, sample(64).requires_grad_())
 
 
 FOREACH = {

@@ -153,7 +153,7 @@ Values GraphTest::read(View view) const {
 void GraphTest::expect(const View& view, const std::function<double(int64_t)>& expected, double tolerance) const {
   for (int64_t i = 0; double actual : read(view)) {
     double wanted = roundTo(view.dtype, expected(i));
-    bool close = std::abs(actual - wanted) <= tolerance * std::max(1.0, std::abs(wanted));
+    bool close = std::isfinite(wanted) && std::abs(actual - wanted) <= tolerance * std::max(1.0, std::abs(wanted));
     ASSERT_TRUE(close || actual == wanted || (std::isnan(actual) && std::isnan(wanted)))
         << "element " << i << " of buffer " << view.buffer << " is " << actual << " and not " << wanted;
     ++i;

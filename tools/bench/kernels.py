@@ -21,6 +21,7 @@ import bide
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
 LARGE_MEGABYTES = 256
+COPIED_ELEMENTS = 1 << 28  # so many that no cache helps
 
 
 class Case(NamedTuple):
@@ -133,7 +134,7 @@ def bandwidth_of(case: Case, mode: str) -> float:
 
 
 def copy_bandwidth() -> float:
-    source = torch.ones(LARGE_MEGABYTES << 20, device=DEVICE)
+    source = torch.ones(COPIED_ELEMENTS, device=DEVICE)
     target = torch.zeros_like(source)
     return 2 * source.nbytes / seconds_of(lambda: target.copy_(source))
 

@@ -11,9 +11,18 @@
 
 // From sm_90 on, a kernel starts early, and touches no memory until the one before it has ended.
 // EARLY: .target sm_90
+// EARLY-LABEL: .entry bide_loop_
 // EARLY-NOT: .global.
 // EARLY: griddepcontrol.wait
-// EARLY: ld.global.{{v4.b32|v2.b64}}
+// EARLY-LABEL: .entry bide_rows_
+// EARLY-NOT: .global.
+// EARLY: griddepcontrol.wait
+// EARLY-LABEL: .entry bide_rows_
+// EARLY-NOT: .global.
+// EARLY: griddepcontrol.wait
+// EARLY-LABEL: .entry bide_columns_
+// EARLY-NOT: .global.
+// EARLY: griddepcontrol.wait
 
 !buffer = !bide.buffer<bf16, 4194304>
 !matrix = !bide.view<bf16 [4096, 1024] strides [1024, 1] offset 0>

@@ -1,5 +1,10 @@
 // Library calls on operands that are laid out anew.
-// RUN: bide-opt %s --bide-functionalize --bide-decompose=cuda --bide-resolve-views --bide-simplify | FileCheck %s
+// RUN: bide-opt %s --bide-functionalize --bide-decompose=cuda --bide-resolve-views --bide-simplify \
+// RUN:   | FileCheck %s --check-prefixes=CHECK,GPU
+// RUN: bide-opt %s --bide-functionalize --bide-decompose=simulated --bide-resolve-views --bide-simplify \
+// RUN:   | FileCheck %s --check-prefixes=CHECK,GPU
+// RUN: bide-opt %s --bide-functionalize --bide-decompose --bide-resolve-views --bide-simplify \
+// RUN:   | FileCheck %s --check-prefixes=CHECK,CPU
 
 !planes = !bide.view<bf16 [8, 16, 64, 64] strides [65536, 4096, 64, 1] offset 0>
 !image = !bide.buffer<bf16, 524288>
@@ -13,7 +18,8 @@
 // CHECK: %[[A:.*]] = bide.call "convolution"(%[[X]], %[[W]])
 // CHECK: %[[B:.*]] = bide.call "convolution"(%[[A]], %[[W]])
 // CHECK: %[[C:.*]] = bide.call "convolution"(%[[B]], %[[W]])
-// CHECK: bide.call "convolution"(%[[C]], %[[W]])
+// CHECK: %[[D:.*]] = bide.call "convolution"(%[[C]], %[[W]])
+// CHECK: bide.call "convolution"(%[[D]], %[[W]])
 // CHECK: bide.pack %{{.*}} strides [65536, 4096, 64, 1]
 func.func @chain(%input: !image, %filter: !filter) -> !image {
   %x = bide.view %input : !image as !planes
@@ -34,7 +40,11 @@ func.func @chain(%input: !image, %filter: !filter) -> !image {
   %d = bide.view %d_memory : !image as !planes
   bide.run "convolution"(%c, %w) into(%d) {input = #bide.operand<0>, weight = #bide.operand<1>} {node = 3}
     : (!planes, !weights) -> !planes
-  return %d_memory : !image
+  %e_memory = bide.alloc : !image
+  %e = bide.view %e_memory : !image as !planes
+  bide.run "convolution"(%d, %w) into(%e) {input = #bide.operand<0>, weight = #bide.operand<1>} {node = 4}
+    : (!planes, !weights) -> !planes
+  return %e_memory : !image
 }
 
 // CHECK-LABEL: @lone
@@ -56,7 +66,8 @@ func.func @lone(%input: !image, %filter: !filter) -> !image {
 !memory = !bide.buffer<bf16, 77056>
 
 // CHECK-LABEL: @unaligned_product
-// CHECK: bide.call "addmm"({{.*}}) {{.*}} : (tensor<304xbf16>, tensor<65536xbf16>, tensor<77824xbf16>) -> tensor<77824xbf16>
+// CPU-NEXT: bide.call "addmm"(%arg0)
+// GPU: bide.call "addmm"({{.*}}) {{.*}} : (tensor<304xbf16>, tensor<65536xbf16>, tensor<77824xbf16>) -> tensor<77824xbf16>
 func.func @unaligned_product(%input: !memory) -> !memory {
   %bias = bide.view %input : !memory as !bias
   %a = bide.view %input : !memory as !square

@@ -23,6 +23,7 @@ func.func @sibling_with_a_late_argument(%x: !t, %late: f32) -> (!t, !t) {
   return %c3, %second : !t, !t
 }
 
+// Materialize stores the sum so far, and fusion must not undo that.
 // CHECK-LABEL: @long_sum_frees_its_terms
 // CHECK-COUNT-6: bide.call
 // CHECK-NEXT: bide.kernel

@@ -101,3 +101,36 @@ func.func @column_sums_finish_first(%flat: !t) -> !t {
   %y = bide.pack %wide strides [64, 1] : !matrix -> !t
   return %y : !t
 }
+
+// CHECK-LABEL: @different_chunks
+// CHECK-COUNT-2: bide.kernel
+// WHY: remark: not fused: they differ in chunk size
+func.func @different_chunks(%flat: !t) -> (!rows, tensor<128xf32>) {
+  %x = bide.reindex %flat[d0 * 64 + d1] : !t -> !matrix
+  %y = bide.partial_reduce sum %x chunk 64 : !matrix -> !rows
+  %z = bide.partial_reduce max %x chunk 32 : !matrix -> tensor<128xf32>
+  return %y, %z : !rows, tensor<128xf32>
+}
+
+// CHECK-LABEL: @different_sizes
+// CHECK-COUNT-2: bide.kernel
+// WHY: remark: not fused: they differ in size
+func.func @different_sizes(%x: !t) -> (!t, tensor<2048xf32>) {
+  %negated = arith.negf %x : !t
+  %y = bide.pack %negated strides [1] : !t -> !t
+  %odd = bide.reindex %x[d0 * 2 + 1] : !t -> tensor<2048xf32>
+  %z = bide.pack %odd strides [1] : tensor<2048xf32> -> tensor<2048xf32>
+  return %y, %z : !t, tensor<2048xf32>
+}
+
+// Only a GPU keeps these apart.
+// CHECK-LABEL: @many_column_sums
+// CHECK: bide.kernel [64, 32768]
+// WHY: remark: not fused: the column sums of a row would not fit in registers
+func.func @many_column_sums(%flat: tensor<2097152xf32>) -> (!rows, tensor<32768xf32>) {
+  %x = bide.reindex %flat[d0 * 32768 + d1] : tensor<2097152xf32> -> tensor<64x32768xf32>
+  %sum = bide.reduce sum %x over [1] : tensor<64x32768xf32> -> !rows
+  %y = bide.pack %sum strides [1] : !rows -> !rows
+  %z = bide.partial_reduce sum %x chunk 64 : tensor<64x32768xf32> -> tensor<32768xf32>
+  return %y, %z : !rows, tensor<32768xf32>
+}

@@ -107,4 +107,6 @@ def is_ordinary(statements):
     """Whether nothing should fall back. Errors do, and views that might overlap themselves, and cropping to nothing."""
     with Referee() as referee:
         run(statements, new_variables("cpu"))
-    return not referee.saw_eager_tensor and not re.search(r"error_of|as_strided|unfold|\(1, -1\)", "".join(statements))
+    return not referee.saw_eager_tensor and not re.search(
+        r"error_of|as_strided|unfold|pad\(\w+, \(1, -1\)\)", "".join(statements)
+    )
