@@ -34,10 +34,8 @@ class GpuEmitter {
     if (analysis_.stages.empty()) return schedule_.transposedRun != 0 ? emitTiles() : emitLoop();
     RowPosition row = rowAt(block_.block * schedule_.rowsPerBlock + block_.rowInBlock);
     SmallVector<Position> held = heldPositions(row, block_.threadInRow);
-    bool storesEarly = held.empty() && analysis_.canStoreInFirstPass();
-    storesInNextPass_ = storesEarly;
     reduceRow(row, held);
-    if (!analysis_.stores.empty() && !storesEarly) {
+    if (!analysis_.stores.empty()) {
       sweep(row, held, {}, [&](MutableArrayRef<Position> positions, ValueRange) {
         elements_.store(positions);
         return Lanes::Carried();
@@ -168,15 +166,6 @@ class GpuEmitter {
     });
   }
 
-  Lanes::Carried reducingSweep(RowPosition& row, MutableArrayRef<Position> held, ValueRange initial, Visitor visit) {
-    bool stores = std::exchange(storesInNextPass_, false);
-    return sweep(row, held, initial, [&](MutableArrayRef<Position> positions, ValueRange carried) {
-      Lanes::Carried next = visit(positions, carried);
-      if (stores) elements_.store(positions);
-      return next;
-    });
-  }
-
   void reduceRow(RowPosition& row, MutableArrayRef<Position> held) {
     for (size_t stage = 0; stage < analysis_.stages.size(); ++stage) {
       elements_.prepareRow(row, stage);
@@ -194,17 +183,16 @@ class GpuEmitter {
     auto kinds = llvm::map_to_vector(reductions, [](RowReduceOp op) { return op.getKind(); });
     auto initial =
         llvm::map_to_vector(reductions, [&](RowReduceOp op) { return elements_.identity(op.getKind(), op.getType()); });
-    Lanes::Carried totals =
-        reducingSweep(row, held, initial, [&](MutableArrayRef<Position> positions, ValueRange carried) {
-          Lanes::Carried sums(carried);
-          for (Position& position : positions) {
-            for (auto [op, kind, sum] : llvm::zip(reductions, kinds, sums)) {
-              sum = combine(builder_, kind, sum,
-                            lanes_.reduce(kind, elements_.contribution(position, kind, op->getOperand(0))));
-            }
-          }
-          return sums;
-        });
+    Lanes::Carried totals = sweep(row, held, initial, [&](MutableArrayRef<Position> positions, ValueRange carried) {
+      Lanes::Carried sums(carried);
+      for (Position& position : positions) {
+        for (auto [op, kind, sum] : llvm::zip(reductions, kinds, sums)) {
+          sum = combine(builder_, kind, sum,
+                        lanes_.reduce(kind, elements_.contribution(position, kind, op->getOperand(0))));
+        }
+      }
+      return sums;
+    });
     totals =
         block_.reduceRow(kinds, totals, /*again=*/!analysis_.columnReductions.empty() && analysis_.stages.size() == 1);
     for (auto [op, total] : llvm::zip(reductions, totals)) row.values[op->getResult(0)] = total;
@@ -217,20 +205,18 @@ class GpuEmitter {
     auto weight = [&](Value x, Value top) -> Value {
       return math::ExpOp::create(builder_, lanes_.apply<arith::SubFOp>(x, top));
     };
-    Lanes::Carried own =
-        reducingSweep(row, {}, {lowest, zero}, [&](MutableArrayRef<Position> positions, ValueRange carried) {
-          auto values = llvm::map_to_vector(positions, [&](Position& position) {
-            return elements_.contribution(position, ReduceKind::Max, maximum.getValue());
-          });
-          Value top = carried[0];
-          for (Value x : values) top = combine(builder_, ReduceKind::Max, top, lanes_.reduce(ReduceKind::Max, x));
-          Value base =
-              lanes_.select(arith::CmpFOp::create(builder_, arith::CmpFPredicate::OEQ, top, lowest), zero, top);
-          Value total = lanes_.apply<arith::MulFOp>(carried[1], weight(carried[0], base));
-          for (Value x : values)
-            total = lanes_.apply<arith::AddFOp>(total, lanes_.reduce(ReduceKind::Sum, weight(x, base)));
-          return Lanes::Carried{top, total};
-        });
+    Lanes::Carried own = sweep(row, {}, {lowest, zero}, [&](MutableArrayRef<Position> positions, ValueRange carried) {
+      auto values = llvm::map_to_vector(positions, [&](Position& position) {
+        return elements_.contribution(position, ReduceKind::Max, maximum.getValue());
+      });
+      Value top = carried[0];
+      for (Value x : values) top = combine(builder_, ReduceKind::Max, top, lanes_.reduce(ReduceKind::Max, x));
+      Value base = lanes_.select(arith::CmpFOp::create(builder_, arith::CmpFPredicate::OEQ, top, lowest), zero, top);
+      Value total = lanes_.apply<arith::MulFOp>(carried[1], weight(carried[0], base));
+      for (Value x : values)
+        total = lanes_.apply<arith::AddFOp>(total, lanes_.reduce(ReduceKind::Sum, weight(x, base)));
+      return Lanes::Carried{top, total};
+    });
     Value top = row.values[maximum] = block_.reduceRow(ReduceKind::Max, own[0], /*again=*/false)[0];
     Value share = lanes_.apply<arith::MulFOp>(own[1], weight(own[0], top));
     row.values[sum] = block_.reduceRow(ReduceKind::Sum, share, /*again=*/false)[0];
@@ -325,8 +311,6 @@ class GpuEmitter {
   ImplicitLocOpBuilder& builder_;
   Elements elements_;
   GpuBlock& block_;
-  /// This saves a long row from being read and computed once more.
-  bool storesInNextPass_ = false;
 };
 
 /// The kernel waits for the one before it by itself, so that its launch overlaps the end of that one.

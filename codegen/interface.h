@@ -125,6 +125,8 @@ struct Target {
   int threadsPerProcessor = 2048;
   /// Where kernels are kept between processes, if anywhere.
   std::string cacheFolder;
+  /// Makes a cubin of PTX, or returns nothing. Several threads call it at once.
+  std::string (*assemble)(const std::string& ptx, int architecture) = nullptr;
 
   bool isGpu() const { return kind != Kind::Cpu; }
 };
@@ -142,6 +144,8 @@ struct Kernel {
   /// The launches that can share one grid, each with its own run of words.
   int batch = 1;
   std::string ptx;
+  /// May be missing, or be too new for the driver.
+  std::string cubin;
   HostFunction function = nullptr;
   std::shared_ptr<void> code;
 };

@@ -77,12 +77,6 @@ bool KernelAnalysis::isSoftmaxAt(size_t stage) const {
          shifted.getLhs() == maximum.getValue() && shifted.getRhs() == maximum;
 }
 
-bool KernelAnalysis::canStoreInFirstPass() const {
-  auto isKnownAtOnce = [&](Value value) { return stageOf(value) == 0; };
-  return llvm::all_of(stores, [&](StoreOp store) { return llvm::all_of(store->getOperands(), isKnownAtOnce); }) &&
-         llvm::none_of(kernel.getBody()->getArguments(), [&](Value buffer) { return isOverwritten(buffer); });
-}
-
 bool KernelAnalysis::isOverwritten(Value buffer) const {
   auto overwritten = kernel->getAttrOfType<DenseI64ArrayAttr>(kOverwrittenAttr);
   int64_t number = cast<BlockArgument>(buffer).getArgNumber();

@@ -18,8 +18,6 @@ class KernelAnalysis {
   size_t stageOf(mlir::Value value) const { return facts_.lookup(value).stage; }
   /// Whether this pass finds only the maximum of some x, and the next only the sum of exp(x - maximum).
   bool isSoftmaxAt(size_t stage) const;
-  /// Whether no element that is stored waits for a reduction, or replaces one that a later pass reads.
-  bool canStoreInFirstPass() const;
   bool isOverwritten(mlir::Value buffer) const;
   /// How far an access moves for one step along `dim`, as an estimate.
   static int64_t stepOf(mlir::Operation* access, int dim);

@@ -158,7 +158,7 @@ bool KernelSet::load(compiler::Plan& plan) {
     std::optional<std::string> entry = disk_.read(kernel.name);
     if (!entry) return false;
     std::string code;
-    Archive(std::move(*entry)).read(kernel.threadsPerBlock, kernel.grain, kernel.tasks, code);
+    Archive(std::move(*entry)).read(kernel.threadsPerBlock, kernel.grain, kernel.tasks, code, kernel.cubin);
     install(std::move(code), kernel);
     KernelCache::get().insert(missing.second);
     ++plan.kernelsFromDisk;
@@ -172,8 +172,9 @@ void KernelSet::compileOne(KernelOp op, Kernel& kernel) const {
   emitKernel(op, target_, *module, kernel);
   lowerKernels(*module, target_);
   std::string code = runBackend(*module, target_, BackendOutput::Code);
+  if (target_.assemble != nullptr) kernel.cubin = target_.assemble(code, target_.architecture);
   Archive entry;
-  entry.write(kernel.threadsPerBlock, kernel.grain, kernel.tasks, code);
+  entry.write(kernel.threadsPerBlock, kernel.grain, kernel.tasks, code, kernel.cubin);
   disk_.write(kernel.name, entry.bytes());
   install(std::move(code), kernel);
 }

@@ -3,10 +3,9 @@
 #include <absl/container/flat_hash_map.h>
 
 #include <array>
-#include <future>
 #include <mutex>
-#include <thread>
 
+#include "runtime/assembler.h"
 #include "runtime/shared_library.h"
 
 namespace bide::gpu {
@@ -93,8 +92,10 @@ struct Function {
     std::array<char, 1024> log{};
     std::array options{kErrorLog, kErrorLogBytes};
     std::array values{static_cast<void*>(log.data()), std::bit_cast<void*>(log.size() - 1)};
-    int status =
-        driver().loadModule.attempt(&module, kernel.ptx.c_str(), options.size(), options.data(), values.data());
+    auto load = [&](const std::string& code) {
+      return driver().loadModule.attempt(&module, code.c_str(), options.size(), options.data(), values.data());
+    };
+    int status = !kernel.cubin.empty() && load(kernel.cubin) == 0 ? 0 : load(kernel.ptx);
     TORCH_CHECK(status == 0, "the CUDA driver refused ", kernel.name, " with error ", status, ": ", log.data());
     driver().getFunction(&handle, module, kernel.name.c_str());
   }
@@ -126,7 +127,8 @@ compiler::Target describe(c10::DeviceIndex device) {
   return {.kind = compiler::Target::Kind::Cuda,
           .architecture = (read(kMajor) * 10) + read(kMinor),
           .processors = read(kProcessors),
-          .threadsPerProcessor = read(kThreadsPerProcessor)};
+          .threadsPerProcessor = read(kThreadsPerProcessor),
+          .assemble = assemble};
 }
 
 int64_t totalMemory(c10::DeviceIndex device) {
@@ -141,28 +143,13 @@ std::vector<std::shared_ptr<Function>> load(std::span<const compiler::Kernel* co
   static auto* const kLoaded = new Loaded;
   std::scoped_lock lock(mutex);
 
-  absl::flat_hash_map<const compiler::Kernel*, std::shared_ptr<Function>> functions;
-  std::vector<const compiler::Kernel*> missing;
-  for (const compiler::Kernel* kernel : kernels) {
-    auto [entry, isNew] = functions.try_emplace(kernel, (*kLoaded)[{kernel->name, device}].lock());
-    if (isNew && !entry->second) missing.push_back(kernel);
-  }
-  std::atomic<size_t> next = 0;
-  auto work = [&] {
-    for (size_t i = next++; i < missing.size(); i = next++) {
-      functions.at(missing[i]) = std::make_shared<Function>(*missing[i], device);
-    }
-  };
-  std::vector<std::future<void>> workers;
-  while (workers.size() < std::min<size_t>(missing.size(), std::max(1U, std::thread::hardware_concurrency()))) {
-    workers.push_back(std::async(std::launch::async, work));
-  }
-  for (std::future<void>& worker : workers) worker.get();
-  for (const compiler::Kernel* kernel : missing) (*kLoaded)[{kernel->name, device}] = functions.at(kernel);
-  if (!missing.empty()) absl::erase_if(*kLoaded, [](const auto& entry) { return entry.second.expired(); });
-
+  absl::erase_if(*kLoaded, [](const auto& entry) { return entry.second.expired(); });
   std::vector<std::shared_ptr<Function>> result;
-  for (const compiler::Kernel* kernel : kernels) result.push_back(functions.at(kernel));
+  for (const compiler::Kernel* kernel : kernels) {
+    std::weak_ptr<Function>& known = (*kLoaded)[{kernel->name, device}];
+    result.push_back(known.lock());
+    if (!result.back()) known = result.back() = std::make_shared<Function>(*kernel, device);
+  }
   return result;
 }
 

@@ -17,7 +17,7 @@ int64_t totalMemory(c10::DeviceIndex device);
 /// A kernel in a device's context.
 struct Function;
 
-/// Loads those that are not loaded yet, in parallel.
+/// Loads those that are not loaded yet.
 std::vector<std::shared_ptr<Function>> load(std::span<const compiler::Kernel* const> kernels, c10::DeviceIndex device);
 
 /// Work for one stream. Making one makes the device's context this thread's.

@@ -6,7 +6,7 @@
 
 #include "codegen/interface.h"
 #include "tracer/bins.h"
-#include "tracer/convolution_bias.h"
+#include "tracer/convolution_parts.h"
 
 namespace bide {
 namespace {
@@ -162,7 +162,7 @@ OpInfo::OpInfo(const c10::OperatorHandle& handle)
     if (name == "repeat_interleave.Tensor")
       takeApart = [](torch::jit::Stack& stack, RunKernel) { return repeatAsBins(stack); };
     if (name == "convolution") takeApart = convolveThenAddBias;
-    if (name == "convolution_backward") takeApart = sumBiasGradientApart;
+    if (name == "convolution_backward") takeApart = takeConvolutionBackwardApart;
   }
   if (library) {
     counter = &counterOf(Metric::LibraryCalls);

@@ -130,6 +130,10 @@ def with_gradients(function):
 class Backend:
     device: str
 
+    @property
+    def runs_gpu_kernels(self):
+        return self.device == "cuda" or "BIDE_SIMULATE_GPU" in os.environ
+
     def scope(self, **options):
         return bide.scope(self.device, **{"compile": "always", **options})
 

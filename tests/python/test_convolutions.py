@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import bide
-from harness import over_cases, sample, whole, with_gradients
+from harness import EXACT, over_cases, over_dtypes, sample, whole, with_gradients
 
 CONVOLUTIONS = {
     "plain": lambda x, weight, bias: F.conv2d(x, weight, bias),
@@ -21,6 +21,21 @@ CONVOLUTIONS = {
 def test_a_convolutions_bias(backend, case):
     inputs = whole(2, 4, 6, 6), whole(4, 4, 3, 3), whole(4)
     backend.check_gradients(lambda *inputs: case(*inputs).relu(), *inputs, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("channels_last", ["none", "input", "weight"])
+@pytest.mark.parametrize(("window", "dilation"), [((3, 3), 1), ((3, 5), 2), ((7, 7), 1)], ids=str)
+@over_dtypes(torch.float32, torch.bfloat16)
+def test_a_depthwise_gradient_is_a_convolution(backend, channels_last, window, dilation, dtype):
+    def run(x, weight):
+        padding = [dilation * (size // 2) for size in window]
+        return F.conv2d(x, weight, padding=padding, dilation=dilation, groups=8) * 2
+
+    inputs = {"input": whole(2, 8, 6, 5, dtype=dtype), "weight": whole(8, 1, *window, dtype=dtype).sign()}
+    if channels_last in inputs:
+        inputs[channels_last] = inputs[channels_last].to(memory_format=torch.channels_last)
+    backend.check(with_gradients(run), *inputs.values(), whole(480).sign(), **EXACT)
+    assert bide.metrics()["library_calls"] == (3 if backend.runs_gpu_kernels else 2)
 
 
 def test_a_wrong_bias_is_an_error_at_the_call(backend):
@@ -83,6 +98,24 @@ def test_a_chain_of_convolutions(backend, case, tmp_path):
     tolerance = 2e-2 if backend.device == "cuda" else 2e-4
     backend.check(chain(case), *inputs, rtol=tolerance, atol=tolerance)
     assert transposed_calls(tmp_path, backend) > 0
+
+
+@pytest.mark.parametrize("name", ["batch norm", "group norm", "gate", "depthwise", "cat"])
+@pytest.mark.usefixtures("tensor_cores")
+def test_a_chain_over_changing_sizes(backend, name):
+    def run(data, weight, upstream):
+        results = []
+        for step in range(6):
+            x = data[: 8 + step % 3, :, : 16 + 2 * step].clone()
+            results.append(chain(MIDDLES[name])(x, weight.detach(), upstream))
+            del x
+            bide.sync()
+        return results
+
+    tolerance = 3e-2 if backend.device == "cuda" else 4e-4
+    inputs = sample(10, 8, 26, 16) / 2, sample(8, 8, 3, 3) / 16, sample(2000) / 8
+    backend.check(run, *inputs, rtol=tolerance, atol=tolerance)
+    assert "its sizes changed" in str(bide.explain())
 
 
 @pytest.mark.usefixtures("tensor_cores")

@@ -110,10 +110,10 @@ def test_fuses_into_one_kernel(backend, case):
     assert bide.metrics()["kernel_launches"] == 1
 
 
-def test_many_small_tensors_share_launches(backend, request):
+def test_many_small_tensors_share_launches(backend):
     backend.check(lambda *tensors: torch._foreach_mul_(tensors, 0.5), *(sample(40) for _ in range(50)), **EXACT)
     assert bide.metrics()["kernels_compiled"] <= 1
-    assert bide.metrics()["kernel_launches"] == (50 if request.node.callspec.id == "cpu" else 1)
+    assert bide.metrics()["kernel_launches"] == (1 if backend.runs_gpu_kernels else 50)
 
 
 GPU_GRAPHS = FUSED | {

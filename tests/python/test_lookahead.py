@@ -23,7 +23,7 @@ INPUTS = {
 
 
 @over_cases(INPUTS)
-def test_launches_begin_before_the_step_ends(backend, request, case):
+def test_launches_begin_before_the_step_ends(backend, case):
     data, weight = backend.sample(20, 8), backend.sample(8, 8) / 8
     x = case(data, 7)
     with backend.scope():
@@ -35,7 +35,7 @@ def test_launches_begin_before_the_step_ends(backend, request, case):
         calls = bide.metrics()["library_calls"]
         bide.reset_metrics()
         result = layers(case(data, 7), weight)
-        if "cpu" not in request.node.callspec.id:
+        if backend.runs_gpu_kernels:
             deadline = time.monotonic() + 60
             while bide.metrics()["library_calls"] == 0:  # Another thread makes them.
                 assert time.monotonic() < deadline

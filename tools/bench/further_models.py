@@ -1,4 +1,6 @@
-"""Models of other families, which Bide has not been tuned on: run.py --module further_models"""
+"""Models of other families: run.py --module further_models"""
+
+import torch.nn.functional as F
 
 from workloads import Setup, Step, image_training, training
 
@@ -29,5 +31,25 @@ def convnext_train(s: Setup) -> Step:
     return image_training(s, convnext_tiny())
 
 
-GROUPS = {"further": [vit_train, t5_train, convnext_train]}
+def bart_train(s: Setup) -> Step:
+    from transformers import BartConfig, BartForConditionalGeneration
+
+    layers, width, vocab = s.size((4, 1024, 50265), (1, 256, 4096))
+    config = BartConfig(encoder_layers=layers, decoder_layers=layers, d_model=width, vocab_size=vocab)
+    model = BartForConditionalGeneration(config).to(s.device).train()
+    source, target = s.randint(vocab, *s.size((16, 512), (4, 128))), s.randint(vocab, *s.size((16, 256), (4, 64)))
+    return training(s, model, lambda: model(source, labels=target, use_cache=False).loss)
+
+
+def vgg_train(s: Setup) -> Step:
+    """In PyTorch's default layout, with channels first."""
+    from torchvision.models import vgg13_bn
+
+    model = vgg13_bn().to(s.device).train()
+    batch, side = s.size((64, 224), (8, 64))
+    images, labels = s.randn(batch, 3, side, side), s.randint(1000, batch)
+    return training(s, model, lambda: F.cross_entropy(model(images), labels))
+
+
+GROUPS = {"further": [vit_train, bart_train, vgg_train, t5_train, convnext_train]}
 WORKLOADS = {workload.__name__: workload for workload in GROUPS["further"]}
