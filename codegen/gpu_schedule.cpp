@@ -10,6 +10,7 @@ constexpr int64_t kBlockThreads = 256;
 constexpr int64_t kMostThreads = 1024;
 constexpr int64_t kAccessBytes = 16;
 constexpr int64_t kSectorBytes = 32;
+constexpr int64_t kCacheLineBytes = 128;
 constexpr int64_t kMostEarlyBytes = 192;
 constexpr int64_t kLongestRun = 8;
 /// With column sums, a row costs barriers in every round, so fewer threads share it.
@@ -154,12 +155,23 @@ void GpuSchedule::chooseEarlyLoads(const KernelAnalysis& analysis) {
 }
 
 void GpuSchedule::scheduleColumns(const KernelAnalysis& analysis) {
+  int64_t mostUnrolled = isLight(analysis) && analysis.accesses.size() <= 4 ? 4 : 2;
+  auto unrollFor = [&](int64_t width) {
+    return std::clamp<int64_t>(analysis.chunk * width / kBlockThreads, 1, mostUnrolled);
+  };
+  // Threads past the edges of a chunk compute all the same.
+  auto positionsFor = [&](int64_t width) {
+    return llvm::alignTo(groups.estimate(), width) *
+           llvm::alignTo(analysis.chunk, kBlockThreads / width * unrollFor(width));
+  };
   threadsPerRow = std::min(kWarpSize, powerOfTwoAbove(groups.estimate()));
+  for (int64_t width = threadsPerRow / 2; width * kAccessBytes >= kCacheLineBytes && lanes > 2; width /= 2) {
+    if (positionsFor(width) * 8 < positionsFor(threadsPerRow) * 7) threadsPerRow = width;
+  }
   rowsPerBlock = kBlockThreads / threadsPerRow;
   columnTiles = Ranges().ceilDiv(groups, threadsPerRow);
   heldGroups = 1;
-  unroll =
-      std::clamp<int64_t>(analysis.chunk / rowsPerBlock, 1, isLight(analysis) && analysis.accesses.size() <= 4 ? 4 : 2);
+  unroll = unrollFor(threadsPerRow);
 }
 
 }  // namespace bide

@@ -47,7 +47,9 @@ def test_row_reduction(backend, shape):
     backend.check(lambda x: (x.sum(1), x - x.amax(1, keepdim=True), x.argmax(1)), whole(*shape), **EXACT)
 
 
-@pytest.mark.parametrize("shape", [(2, 70), (33, 1), (33, 31), (300, 64), (5000, 3), (3, 130, 5)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(2, 70), (33, 1), (33, 31), (300, 64), (2000, 96), (2000, 192), (5000, 3), (3, 130, 5)], ids=str
+)
 def test_column_reduction(backend, shape):
     backend.check(lambda x: (x.sum(-2), (x * 2).amin(-2), x.argmax(-2)), whole(*shape), **EXACT)
 
