@@ -171,8 +171,7 @@ class Materializer {
            recipe.totalBytes() - bytesReadAnyway(recipe, value, last) > allowed;
   }
 
-  /// How much of a recipe `user` reads in any case, as a batch norm's backward reads the input that gave its ReLU's
-  /// mask.
+  /// How much of a recipe `user` reads in any case, as a batch norm's backward reads what gave its ReLU's mask.
   int64_t bytesReadAnyway(const Recipe& recipe, Value value, Operation* user) const {
     constexpr size_t kMostVisited = 16;
     llvm::SmallSetVector<Operation*, kMostVisited> sources;

@@ -44,9 +44,8 @@ class Shaper {
     return piece != 0 ? reduceInPieces(matrix, piece) : reduceRows(matrix);
   }
 
-  /// Reduces each run of `run` rows of `matrix`, as in a mean over the positions of each channels-last image. The
-  /// chunks
-  /// of a column reduction do that in the order of memory, if they divide the runs. Null if none of a good size does.
+  /// Reduces each run of `run` rows of `matrix`, as in a mean over the positions of each channels-last image. A column
+  /// reduction does that in the order of memory, if its chunks divide the runs. Null if none of a good size does.
   Value reduceRuns(function_ref<Value()> matrix, const Expr& runs, int64_t run, const Expr& columns) {
     int64_t wanted = rowsPerChunk((runs * run).estimate(), columns.estimate());
     int64_t chunk = 0;
@@ -165,8 +164,7 @@ SmallVector<Stretch> stretchesOf(ReduceOp op, ArrayRef<int64_t> order) {
   return stretches;
 }
 
-/// A tensor as a matrix, whose columns are some of its dimensions and whose rows are the others, in the order of
-/// memory.
+/// A tensor as a matrix: some dimensions make its columns and the others its rows, each in the order of memory.
 struct Flattening {
   Flattening(ExprRange sizes, ArrayRef<int64_t> order, ArrayRef<int64_t> columns) : strides(sizes.size()) {
     auto axisOf = [&](int64_t dim) { return llvm::is_contained(columns, dim) ? 1 : 0; };

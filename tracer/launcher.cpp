@@ -15,6 +15,8 @@ using Clock = std::chrono::steady_clock;
 
 /// Waking the thread costs the caller a system call, so it polls for this long before it sleeps.
 constexpr auto kPatience = std::chrono::milliseconds(2);
+/// Only a library that builds a kernel takes this long.
+constexpr auto kLongWait = std::chrono::milliseconds(200);
 /// Python and autograd take one each.
 constexpr int kFewestCores = 4;
 
@@ -35,7 +37,9 @@ void relax() {
 void waitUntil(c10::function_ref<bool()> isDone) {
   void* suspended = language().suspend();
   for (Clock::time_point start = Clock::now(); !isDone(); relax()) {
-    if (Clock::now() - start > kPatience) std::this_thread::yield();
+    Clock::duration waited = Clock::now() - start;
+    if (waited > kPatience) std::this_thread::yield();
+    if (waited > kLongWait) std::this_thread::sleep_for(kPatience);
   }
   language().resume(suspended);
 }

@@ -29,19 +29,18 @@ ViewType channelsLast(ViewType view, const Expr& offset = 0) {
 
 bool isChannelsLast(ViewType view) { return channelsLast(view, view.getOffset()).getAddress() == view.getAddress(); }
 
-/// Whether a buffer comes from outside the graph, or leaves it.
-bool isVisible(Value flat) {
-  for (Value earlier = flat; !earlier.getDefiningOp<UndefOp>();) {
-    auto write = earlier.getDefiningOp<InsertOp>();
-    if (!write) return true;
-    earlier = write.getBase();
+/// Every state of the buffers that come from outside the graph, or leave it.
+DenseSet<Value> findVisible(func::FuncOp function) {
+  DenseSet<Value> visible(llvm::from_range, function.getArguments());
+  visible.insert_range(function.front().getTerminator()->getOperands());
+  auto writes = llvm::to_vector(function.getOps<InsertOp>());
+  for (InsertOp write : writes) {
+    if (visible.contains(write.getBase())) visible.insert(write);
   }
-  for (Value later = flat; later;) {
-    if (llvm::any_of(later.getUsers(), llvm::IsaPred<func::ReturnOp>)) return true;
-    auto write = llvm::find_if(later.getUsers(), llvm::IsaPred<InsertOp>);
-    later = write != later.user_end() ? write->getResult(0) : Value();
+  for (InsertOp write : llvm::reverse(writes)) {
+    if (visible.contains(write)) visible.insert(write.getBase());
   }
-  return false;
+  return visible;
 }
 
 /// Without tensor cores, cuDNN is faster in the layout that it is given.
@@ -77,6 +76,7 @@ Results convolveChannelsLast(const Call& call) {
 }  // namespace
 
 bool prefersChannelsLast(func::FuncOp function, bool gpu) {
+  DenseSet<Value> visible = findVisible(function);
   int64_t free = 0;
   int64_t fixed = 0;
   bool hasWindows = false;
@@ -92,7 +92,7 @@ bool prefersChannelsLast(func::FuncOp function, bool gpu) {
       // cuDNN transposes a weight in any case.
       bool isWeight = layout.getSizes() == ExprRange(kernel);
       if (isChannelsLast(layout) || (isWeight && gpu)) return;
-      (isWeight || isVisible(flat) ? fixed : free) += product(layout.getSizes()).estimate();
+      (isWeight || visible.contains(flat) ? fixed : free) += product(layout.getSizes()).estimate();
     };
     for (Value input : op.getInputs()) {
       if (auto read = input.getDefiningOp<ExtractOp>()) count(read.getSource(), read.getLayout());
