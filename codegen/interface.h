@@ -125,8 +125,8 @@ struct Target {
   int threadsPerProcessor = 2048;
   /// Where kernels are kept between processes, if anywhere.
   std::string cacheFolder;
-  /// Makes a cubin of PTX, or returns nothing. Several threads call it at once.
-  std::string (*assemble)(const std::string& ptx, int architecture) = nullptr;
+  /// The path of NVIDIA's assembler. Without it, kernels have no cubin.
+  std::string ptxas;
 
   bool isGpu() const { return kind != Kind::Cpu; }
 };

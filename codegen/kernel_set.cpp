@@ -10,6 +10,7 @@
 #include "codegen/lower.h"
 #include "codegen/origins.h"
 #include "codegen/progress.h"
+#include "codegen/ptxas.h"
 #include "llvm/Support/BLAKE3.h"
 #include "llvm/Support/ThreadPool.h"
 #include "passes/kernel_body.h"
@@ -172,7 +173,7 @@ void KernelSet::compileOne(KernelOp op, Kernel& kernel) const {
   emitKernel(op, target_, *module, kernel);
   lowerKernels(*module, target_);
   std::string code = runBackend(*module, target_, BackendOutput::Code);
-  if (target_.assemble != nullptr) kernel.cubin = target_.assemble(code, target_.architecture);
+  kernel.cubin = assemble(code, target_);
   Archive entry;
   entry.write(kernel.threadsPerBlock, kernel.grain, kernel.tasks, code, kernel.cubin);
   disk_.write(kernel.name, entry.bytes());

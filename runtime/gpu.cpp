@@ -2,10 +2,12 @@
 
 #include <absl/container/flat_hash_map.h>
 
+#include <unistd.h>
+
 #include <array>
+#include <filesystem>
 #include <mutex>
 
-#include "runtime/assembler.h"
 #include "runtime/shared_library.h"
 
 namespace bide::gpu {
@@ -118,6 +120,16 @@ struct Function {
   Handle handle = nullptr;
 };
 
+std::string findPtxas() {
+  Dl_info library{};
+  if (dladdr(reinterpret_cast<void*>(&c10::DeviceTypeName), &library) == 0) return {};
+  std::filesystem::path torch = std::filesystem::path(library.dli_fname).parent_path() / "..";
+  for (const char* place : {"bin/ptxas", "../triton/backends/nvidia/bin/ptxas"}) {
+    if (access((torch / place).c_str(), X_OK) == 0) return torch / place;
+  }
+  return {};
+}
+
 compiler::Target describe(c10::DeviceIndex device) {
   auto read = [&](Attribute attribute) {
     int value = 0;
@@ -128,7 +140,7 @@ compiler::Target describe(c10::DeviceIndex device) {
           .architecture = (read(kMajor) * 10) + read(kMinor),
           .processors = read(kProcessors),
           .threadsPerProcessor = read(kThreadsPerProcessor),
-          .assemble = assemble};
+          .ptxas = findPtxas()};
 }
 
 int64_t totalMemory(c10::DeviceIndex device) {

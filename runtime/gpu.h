@@ -11,6 +11,8 @@
 
 namespace bide::gpu {
 
+/// The one that was installed with PyTorch, or nothing.
+std::string findPtxas();
 compiler::Target describe(c10::DeviceIndex device);
 int64_t totalMemory(c10::DeviceIndex device);
 

@@ -40,6 +40,14 @@ constexpr uint64_t kWorkspaceBytes = 32 << 20;
 constexpr uint32_t kMostAlignment = 256;
 constexpr size_t kMostPlans = 4096;
 
+/// The copy that PyTorch has loaded.
+void* openLibrary() {
+  for (const char* name : {"libcublasLt.so.13", "libcublasLt.so.12"}) {
+    if (void* library = dlopen(name, RTLD_NOW | RTLD_NOLOAD)) return library;
+  }
+  return nullptr;
+}
+
 struct Library {
   using Setter = LibraryFunction<Handle, int, const void*, size_t>;
 
@@ -62,7 +70,7 @@ struct Library {
 };
 
 const Library* library() {
-  static void* const kHandle = loadedLibrary({"libcublasLt.so.13", "libcublasLt.so.12"});
+  static void* const kHandle = openLibrary();
   static const Library* const kLibrary = kHandle != nullptr ? new Library{kHandle} : nullptr;
   return kLibrary;
 }

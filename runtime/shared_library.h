@@ -7,14 +7,6 @@
 
 namespace bide {
 
-/// The first of these that PyTorch has loaded, or null.
-inline void* loadedLibrary(std::initializer_list<const char*> names) {
-  for (const char* name : names) {
-    if (void* library = dlopen(name, RTLD_NOW | RTLD_NOLOAD)) return library;
-  }
-  return nullptr;
-}
-
 /// One that returns a status. Handles are pointers, and enumerations are ints.
 template <typename... Arguments>
 class LibraryFunction {

@@ -1,4 +1,5 @@
-// The guard bytes of BIDE_GUARD, against a plan that gives a kernel less memory than it writes.
+// Programs of one kernel: their code for a GPU, and the guard bytes of BIDE_GUARD.
+#include <dlfcn.h>
 #include <gtest/gtest.h>
 
 #include "runtime/guarded_copy.h"
@@ -11,7 +12,7 @@ using compiler::DType;
 
 constexpr int64_t kElements = 64;
 
-std::shared_ptr<Program> negation() {
+std::shared_ptr<Program> negation(const compiler::Target& target = {}) {
   auto whole = [](int buffer) { return compiler::View{.buffer = buffer, .sizes = {kElements}, .strides = {1}}; };
   compiler::Trace trace{.buffers = {{.dtype = DType::Float32, .elements = kElements, .input = true, .live = true},
                                     {.dtype = DType::Float32, .elements = kElements, .written = true, .live = true}},
@@ -20,7 +21,7 @@ std::shared_ptr<Program> negation() {
                                    .operands = {whole(0)},
                                    .results = {whole(1)}}}};
   auto op = std::make_shared<const EagerOp>(EagerOp{c10::Dispatcher::singleton().findSchemaOrThrow("aten::neg", "")});
-  return std::make_shared<Program>(trace, std::span(&op, 1), compiler::Target(), c10::kCPU);
+  return std::make_shared<Program>(trace, std::span(&op, 1), target, c10::kCPU);
 }
 
 float lastResultOf(const std::shared_ptr<Program>& program) {
@@ -30,6 +31,13 @@ float lastResultOf(const std::shared_ptr<Program>& program) {
   run.bind(0, input.data());
   run.advance(program->plan.steps.size(), c10::Stream(c10::Stream::DEFAULT, c10::kCPU));
   return static_cast<float*>(run.takeResult(1).get())[kElements - 1];
+}
+
+TEST(Program, HasCubinsFromThePtxasThatComesWithPyTorch) {
+  if (!compiler::supportsCuda() || dlopen("libtorch_cuda.so", RTLD_LAZY) == nullptr) GTEST_SKIP() << "needs CUDA";
+  std::shared_ptr<Program> program = negation({.kind = compiler::Target::Kind::Cuda, .ptxas = gpu::findPtxas()});
+  const compiler::Kernel& kernel = *std::get<compiler::Plan::Launch>(program->plan.steps.at(0).action).kernel;
+  EXPECT_NE(kernel.cubin.find(".text." + kernel.name), std::string::npos);
 }
 
 TEST(Guard, LetsASoundKernelPass) { EXPECT_EQ(lastResultOf(negation()), -3); }
