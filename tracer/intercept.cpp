@@ -69,8 +69,9 @@ constexpr const char* kNew = "was new for these shapes";
 bool needsProbe(const Invocation& call, int timesLearned, const Tracer& tracer) {
   // A bad index would end the CUDA context.
   if (call.op.random || (call.op.indexes && call.device.is_cuda())) return true;
-  // The plan that cuDNN makes must be on the thread that will need it.
-  if (call.op.convolves && call.device.is_cuda()) return true;
+  // The plan that cuDNN makes must be on the thread that will need it, unless the shapes do not come again.
+  constexpr int kShapesOfNetwork = 64;
+  if (call.op.convolves && call.device.is_cuda() && timesLearned < kShapesOfNetwork) return true;
   // A cut would store all that autograd has saved, and the first step would need as much memory as eager's.
   if (call.device.is_cuda() && (tracer.isInTrainingStep() || call.buildsAutogradGraph())) return true;
   // The ops that follow would find their operands ready and run at once, so each step would teach only one of them.

@@ -86,6 +86,9 @@ bool prefersChannelsLast(func::FuncOp function, bool gpu) {
     if ((name != "convolution" && name != "convolution_backward") || !weight || !usesTensorCores(op)) continue;
     Exprs kernel = sizesOf(op.getInputs()[weight.getIndex()]);
     if (kernel.size() < kLowestRank) continue;
+    // cuDNN would make a second plan for each new shape, which can take longer than many steps.
+    auto varies = [](Type result) { return !product(sizesOf(result)).isConstant(); };
+    if (gpu && (llvm::any_of(op.getResultTypes(), varies) || varies(op.getInputs()[0].getType()))) return false;
     // A convolution over single positions is a matrix product in either layout.
     hasWindows |= product(ExprRange(kernel).drop_front(2)) != 1;
     auto count = [&](Value flat, ViewType layout) {

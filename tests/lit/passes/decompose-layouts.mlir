@@ -47,6 +47,38 @@ func.func @chain(%input: !image, %filter: !filter) -> !image {
   return %e_memory : !image
 }
 
+!batch = !bide.view<bf16 [s0_8, 16, 64, 64] strides [65536, 4096, 64, 1] offset 0>
+!images = !bide.buffer<bf16, s0_8 * 65536>
+
+// CHECK-LABEL: @changing_batch
+// CPU: bide.pack %{{.*}} strides [65536, 1, 1024, 16]
+// GPU-NEXT: bide.call "convolution"(%arg0, %arg1)
+func.func @changing_batch(%input: !images, %filter: !filter) -> !images {
+  %x = bide.view %input : !images as !batch
+  %w = bide.view %filter : !filter as !weights
+  %a_memory = bide.alloc : !images
+  %a = bide.view %a_memory : !images as !batch
+  bide.run "convolution"(%x, %w) into(%a) {input = #bide.operand<0>, weight = #bide.operand<1>} {node = 0}
+    : (!batch, !weights) -> !batch
+  %b_memory = bide.alloc : !images
+  %b = bide.view %b_memory : !images as !batch
+  bide.run "convolution"(%a, %w) into(%b) {input = #bide.operand<0>, weight = #bide.operand<1>} {node = 1}
+    : (!batch, !weights) -> !batch
+  %c_memory = bide.alloc : !images
+  %c = bide.view %c_memory : !images as !batch
+  bide.run "convolution"(%b, %w) into(%c) {input = #bide.operand<0>, weight = #bide.operand<1>} {node = 2}
+    : (!batch, !weights) -> !batch
+  %d_memory = bide.alloc : !images
+  %d = bide.view %d_memory : !images as !batch
+  bide.run "convolution"(%c, %w) into(%d) {input = #bide.operand<0>, weight = #bide.operand<1>} {node = 3}
+    : (!batch, !weights) -> !batch
+  %e_memory = bide.alloc : !images
+  %e = bide.view %e_memory : !images as !batch
+  bide.run "convolution"(%d, %w) into(%e) {input = #bide.operand<0>, weight = #bide.operand<1>} {node = 4}
+    : (!batch, !weights) -> !batch
+  return %e_memory : !images
+}
+
 // CHECK-LABEL: @lone
 // CHECK-NEXT: bide.call "convolution"(%arg0, %arg1)
 // CHECK-NEXT: return
