@@ -88,8 +88,8 @@ std::unique_ptr<Signature> probe(const Invocation& call, RunKernel run) {
   if (!call.op.convolves) return learnByProbing(call, run);
   return learnByProbing(call, [&](Stack& stack) {
     TracerLock lock;
-    bool onGpu = call.device.is_cuda() || Tracer::get().settings().simulateGpu;
-    onGpu ? Launcher::get().runErrand([&] { run(stack); }, call.device) : run(stack);
+    if (!call.device.is_cuda() && !Tracer::get().settings().simulateGpu) return run(stack);
+    Launcher::get().runErrand([&] { run(stack); }, call.device);
   });
 }
 

@@ -78,7 +78,11 @@ class Interpreter {
     }
     Tensors results;
     auto run = [&] { results = signature.eager->call(operands, graph_.scalars.data() + node.firstScalar, device_); };
-    signature.op->convolves&& device_.is_cuda() ? Launcher::get().runErrand(run, device_) : run();
+    if (signature.op->convolves && device_.is_cuda()) {
+      Launcher::get().runErrand(run, device_);
+    } else {
+      run();
+    }
     for (size_t i = 0; i < results.size(); ++i) {
       const Signature::Result& result = signature.results[i];
       memory_[node.firstResult + i] = takeMemory(results[i], result.bytes, result.layout, result.offset);

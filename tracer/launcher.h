@@ -1,6 +1,6 @@
 // A thread that issues a run's steps, so that the thread that runs Python does not pay for the launches.
 //
-// PyTorch keeps cuDNN's plans by thread, and a model's can take seconds to make. So all convolutions run here.
+// PyTorch keeps cuDNN's plans by thread, and a model's can take seconds to make. So recorded convolutions run here.
 #pragma once
 
 #include <condition_variable>
