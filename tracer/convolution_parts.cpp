@@ -9,8 +9,9 @@ namespace {
 
 bool isOnGpu(const at::Tensor& tensor) {
   TracerLock lock;
-  return isPlain(tensor) && tensor.is_floating_point() && tensor.numel() != 0 &&
-         (tensor.is_cuda() || Tracer::get().settings().simulateGpu);
+  const Settings& settings = Tracer::get().settings();
+  return isPlain(tensor) && tensor.is_floating_point() && tensor.numel() != 0 && settings.runsGpuKernels() &&
+         tensor.device().type() == settings.device;
 }
 
 /// The arguments of convolution_backward.

@@ -88,7 +88,7 @@ std::unique_ptr<Signature> probe(const Invocation& call, RunKernel run) {
   if (!call.op.convolves) return learnByProbing(call, run);
   return learnByProbing(call, [&](Stack& stack) {
     TracerLock lock;
-    if (!call.device.is_cuda() && !Tracer::get().settings().simulateGpu) return run(stack);
+    if (!Tracer::get().settings().runsGpuKernels()) return run(stack);
     Launcher::get().runErrand([&] { run(stack); }, call.device);
   });
 }

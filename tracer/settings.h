@@ -30,6 +30,8 @@ struct Settings {
   std::string cacheFolder;
   /// Tells one scope from another.
   int64_t scope = 0;
+
+  bool runsGpuKernels() const { return device == c10::DeviceType::CUDA || simulateGpu; }
 };
 
 /// Nothing if BIDE_DISABLE is set. Throws if a variable has a wrong value.

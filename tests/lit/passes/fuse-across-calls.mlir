@@ -1,5 +1,7 @@
 // RUN: bide-opt %s --bide-materialize --bide-form-kernels --bide-fuse | FileCheck %s --check-prefixes=CHECK,CPU
 // RUN: bide-opt %s --bide-materialize --bide-form-kernels --bide-fuse=gpu | FileCheck %s --check-prefixes=CHECK,GPU
+// RUN: bide-opt %s --bide-materialize --bide-form-kernels --bide-fuse="gpu explain" -o /dev/null 2>&1 \
+// RUN:   | FileCheck %s --check-prefix=WHY
 
 !t = tensor<262144xf32>
 !all = !bide.view<f32 [262144] strides [1] offset 0>
@@ -29,6 +31,7 @@ func.func @sibling_with_a_late_argument(%x: !t, %late: f32) -> (!t, !t) {
 // CHECK-NEXT: bide.kernel
 // CHECK: bide.call
 // CHECK: bide.kernel
+// WHY: remark: not fused: waiting would hold too much memory
 func.func @long_sum_frees_its_terms(%x: !t) -> !t {
   %c0 = bide.call "f"(%x) {layouts = [!all, !all], node = 0} : (!t) -> !t
   %c1 = bide.call "f"(%x) {layouts = [!all, !all], node = 1} : (!t) -> !t
@@ -45,4 +48,22 @@ func.func @long_sum_frees_its_terms(%x: !t) -> !t {
   %s6 = arith.addf %s5, %c6 : !t
   %sum = bide.pack %s6 strides [1] : !t -> !t
   return %sum : !t
+}
+
+!small = tensor<64xf32>
+!few = !bide.view<f32 [64] strides [1] offset 0>
+
+// A launch that overwrites an input cannot be made early, so on a GPU it must not hold up the call.
+// CHECK-LABEL: @running_statistic
+// CPU: math.exp
+// CHECK: bide.call
+// GPU: math.exp
+// WHY: remark: not fused: an update of an argument waits until the end
+func.func @running_statistic(%x: !small, %state: !small) -> (!small, !small {bide.home = 1}) {
+  %negated = arith.negf %x : !small
+  %first = bide.pack %negated strides [1] : !small -> !small
+  %e = math.exp %x : !small
+  %updated = bide.pack %e strides [1] : !small -> !small
+  %y = bide.call "f"(%first) {layouts = [!few, !few], node = 0} : (!small) -> !small
+  return %y, %updated : !small, !small
 }
