@@ -1,6 +1,7 @@
 """Models of other families: run.py --module further_models"""
 
 import torch.nn.functional as F
+from torch import nn
 
 from workloads import Setup, Step, image_training, training
 
@@ -41,15 +42,25 @@ def bart_train(s: Setup) -> Step:
     return training(s, model, lambda: model(source, labels=target, use_cache=False).loss)
 
 
-def vgg_train(s: Setup) -> Step:
-    """In PyTorch's default layout, with channels first."""
-    from torchvision.models import vgg13_bn
-
-    model = vgg13_bn().to(s.device).train()
-    batch, side = s.size((64, 224), (8, 64))
+def channels_first_training(s: Setup, model: nn.Module, gpu_batch: int) -> Step:
+    """In PyTorch's default layout."""
+    model.to(s.device).train()
+    batch, side = s.size((gpu_batch, 224), (8, 64))
     images, labels = s.randn(batch, 3, side, side), s.randint(1000, batch)
     return training(s, model, lambda: F.cross_entropy(model(images), labels))
 
 
-GROUPS = {"further": [vit_train, bart_train, vgg_train, t5_train, convnext_train]}
+def vgg_train(s: Setup) -> Step:
+    from torchvision.models import vgg13_bn
+
+    return channels_first_training(s, vgg13_bn(), 64)
+
+
+def mobilenet_train(s: Setup) -> Step:
+    from torchvision.models import mobilenet_v2
+
+    return channels_first_training(s, mobilenet_v2(), 128)
+
+
+GROUPS = {"further": [vit_train, bart_train, vgg_train, mobilenet_train, t5_train, convnext_train]}
 WORKLOADS = {workload.__name__: workload for workload in GROUPS["further"]}

@@ -11,6 +11,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +22,7 @@ import bide
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
 LARGE_MEGABYTES = 256
+ADAMW_STEPS = 200 if GPU else 10
 COPIED_ELEMENTS = 1 << 28  # so many that no cache helps
 
 
@@ -139,23 +141,35 @@ def copy_bandwidth() -> float:
     return 2 * source.nbytes / seconds_of(lambda: target.copy_(source))
 
 
+def without_foreach_ops() -> contextlib.AbstractContextManager[Any]:
+    """Leaves an optimizer's Python, which no recorder of ops can save."""
+    idle: dict[str, Any] = {name: lambda tensors, *_, **__: tensors for name in dir(torch) if "_foreach_" in name}
+    return mock.patch.multiple(torch, **idle)
+
+
 def time_adamw() -> None:
     """A step over GPT-2's parameters, as users write it, beside PyTorch's fused kernel."""
     block = [(768, 2304), (2304,), (768, 768), (768, 3072), (3072,), (3072, 768), *[(768,)] * 6]
-    for mode in ("fused=True", "bide"):
+    modes: dict[str, tuple[dict[str, Any], Callable[[], Any]]] = {
+        "fused=True": ({"fused": True}, contextlib.nullcontext),
+        "bide": ({}, lambda: bide.scope(compile="always")),
+        "no ops": ({"foreach": True}, without_foreach_ops),
+    }
+    for mode, (options, context) in modes.items():
         parameters = [torch.randn(shape, device=DEVICE) for shape in [(50257, 768), (1024, 768), *block * 12]]
         for parameter in parameters:
             parameter.grad = torch.randn_like(parameter)
-        optimizer = torch.optim.AdamW(parameters, fused=True if mode != "bide" else None)
-        with bide.scope(compile="always") if mode == "bide" else contextlib.nullcontext():
+        optimizer = torch.optim.AdamW(parameters, **options)
+        optimizer.step()
+        with context():
             seconds_of(optimizer.step)
             began = time.perf_counter()
-            for _ in range(10):
+            for _ in range(ADAMW_STEPS):
                 optimizer.step()
                 bide.sync()
             if GPU:
                 torch.cuda.synchronize()
-            whole = (time.perf_counter() - began) / 10
+            whole = (time.perf_counter() - began) / ADAMW_STEPS
             print(f"AdamW, {mode}: {seconds_of(optimizer.step) * 1e3:.2f} ms, or {whole * 1e3:.2f} ms with Python")
 
 
