@@ -342,6 +342,8 @@ void emitForGpu(const KernelAnalysis& analysis, const compiler::Target& target, 
   function->setAttr(NVVM::NVVMDialect::getKernelFuncAttrName(), builder.getUnitAttr());
   function->setAttr(NVVM::NVVMDialect::getMaxntidAttrName(),
                     builder.getDenseI32ArrayAttr({kernel.threadsPerBlock, 1, 1}));
+  if (schedule.residentBlocks != 0)
+    function->setAttr(NVVM::NVVMDialect::getMinctasmAttrName(), builder.getI32IntegerAttr(schedule.residentBlocks));
   Block* entry = function.addEntryBlock(builder);
   builder.setInsertionPointToStart(entry);
   Value words = entry->getArgument(0);

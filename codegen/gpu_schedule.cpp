@@ -1,4 +1,5 @@
 #include "codegen/gpu_schedule.h"
+#include "codegen/sliding_window.h"
 #include "passes/kernel_body.h"
 
 using namespace mlir;
@@ -28,6 +29,7 @@ bool isLight(const KernelAnalysis& analysis) { return analysis.kernel.getBody()-
 
 GpuSchedule::GpuSchedule(const KernelAnalysis& analysis, const compiler::Target& target) {
   chooseLanes(analysis, target);
+  if (analysis.stages.empty() && transposedRun == 0 && !unalignedStart) fitWindow(analysis);
   groups = Ranges().ceilDiv(analysis.columns + (unalignedStart ? lanes - 1 : 0), lanes);
   if (!analysis.stages.empty()) {
     scheduleRows(analysis, target);
@@ -88,6 +90,18 @@ void GpuSchedule::chooseLanes(const KernelAnalysis& analysis, const compiler::Ta
   while (analysis.rows != 1 && !analysis.columns.exactDiv(lanes)) lanes /= 2;
 }
 
+/// Such a kernel is bound by its instructions. Narrow accesses leave it the registers to hold many of them at once.
+void GpuSchedule::fitWindow(const KernelAnalysis& analysis) {
+  constexpr int64_t kLargeWindow = 16;
+  std::optional<SlidingWindow> window = findSlidingWindow(analysis);
+  if (!window) return;
+  bool isLoop = analysis.columnReductions.empty();
+  int64_t bytes = kAccessBytes / (isLoop && window->size >= kLargeWindow ? 4 : 2);
+  lanes = std::clamp<int64_t>(bytes / window->elementBytes, 1, lanes);
+  unroll = window->rows;
+  residentBlocks = 2;
+}
+
 void GpuSchedule::scheduleTiles(const KernelAnalysis& analysis) {
   constexpr int64_t kGroupsAcross = 8;
   threadsPerRow = std::min(kGroupsAcross, powerOfTwoAbove(groups.estimate()));
@@ -106,7 +120,7 @@ void GpuSchedule::scheduleLoop(const KernelAnalysis& analysis, const compiler::T
   // Going down the rows, a thread reuses what depends on the column alone.
   int64_t sharedLoads =
       llvm::count_if(analysis.accesses, [](Operation* access) { return KernelAnalysis::stepOf(access, 0) == 0; });
-  if (analysis.rows != 1 && isLight(analysis) && waves >= 2 && sharedLoads > 0)
+  if (residentBlocks == 0 && analysis.rows != 1 && isLight(analysis) && waves >= 2 && sharedLoads > 0)
     unroll = sharedLoads > 2 && waves >= 4 ? 4 : 2;
   blocks = Ranges().ceilDiv(Ranges().ceilDiv(analysis.rows, unroll) * groups, threadsPerRow);
 }
@@ -156,6 +170,7 @@ void GpuSchedule::chooseEarlyLoads(const KernelAnalysis& analysis) {
 
 void GpuSchedule::scheduleColumns(const KernelAnalysis& analysis) {
   int64_t mostUnrolled = isLight(analysis) && analysis.accesses.size() <= 4 ? 4 : 2;
+  if (residentBlocks != 0) mostUnrolled = 1;
   auto unrollFor = [&](int64_t width) {
     return std::clamp<int64_t>(analysis.chunk * width / kBlockThreads, 1, mostUnrolled);
   };

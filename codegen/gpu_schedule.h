@@ -34,11 +34,14 @@ struct GpuSchedule {
   /// The blocks side by side in a chunk of a column reduction, or in a band of a transposing loop.
   Expr columnTiles = 1;
   Expr blocks;
+  /// The blocks that must fit on a processor at once, where ptxas would take all its registers for one; otherwise 0.
+  int residentBlocks = 0;
   /// The loads that a block makes for its next rows before it waits at the barriers of these.
   llvm::SmallVector<mlir::Value> earlyLoads;
 
  private:
   void chooseLanes(const KernelAnalysis& analysis, const compiler::Target& target);
+  void fitWindow(const KernelAnalysis& analysis);
   void scheduleLoop(const KernelAnalysis& analysis, const compiler::Target& target);
   void scheduleTiles(const KernelAnalysis& analysis);
   void scheduleRows(const KernelAnalysis& analysis, const compiler::Target& target);

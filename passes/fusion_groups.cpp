@@ -9,7 +9,8 @@ namespace {
 
 constexpr size_t kMostOperations = 800;
 constexpr size_t kMostBuffers = 64;
-constexpr int kMostReductions = 8;
+/// Two rows of a 5x5 window's weight gradient.
+constexpr int kMostReductions = 10;
 /// A GPU block keeps a whole row's column sums in registers.
 constexpr int64_t kMostColumnSums = 16384;
 constexpr size_t kSiblingsTried = 8;
@@ -34,6 +35,32 @@ bool wouldHoldUp(const FusionGroup& small, const FusionGroup& other) {
     return group->rowReductions > 0 && product(group->space).estimate() > kMuchLarger * elements;
   };
   return small.rowReductions > 0 && llvm::none_of(small.before, isLarge) && llvm::any_of(other.before, isLarge);
+}
+
+/// Whether each position reads several elements of a large buffer and of a small one, as a convolution does.
+bool weighsWindow(KernelOp kernel) {
+  constexpr unsigned kFewestLoads = 4;
+  constexpr int64_t kFewestUsesOfWeight = 16;
+  // Below this, the launch that fusion saves counts for more.
+  constexpr int64_t kFewestPositions = 1 << 21;
+  int64_t positions = product(kernel.getSpace()).estimate();
+  if (positions < kFewestPositions) return false;
+  bool hasWeights = false;
+  bool hasWindow = false;
+  for (auto [input, argument] : llvm::zip(kernel.getOperands(), kernel.getBody()->getArguments())) {
+    if (input.getType().isIntOrFloat() || !argument.hasNUsesOrMore(kFewestLoads)) continue;
+    bool isSmall = numelOf(input).estimate() * kFewestUsesOfWeight <= positions;
+    (isSmall ? hasWeights : hasWindow) = true;
+  }
+  return hasWeights && hasWindow;
+}
+
+/// One block of a GPU has a row to itself.
+bool wouldLeaveGpuIdle(const FusionGroup& flat, const FusionGroup& rows) {
+  constexpr int64_t kFewRows = 8;
+  constexpr int64_t kMostLoadsOfBlock = 1 << 17;
+  return rows.rowReductions > 0 && rows.space[0].estimate() < kFewRows &&
+         rows.space[1].estimate() * std::ssize(flat.reads) > kMostLoadsOfBlock;
 }
 
 void order(FusionGroup& earlier, FusionGroup& later) {
@@ -83,6 +110,7 @@ FusionGroup& FusionPlanner::addGroup(Operation* op) {
   group.closed |= !kernel;
   if (!kernel) return group;
   group.space = Exprs(kernel.getSpace());
+  group.weighsWindow = weighsWindow(kernel);
   group.chunk = static_cast<int64_t>(kernel.getChunk());
   for (Operation& inner : *kernel.getBody()) {
     ++group.operations;
@@ -122,6 +150,11 @@ FusionPlanner::Fit FusionPlanner::fitSpaces(const FusionGroup& first, const Fusi
     if (fitsRows(first, second)) return {.firstPerRow = true};
     if (fitsRows(second, first)) return {.secondPerRow = true};
     return {.refusal = "they differ in size"};
+  }
+  if (gpu_ && first.isFlat() != second.isFlat()) {
+    const FusionGroup& flat = first.isFlat() ? first : second;
+    if (flat.weighsWindow) return {.refusal = "a window's weights are shared only in a loop"};
+    if (wouldLeaveGpuIdle(flat, first.isFlat() ? second : first)) return {.refusal = "few blocks would do much work"};
   }
   if (first.isFlat() || second.isFlat()) return {};
   if (first.space != second.space) return {.refusal = "they reduce over different rows"};
@@ -180,6 +213,7 @@ void FusionPlanner::absorb(FusionGroup& first, FusionGroup& second, const Fit& f
   first.chunk = std::max(first.chunk, second.chunk);
   first.rowReductions += second.rowReductions;
   first.columnReductions += second.columnReductions;
+  first.weighsWindow |= second.weighsWindow;
   first.operations += second.operations;
   first.operands.insert_range(second.operands);
   llvm::append_range(first.reads, second.reads);

@@ -34,6 +34,8 @@ struct FusionGroup {
   int columnReductions = 0;
   /// Calls and scatters stand alone.
   bool closed = false;
+  /// A GPU's loop shares the weights between neighbouring rows, which the threads of a reduction cannot.
+  bool weighsWindow = false;
   size_t operations = 0;
   llvm::SmallVector<Read> reads;
   llvm::SetVector<mlir::Value> operands;

@@ -21,8 +21,8 @@ def Decompose : GraphPass<"bide-decompose"> {
   let summary = "Replaces ATen ops by primitives, or by calls of their eager kernels";
   let description = [{
     The rules are in `passes/decompose`. An op with no rule, or whose rule declines, becomes a call.
-    Convolutions take channels last if few of their tensors can be seen from outside the graph. On a GPU, large
-    products are padded to aligned sizes.
+    Convolutions take channels last if few of their tensors can be seen from outside the graph. On a GPU, small
+    depthwise ones in that layout are generated, and large products are padded to aligned sizes.
   }];
   let options = [
     Option<"cuda", "cuda", "bool", "false", "follow eager's CUDA arithmetic">,

@@ -23,7 +23,8 @@ SECTIONS = {
     "library": (
         "Library calls",
         "These run the kernels of PyTorch, of cuBLASLt or, for `replicate`, of Bide's runtime, in their place in the "
-        "graph. On CUDA, so do `sort` and long scans.",
+        "graph. On CUDA, so do `sort` and long scans, while depthwise convolutions up to 5x5 are generated if "
+        "they run with channels last.",
     ),
     "eager": ("Eager nodes", "These wait in the graph, and then run their eager kernels."),
 }

@@ -1,6 +1,6 @@
 #include "passes/decompose/convolution.h"
 
-#include "passes/decompose/rule.h"
+#include "passes/decompose/depthwise.h"
 
 using namespace mlir;
 
@@ -52,9 +52,22 @@ bool showsChannelsLast(ViewType view) {
   return sizes.size() >= kLowestRank && sizes[1] != 1 && product(sizes.drop_front(2)) != 1 && isChannelsLast(view);
 }
 
+/// Operands and results go through memory as a library's do, since each element is read many times or costs as much.
+Results generate(const Call& call, ArrayRef<Stored> operands) {
+  auto read = [&](const Stored& stored) { return load(stored, call.builder()); };
+  Results results = convolveDepthwise(call, llvm::map_to_vector(operands, read));
+  for (auto [result, output] : llvm::zip(results, call.outputs())) {
+    result = read(store(result.to(output.getDtype()), channelsLastStrides(output.getSizes())));
+  }
+  return results;
+}
+
 Results convolveChannelsLast(const Call& call) {
-  bool chosen = call.options().channelsLast && usesTensorCores(call.op());
-  if (!call.op().getMutated().empty() || (!chosen && llvm::none_of(call.outputs(), showsChannelsLast))) return {};
+  bool generated = call.options().gpu && isSmallDepthwise(call);
+  bool wanted = (call.options().channelsLast && usesTensorCores(call.op())) ||
+                llvm::any_of(call.outputs(), showsChannelsLast) ||
+                (generated && showsChannelsLast(call.layout("input")));
+  if (!call.op().getMutated().empty() || !wanted) return {};
   SmallVector<Stored> operands;
   bool changes = !llvm::all_of(call.outputs(), isChannelsLast);
   for (Value input : call.op().getInputs()) {
@@ -68,6 +81,7 @@ Results convolveChannelsLast(const Call& call) {
       changes = true;
     }
   }
+  if (generated) return generate(call, operands);
   if (!changes) return {};
   return call.callLibrary(operands,
                           llvm::map_to_vector(call.outputs(), [](ViewType view) { return channelsLast(view); }));

@@ -125,15 +125,19 @@ Results Call::callLibrary(ArrayRef<Stored> operands, ArrayRef<ViewType> results)
       CallOp::create(builder_, types, op_.getCallee(), llvm::map_to_vector(operands, std::mem_fn(&Stored::flat)),
                      builder_.getTypeArrayAttr(layouts), ArrayRef<int32_t>(), op_.getNode(), ArrayRef<int32_t>());
   Results values;
-  for (auto [flat, view] : llvm::zip(call.getOutputs(), results)) {
-    values.push_back(Tensor(builder_, flat, view.getDtype()).reindex(view.getSizes(), view.getAddress()));
-  }
+  for (auto [flat, view] : llvm::zip(call.getOutputs(), results))
+    values.push_back(load({.flat = flat, .layout = view}, builder_));
   return values;
 }
 
 Stored store(const Tensor& x, ExprRange denseStrides) {
   return {.flat = PackOp::create(x.builder(), tensorType(x.numel(), signless(x.dtype())), x.value(), denseStrides),
           .layout = ViewType::get(x.dtype().getContext(), x.dtype(), x.sizes(), denseStrides, 0)};
+}
+
+Tensor load(const Stored& stored, ImplicitLocOpBuilder& builder) {
+  ViewType view = stored.layout;
+  return Tensor(builder, stored.flat, view.getDtype()).reindex(view.getSizes(), view.getAddress());
 }
 
 Type widened(Type dtype) {

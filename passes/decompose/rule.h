@@ -29,6 +29,8 @@ struct Stored {
   ViewType layout;
 };
 Stored store(const Tensor& x, ExprRange denseStrides);
+/// Reads memory, however cheap it would be to compute its values again.
+Tensor load(const Stored& stored, mlir::ImplicitLocOpBuilder& builder);
 
 /// One ATen op. Arguments go by their schema names; eager has already accepted them.
 class Call {

@@ -1,4 +1,6 @@
 // Ops that read each element more than once, and so sum in their backward passes: padding and sliding windows.
+#include "passes/decompose/windows.h"
+
 #include "passes/decompose/rule.h"
 
 using namespace mlir;
@@ -61,8 +63,65 @@ Rule padBackward(bool reflect) {
   };
 }
 
-/// Sums windows back onto the axis `dim` of `size` places. `windows` has their elements along its last dimension.
-Tensor fold(const Tensor& windows, int dim, const Expr& size, int64_t stride, int64_t dilation, int64_t padding) {
+Results unfoldBackward(const Call& call) {
+  Tensor windows = call["grad_in"].widen();
+  if (call.sizes().empty() || call.integer("size") > kMostOverlaps * call.integer("step")) return {};
+  auto dim =
+      static_cast<int>(call.integer("dim") < 0 ? call.integer("dim") + std::ssize(call.sizes()) : call.integer("dim"));
+  return {fold(windows, dim, call.sizes()[dim], {.stride = call.integer("step")})};
+}
+
+/// The patches of a stack of images, as [planes, kernel rows, kernel columns, rows of patches, columns of patches].
+struct Patches {
+  Patches(const Call& call, ExprRange image)
+      : kernel(call.integers("kernel_size")),
+        slides(slidesOf(call)),
+        planes{product(image.drop_back(2)), image.end()[-2], image.back()},
+        sizes{planes[0], kernel[0], kernel[1]} {
+    for (int axis : {0, 1}) {
+      auto [stride, dilation, padding] = slides[axis];
+      Expr room = planes[axis + 1] + (2 * padding) - (dilation * (kernel[axis] - 1)) - 1;
+      sizes.push_back(Ranges().div(room, stride) + 1);
+    }
+  }
+
+  Dims kernel;
+  Slides slides;
+  Exprs planes;
+  Exprs sizes;
+};
+
+Results imageToColumns(const Call& call) {
+  Tensor x = call["self"];
+  Patches patches(call, x.sizes());
+  Exprs index{Expr::dim(0)};
+  for (int axis : {0, 1}) index.push_back(patches.slides[axis].position(Expr::dim(3 + axis), Expr::dim(1 + axis)));
+  return {x.reshape(patches.planes).over(x.constant(0).expand(patches.sizes), index)};
+}
+
+Results columnsToImage(const Call& call) {
+  Patches patches(call, call.sizes());
+  if (patches.kernel[0] * patches.kernel[1] > kMostOverlaps) return {};
+  const Exprs& sizes = patches.sizes;
+  Tensor x = call["self"].widen().reshape(sizes).reindex(
+      {sizes[0], sizes[3], sizes[4], sizes[1], sizes[2]},
+      {Expr::dim(0), Expr::dim(3), Expr::dim(4), Expr::dim(1), Expr::dim(2)});
+  for (int axis : {1, 0}) x = fold(x, axis + 1, patches.planes[axis + 1], patches.slides[axis]);
+  return {x};
+}
+
+}  // namespace
+
+Slides slidesOf(const Call& call) {
+  Dims stride = call.integers("stride");
+  Dims dilation = call.integers("dilation");
+  Dims padding = call.integers("padding");
+  return {{.stride = stride.front(), .dilation = dilation.front(), .padding = padding.front()},
+          {.stride = stride.back(), .dilation = dilation.back(), .padding = padding.back()}};
+}
+
+Tensor fold(const Tensor& windows, int dim, const Expr& size, Slide slide) {
+  auto [stride, dilation, padding] = slide;
   Exprs sizes = windows.sizes();
   Expr length = sizes.pop_back_val();
   sizes[dim] = size;
@@ -83,64 +142,6 @@ Tensor fold(const Tensor& windows, int dim, const Expr& size, int64_t stride, in
   }
   return total;
 }
-
-Results unfoldBackward(const Call& call) {
-  Tensor windows = call["grad_in"].widen();
-  if (call.sizes().empty() || call.integer("size") > kMostOverlaps * call.integer("step")) return {};
-  auto dim =
-      static_cast<int>(call.integer("dim") < 0 ? call.integer("dim") + std::ssize(call.sizes()) : call.integer("dim"));
-  return {fold(windows, dim, call.sizes()[dim], call.integer("step"), 1, 0)};
-}
-
-/// The patches of a stack of images, as [planes, kernel rows, kernel columns, rows of patches, columns of patches].
-struct Patches {
-  Patches(const Call& call, ExprRange image)
-      : kernel(call.integers("kernel_size")),
-        dilation(call.integers("dilation")),
-        padding(call.integers("padding")),
-        stride(call.integers("stride")),
-        planes{product(image.drop_back(2)), image.end()[-2], image.back()},
-        sizes{planes[0], kernel[0], kernel[1]} {
-    for (int axis : {0, 1}) {
-      Expr room = planes[axis + 1] + (2 * padding[axis]) - (dilation[axis] * (kernel[axis] - 1)) - 1;
-      sizes.push_back(Ranges().div(room, stride[axis]) + 1);
-    }
-  }
-
-  Dims kernel;
-  Dims dilation;
-  Dims padding;
-  Dims stride;
-  Exprs planes;
-  Exprs sizes;
-};
-
-Results imageToColumns(const Call& call) {
-  Tensor x = call["self"];
-  Patches patches(call, x.sizes());
-  Exprs index{Expr::dim(0)};
-  for (int axis : {0, 1}) {
-    index.push_back(Expr::dim(1 + axis) * patches.dilation[axis] + Expr::dim(3 + axis) * patches.stride[axis] -
-                    patches.padding[axis]);
-  }
-  return {x.reshape(patches.planes).over(x.constant(0).expand(patches.sizes), index)};
-}
-
-Results columnsToImage(const Call& call) {
-  Patches patches(call, call.sizes());
-  if (patches.kernel[0] * patches.kernel[1] > kMostOverlaps) return {};
-  const Exprs& sizes = patches.sizes;
-  Tensor x = call["self"].widen().reshape(sizes).reindex(
-      {sizes[0], sizes[3], sizes[4], sizes[1], sizes[2]},
-      {Expr::dim(0), Expr::dim(3), Expr::dim(4), Expr::dim(1), Expr::dim(2)});
-  for (int axis : {1, 0}) {
-    x = fold(x, axis + 1, patches.planes[axis + 1], patches.stride[axis], patches.dilation[axis],
-             patches.padding[axis]);
-  }
-  return {x};
-}
-
-}  // namespace
 
 void addWindowRules(Rules& rules) {
   for (const char* axes : {"1d", "2d", "3d"}) {

@@ -35,7 +35,53 @@ def test_a_depthwise_gradient_is_a_convolution(backend, channels_last, window, d
     if channels_last in inputs:
         inputs[channels_last] = inputs[channels_last].to(memory_format=torch.channels_last)
     backend.check(with_gradients(run), *inputs.values(), whole(480).sign(), **EXACT)
-    assert bide.metrics()["library_calls"] == (3 if backend.runs_gpu_kernels else 2)
+    gpu_calls = 3 if window == (7, 7) else {"none": 3, "weight": 1, "input": 0}[channels_last]
+    assert bide.metrics()["library_calls"] == (gpu_calls if backend.runs_gpu_kernels else 2)
+
+
+DEPTHWISE = {
+    "3x3": ((3, 3), {"padding": 1}),
+    "3x3, strided": ((3, 3), {"padding": 1, "stride": 2}),
+    "5x5": ((5, 5), {"padding": 2}),
+    "5x5, strided": ((5, 5), {"padding": 2, "stride": 2}),
+    "no padding": ((3, 3), {}),
+    "padding wider than the window": ((2, 2), {"padding": 3}),
+    "stride wider than the window": ((2, 1), {"stride": (3, 2)}),
+    "unlike axes": ((2, 5), {"padding": (0, 3), "stride": (1, 2), "dilation": (3, 2)}),
+    "lists of one": ((3, 3), {"padding": [1], "stride": [2], "dilation": [2]}),
+}
+
+
+@over_cases(DEPTHWISE)
+@pytest.mark.parametrize(
+    ("channels", "dtype"), [(16, torch.bfloat16), (3, torch.float32), (12, torch.float16)], ids=str
+)
+def test_a_depthwise_convolution_with_channels_last_is_generated_for_a_gpu(backend, case, channels, dtype):
+    window, options = case
+    x = whole(3, channels, 10, 11, dtype=dtype).sign().to(memory_format=torch.channels_last)
+    parameters = whole(channels, 1, *window, dtype=dtype), whole(channels, dtype=dtype)
+    run = with_gradients(lambda *inputs: F.conv2d(*inputs, groups=channels, **options) * 2)
+    backend.check(run, x, *parameters, whole(12000).sign(), **EXACT)
+    assert (bide.metrics()["library_calls"] == 0) == backend.runs_gpu_kernels
+
+
+@pytest.mark.parametrize("groups", [1, 2, 4])
+def test_other_groups_are_not_taken_for_depthwise(backend, groups):
+    x = whole(2, 4, 6, 6).to(memory_format=torch.channels_last)
+    run = with_gradients(lambda x, weight: F.conv2d(x, weight, groups=groups) * 2)
+    backend.check(run, x, whole(8, 4 // groups, 3, 3), whole(256), **EXACT)
+    assert bide.metrics()["library_calls"] == 2
+
+
+def test_an_infinite_gradient_reaches_only_its_own_window(backend):
+    x = whole(1, 8, 9, 9).to(memory_format=torch.channels_last).requires_grad_()
+    upstream = torch.ones(1, 8, 5, 5)
+    upstream[0, :, 2, 2] = torch.inf
+    with backend.scope():
+        y = F.conv2d(x.to(backend.device), torch.ones(8, 1, 3, 3, device=backend.device), None, 2, 1, groups=8)
+        y.backward(upstream.to(backend.device))
+    assert x.grad[0, :, 3:6, 3:6].isposinf().all()
+    assert x.grad.isfinite().sum() == 8 * (81 - 9)
 
 
 def test_a_wrong_bias_is_an_error_at_the_call(backend):

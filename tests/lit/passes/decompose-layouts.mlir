@@ -110,3 +110,23 @@ func.func @unaligned_product(%input: !memory) -> !memory {
     {node = 0} : (!bias, !square, !odd) -> !odd
   return %result : !memory
 }
+
+!pixels = !bide.view<bf16 [8, 16, 64, 64] strides [65536, 1, 1024, 16] offset 0>
+!windows = !bide.view<bf16 [16, 1, 1, 3] strides [3, 3, 3, 1] offset 0>
+
+// CHECK-LABEL: @depthwise
+// CPU-NEXT: bide.call "convolution"(%arg0, %arg1)
+// GPU: bide.pack %{{.*}} strides [1, 1, 48, 16]
+// GPU-COUNT-3: math.fma
+// GPU-NOT: bide.call
+// CHECK: return
+func.func @depthwise(%input: !image, %filter: !filter) -> !image {
+  %x = bide.view %input : !image as !pixels
+  %w = bide.view %filter : !filter as !windows
+  %result = bide.alloc : !image
+  %y = bide.view %result : !image as !pixels
+  bide.run "convolution"(%x, %w) into(%y)
+    {input = #bide.operand<0>, weight = #bide.operand<1>, stride = [1], padding = [0, 1], dilation = [1], groups = 16}
+    {node = 0} : (!pixels, !windows) -> !pixels
+  return %result : !image
+}

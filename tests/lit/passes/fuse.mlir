@@ -134,3 +134,81 @@ func.func @many_column_sums(%flat: tensor<2097152xf32>) -> (!rows, tensor<32768x
   %z = bide.partial_reduce sum %x chunk 64 : tensor<64x32768xf32> -> tensor<32768xf32>
   return %y, %z : !rows, tensor<32768xf32>
 }
+
+// CHECK-LABEL: @count_beside_a_loss
+// CHECK-COUNT-3: bide.kernel
+// WHY: remark: not fused: a small reduction would have to wait for a large one
+func.func @count_beside_a_loss(%logits: tensor<262144xf32>, %weights: !rows) -> (tensor<1xf32>, tensor<1xf32>) {
+  %w = bide.reindex %weights[d1] : !rows -> tensor<1x64xf32>
+  %total = bide.reduce sum %w over [1] : tensor<1x64xf32> -> tensor<1xf32>
+  %count = bide.pack %total strides [1] : tensor<1xf32> -> tensor<1xf32>
+  %x = bide.reindex %logits[d0 * 4096 + d1] : tensor<262144xf32> -> tensor<64x4096xf32>
+  %top = bide.reduce max %x over [1] : tensor<64x4096xf32> -> !rows
+  %tops = bide.pack %top strides [1] : !rows -> !rows
+  %each = bide.reindex %tops[d1] : !rows -> tensor<1x64xf32>
+  %weighted = arith.mulf %each, %w : tensor<1x64xf32>
+  %sum = bide.reduce sum %weighted over [1] : tensor<1x64xf32> -> tensor<1xf32>
+  %loss = bide.pack %sum strides [1] : tensor<1xf32> -> tensor<1xf32>
+  return %count, %loss : tensor<1xf32>, tensor<1xf32>
+}
+
+// CHECK-LABEL: @eleven_reductions
+// CHECK: bide.kernel
+// CHECK-COUNT-10: bide.column_reduce
+// CHECK: bide.kernel
+// WHY: remark: not fused: the kernel would be too large
+func.func @eleven_reductions(%flat: !t) -> (!rows, !rows, !rows, !rows, !rows, !rows, !rows, !rows, !rows, !rows, !rows) {
+  %x = bide.reindex %flat[d0 * 64 + d1] : !t -> !matrix
+  %0 = bide.partial_reduce sum %x chunk 64 : !matrix -> !rows
+  %1 = bide.partial_reduce sum %x chunk 64 : !matrix -> !rows
+  %2 = bide.partial_reduce sum %x chunk 64 : !matrix -> !rows
+  %3 = bide.partial_reduce sum %x chunk 64 : !matrix -> !rows
+  %4 = bide.partial_reduce sum %x chunk 64 : !matrix -> !rows
+  %5 = bide.partial_reduce sum %x chunk 64 : !matrix -> !rows
+  %6 = bide.partial_reduce sum %x chunk 64 : !matrix -> !rows
+  %7 = bide.partial_reduce sum %x chunk 64 : !matrix -> !rows
+  %8 = bide.partial_reduce sum %x chunk 64 : !matrix -> !rows
+  %9 = bide.partial_reduce sum %x chunk 64 : !matrix -> !rows
+  %10 = bide.partial_reduce sum %x chunk 64 : !matrix -> !rows
+  return %0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10
+    : !rows, !rows, !rows, !rows, !rows, !rows, !rows, !rows, !rows, !rows, !rows
+}
+
+!long = tensor<2097152xf32>
+!tall = tensor<32768x64xf32>
+
+// Only a GPU keeps these apart.
+// CHECK-LABEL: @weights_before_a_sum
+// CHECK: bide.kernel
+// WHY: remark: not fused: a window's weights are shared only in a loop
+func.func @weights_before_a_sum(%flat: tensor<2097344xf32>, %weights: tensor<256xf32>) -> !rows {
+  %x0 = bide.reindex %flat[d0 * 64 + d1] : tensor<2097344xf32> -> !tall
+  %w0 = bide.reindex %weights[d1] : tensor<256xf32> -> !tall
+  %s0 = arith.mulf %x0, %w0 : !tall
+  %x1 = bide.reindex %flat[d0 * 64 + d1 + 64] : tensor<2097344xf32> -> !tall
+  %w1 = bide.reindex %weights[d1 + 64] : tensor<256xf32> -> !tall
+  %s1 = math.fma %x1, %w1, %s0 : !tall
+  %x2 = bide.reindex %flat[d0 * 64 + d1 + 128] : tensor<2097344xf32> -> !tall
+  %w2 = bide.reindex %weights[d1 + 128] : tensor<256xf32> -> !tall
+  %s2 = math.fma %x2, %w2, %s1 : !tall
+  %x3 = bide.reindex %flat[d0 * 64 + d1 + 192] : tensor<2097344xf32> -> !tall
+  %w3 = bide.reindex %weights[d1 + 192] : tensor<256xf32> -> !tall
+  %s3 = math.fma %x3, %w3, %s2 : !tall
+  %stored = bide.pack %s3 strides [64, 1] : !tall -> !long
+  %y = bide.reindex %stored[d0 * 64 + d1] : !long -> !tall
+  %sums = bide.partial_reduce sum %y chunk 32768 : !tall -> !rows
+  return %sums : !rows
+}
+
+// And these.
+// CHECK-LABEL: @many_loads_before_one_sum
+// CHECK: bide.kernel
+// WHY: remark: not fused: few blocks would do much work
+func.func @many_loads_before_one_sum(%a: !long, %b: !long, %c: !long) -> tensor<1xf32> {
+  %whole = math.fma %a, %b, %c : !long
+  %stored = bide.pack %whole strides [1] : !long -> !long
+  %row = bide.reindex %stored[d1] : !long -> tensor<1x2097152xf32>
+  %sum = bide.reduce sum %row over [1] : tensor<1x2097152xf32> -> tensor<1xf32>
+  %y = bide.pack %sum strides [1] : tensor<1xf32> -> tensor<1xf32>
+  return %y : tensor<1xf32>
+}
