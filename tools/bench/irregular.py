@@ -95,8 +95,9 @@ def microseconds_for_op() -> float:
     return min(timeit.repeat(lambda: x + x, number=50_000, repeat=15)) / 50_000 * 1e6
 
 
-def measure(name: str, in_scope: bool, cudnn_attention: bool) -> tuple[float, float, int]:
+def measure(name: str, in_scope: bool, cudnn_attention: bool, cache: str) -> tuple[float, float, int]:
     """The seconds, the result, and the compiles after the warm-up."""
+    os.environ["BIDE_CACHE_DIR"] = cache
     import bide
 
     gpu = torch.cuda.is_available()
@@ -120,8 +121,10 @@ def measure(name: str, in_scope: bool, cudnn_attention: bool) -> tuple[float, fl
 
 def measure_apart(name: str, in_scope: bool, cudnn_attention: bool) -> tuple[float, float, int]:
     """In a process of its own, since PyTorch's libraries keep what they have prepared for each shape."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(measure, name, in_scope, cudnn_attention).result()
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch"])
+    with tempfile.TemporaryDirectory() as cache, ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(measure, name, in_scope, cudnn_attention, cache).result()
 
 
 def main() -> None:
@@ -130,19 +133,18 @@ def main() -> None:
     parser.add_argument(
         "--spare-eager", action="store_true", help="turn cuDNN's attention off for eager, which it slows"
     )
+    parser.add_argument("--rounds", type=int, default=1, help="how often to time each, since hosts are noisy")
     args = parser.parse_args()
     names = args.programs or list(PROGRAMS)
     if unknown := set(names) - set(PROGRAMS):
         parser.error(f"unknown programs: {', '.join(unknown)}")
     before = microseconds_for_op()
     print(f"{'':22}{'eager s':>9}{'bide s':>9}{'speed-up':>10}{'compiles':>10}  results")
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ["BIDE_CACHE_DIR"] = cache
-        for name in names:
-            (eager, want, _), (ours, got, compiles) = (
-                measure_apart(name, in_scope, in_scope or not args.spare_eager) for in_scope in (False, True)
-            )
-            print(f"{name:22}{eager:>9.3f}{ours:>9.3f}{eager / ours:>9.2f}x{compiles:>10}  {want:.5g} and {got:.5g}")
+    for name in names * args.rounds:
+        (eager, want, _), (ours, got, compiles) = (
+            measure_apart(name, in_scope, in_scope or not args.spare_eager) for in_scope in (False, True)
+        )
+        print(f"{name:22}{eager:>9.3f}{ours:>9.3f}{eager / ours:>9.2f}x{compiles:>10}  {want:.5g} and {got:.5g}")
     import bide
 
     with bide.scope("cpu"):
