@@ -30,7 +30,7 @@ void addFusionPasses(OpPassManager& passes, const Target& target, bool explain) 
   passes.addPass(createMaterialize());
   passes.addPass(createFormKernels());
   passes.addPass(createFuse({.gpu = target.isGpu(), .explain = explain}));
-  passes.addPass(createUpdateInPlace());
+  passes.addPass(createUpdateInPlace({.gpu = target.isGpu()}));
 }
 
 OwningOpRef<ModuleOp> emitAllKernels(ModuleOp graphs, const Target& target) {

@@ -16,7 +16,6 @@ constexpr int64_t kMostColumnSums = 16384;
 constexpr size_t kSiblingsTried = 8;
 constexpr size_t kMostFollowers = 8;
 constexpr int kMostCallsPassed = 3;
-constexpr int64_t kLargestLateBytes = int64_t{64} << 10;
 
 FusionGroup::Read describe(KernelOp kernel, LoadOp load) {
   ExprRange space = kernel.getSpace();

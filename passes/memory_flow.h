@@ -5,6 +5,9 @@
 
 namespace bide {
 
+/// On a GPU, an update of an argument up to this size waits until the end, so that what comes before can start early.
+inline constexpr int64_t kLargestLateBytes = int64_t{64} << 10;
+
 /// The operand that this result updates in place, or null.
 mlir::OpOperand* tiedOperand(mlir::Value result);
 

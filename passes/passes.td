@@ -82,6 +82,11 @@ def Fuse : GraphPass<"bide-fuse"> {
 
 def UpdateInPlace : GraphPass<"bide-update-in-place"> {
   let summary = "Writes results into the memory that they belong in, and copies only where that is unsafe";
+  let description = [{
+    No step can be launched early once an argument has been overwritten. So on a GPU, a small update that comes before
+    a call is kept aside, and copied to its argument at the end.
+  }];
+  let options = [Option<"gpu", "gpu", "bool", "false", "keep small updates from holding up early launches">];
 }
 
 #endif

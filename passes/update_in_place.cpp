@@ -25,6 +25,19 @@ class Placer {
     }
   }
 
+  /// Gives up the homes of the small updates before a call, as far as the first update that cannot wait.
+  void postponeSmallUpdates() {
+    SmallVector<Value> early;
+    for (Operation& op : function_.front()) {
+      for (Value result : op.getResults()) {
+        if (!wanted_.contains(result)) continue;
+        if (!isa<KernelOp>(op) || tiedOperand(result) != nullptr || bytesOf(result) > kLargestLateBytes) return;
+        early.push_back(result);
+      }
+      while (isa<CallOp>(op) && !early.empty()) wanted_.erase(early.pop_back_val());
+    }
+  }
+
   void run() {
     for (Operation* op : llvm::to_vector(llvm::make_pointer_range(function_.front().without_terminator()))) {
       placeUpdates(op);
@@ -135,8 +148,13 @@ class Placer {
 };
 
 struct UpdateInPlace : impl::UpdateInPlaceBase<UpdateInPlace> {
+  using UpdateInPlaceBase::UpdateInPlaceBase;
+
   void runOnOperation() override {
-    if (!getOperation().isExternal()) Placer(getOperation()).run();
+    if (getOperation().isExternal()) return;
+    Placer placer(getOperation());
+    if (gpu) placer.postponeSmallUpdates();
+    placer.run();
   }
 };
 

@@ -15,6 +15,13 @@ def layers(x, weight, count=24):
     return x
 
 
+def assert_launching(backend):
+    deadline = time.monotonic() + 60
+    while backend.runs_gpu_kernels and bide.metrics()["library_calls"] == 0:  # Another thread makes them.
+        assert time.monotonic() < deadline
+    assert bide.metrics()["flushes"] == 0
+
+
 INPUTS = {
     "the same": lambda data, step: data[:4],
     "another offset": lambda data, step: data[step : step + 4],
@@ -35,13 +42,27 @@ def test_launches_begin_before_the_step_ends(backend, case):
         calls = bide.metrics()["library_calls"]
         bide.reset_metrics()
         result = layers(case(data, 7), weight)
-        if backend.runs_gpu_kernels:
-            deadline = time.monotonic() + 60
-            while bide.metrics()["library_calls"] == 0:  # Another thread makes them.
-                assert time.monotonic() < deadline
-        assert bide.metrics()["flushes"] == 0
+        assert_launching(backend)
     assert bide.metrics()["library_calls"] == calls
     torch.testing.assert_close(result, layers(x, weight), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("further", [0, 6], ids=["foreseen", "longer"])
+def test_a_small_update_at_the_start_does_not_hold_launches_up(backend, further):
+    """As DistributedDataParallel makes to a model's buffers."""
+    x, weight = backend.sample(4, 8), backend.sample(8, 8) / 8
+    first, address = weight.clone(), weight.data_ptr()
+    with backend.scope():
+        for _ in range(8):
+            bide.sync()
+            bide.reset_metrics()
+            result = layers(x, weight.mul_(0.5))
+        assert_launching(backend)
+        result = layers(result, weight, further)
+    assert_generated()
+    assert weight.data_ptr() == address
+    assert torch.equal(weight, first / 256)
+    torch.testing.assert_close(result, layers(x, weight, 24 + further))
 
 
 @pytest.mark.parametrize("change", ["shorter", "longer", "other_op", "other_offset", "more_live"])
