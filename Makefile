@@ -68,7 +68,8 @@ asan: export ASAN_OPTIONS := detect_leaks=0:allow_user_poisoning=0:detect_contai
 asan: setup
 	$(call sanitized_pytest,asan,address$(COMMA)undefined) -m "not own_address_space and not other_programs" $(PYTEST_ARGS)
 
-tsan: export TSAN_OPTIONS := ignore_noninstrumented_modules=1:halt_on_error=1
+# A data loader's workers are forked while the launcher's thread exists, and start threads of their own.
+tsan: export TSAN_OPTIONS := ignore_noninstrumented_modules=1:halt_on_error=1:die_after_fork=0
 tsan: export OMP_NUM_THREADS := 1
 tsan: setup
 	$(call sanitized_pytest,tsan,thread) -k "thread or lookahead or convolution" $(PYTEST_ARGS)
