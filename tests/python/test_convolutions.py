@@ -82,6 +82,8 @@ def test_an_infinite_gradient_reaches_only_its_own_window(backend):
         y.backward(upstream.to(backend.device))
     assert x.grad[0, :, 3:6, 3:6].isposinf().all()
     assert x.grad.isfinite().sum() == 8 * (81 - 9)
+    assert bide.metrics()["fallback_ops"] == {}
+    assert (bide.metrics()["library_calls"] == 0) == backend.runs_gpu_kernels
 
 
 def test_a_wrong_bias_is_an_error_at_the_call(backend):
