@@ -2,8 +2,8 @@
 
 #include <pthread.h>
 
-#include "runtime/ambient.h"
 #include "runtime/metrics.h"
+#include "runtime/thread_mode.h"
 #include "tracer/language.h"
 #include "tracer/scope.h"
 

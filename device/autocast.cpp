@@ -3,7 +3,8 @@
 
 #include <span>
 
-#include "device/device.h"
+#include "device/backing.h"
+#include "device/registration.h"
 
 namespace bide::device {
 namespace {

@@ -4,7 +4,8 @@
 #include <ATen/native/transformers/attention.h>
 #include <ATen/ops/_fused_sdp_choice.h>
 
-#include "device/device.h"
+#include "device/backing.h"
+#include "device/registration.h"
 
 namespace bide::device {
 namespace {

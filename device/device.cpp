@@ -4,17 +4,17 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include "device/backing.h"
+#include "device/registration.h"
 #include "device/storage.h"
+#include "runtime/thread_mode.h"
 #include "tracer/scope.h"
 
 namespace bide::device {
 namespace {
 
-c10::DeviceType backing = c10::kCPU;
-
-bool isOnCuda() { return backing == c10::kCUDA; }
+bool isOnCuda() { return backingType() == c10::kCUDA; }
 c10::impl::VirtualGuardImpl cuda() { return {c10::kCUDA}; }
-c10::DeviceIndex countDevices() { return isOnCuda() ? cuda().deviceCount() : c10::DeviceIndex{1}; }
 void awaitAll() { sync(/*wait=*/true, "the device was awaited"); }
 
 /// There is one stream, so events have nothing to order.
@@ -104,18 +104,9 @@ class Hooks final : public at::PrivateUse1HooksInterface {
 
 }  // namespace
 
-c10::DeviceType backingType() { return backing; }
-
-c10::Device toBacking(c10::Device device) {
-  TORCH_CHECK(device.index() < countDevices(), "there is no device ", device, ": the last is ",
-              c10::Device(kType, static_cast<c10::DeviceIndex>(countDevices() - 1)));
-  return isOnCuda() ? c10::Device(c10::kCUDA, device.index()) : c10::kCPU;
-}
-
-c10::Device fromBacking(c10::Device backing) { return {kType, std::max<c10::DeviceIndex>(backing.index(), 0)}; }
-
 void install(c10::DeviceType type) {
-  backing = type;
+  setBackingType(type);
+  noteBideDevice();
   c10::impl::DeviceGuardImplRegistrar registrar(kType, new Guard);  // NOLINT(bugprone-unused-raii)
   at::RegisterPrivateUse1HooksInterface(new Hooks);
   registerAllocator();

@@ -1,8 +1,9 @@
 // The one kernel of the `bide` device: it runs any op on the backing tensors, and copies nothing.
-#include "device/device.h"
+#include "device/backing.h"
+#include "device/registration.h"
 #include "device/storage.h"
-#include "runtime/ambient.h"
 #include "runtime/memory.h"
+#include "runtime/thread_mode.h"
 #include "tracer/op_table.h"
 
 namespace bide::device {

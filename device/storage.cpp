@@ -3,9 +3,10 @@
 #include <ATen/ops/empty.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include "device/device.h"
-#include "runtime/ambient.h"
+#include "device/backing.h"
+#include "device/registration.h"
 #include "runtime/memory.h"
+#include "runtime/thread_mode.h"
 
 namespace bide::device {
 namespace {

@@ -5,10 +5,11 @@
 
 #include "device/device.h"
 #include "python/interpreter.h"
-#include "runtime/ambient.h"
 #include "runtime/host_pool.h"
 #include "runtime/metrics.h"
+#include "runtime/thread_mode.h"
 #include "tracer/backward_stages.h"
+#include "tracer/buffer.h"
 #include "tracer/journal.h"
 #include "tracer/op_table.h"
 #include "tracer/scope.h"

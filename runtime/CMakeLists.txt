@@ -1,5 +1,5 @@
-target_sources(bide_torch PRIVATE ambient.cpp eager_op.cpp gpu.cpp guarded_copy.cpp host_pool.cpp matmul.cpp memory.cpp
-                                  metrics.cpp program.cpp random.cpp replicate.cpp run.cpp)
+target_sources(bide_torch PRIVATE ambient.cpp capacity.cpp eager_op.cpp gpu.cpp guarded_copy.cpp host_pool.cpp matmul.cpp memory.cpp
+                                  metrics.cpp program.cpp random.cpp replicate.cpp run.cpp thread_mode.cpp)
 
 # As PTX, which the driver compiles for whatever card there is, so that no CUDA library is linked.
 list(TRANSFORM CUDAToolkit_INCLUDE_DIRS APPEND /cccl OUTPUT_VARIABLE cub)

@@ -83,9 +83,6 @@ void change(uint64_t from, uint64_t to) {
   }
 }
 
-constinit thread_local ThreadMode currentMode = ThreadMode::Record;
-constinit thread_local int deviceOps = 0;
-
 }  // namespace
 
 Ambient Ambient::capture(bool withLibraries) {
@@ -128,19 +125,5 @@ AmbientGuard::AmbientGuard(const Ambient& wanted)
 }
 
 AmbientGuard::~AmbientGuard() { change(wanted_, before_); }
-
-ThreadMode threadMode() { return currentMode; }
-
-ThreadMode exchangeThreadMode(ThreadMode mode) { return std::exchange(currentMode, mode); }
-
-InDeviceOp::InDeviceOp() { ++deviceOps; }
-
-InDeviceOp::~InDeviceOp() { --deviceOps; }
-
-bool InDeviceOp::isActive() { return deviceOps != 0; }
-
-CleanDispatch::CleanDispatch()
-    : keys_(c10::DispatchKeySet(c10::DispatchKey::BackendSelect),
-            c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::default_excluded_set | c10::python_ks) {}
 
 }  // namespace bide

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <c10/core/ScalarType.h>
-#include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <cstdint>
 
@@ -42,50 +41,6 @@ class AmbientGuard {
  private:
   uint64_t wanted_;
   uint64_t before_;
-};
-
-/// What the tracer does with this thread's ops.
-enum class ThreadMode : uint8_t {
-  Record,
-  /// They run at once, after the pending work that they need.
-  AtOnce,
-  /// They are Bide's own, on tensors that are never pending.
-  Bypass,
-};
-
-ThreadMode threadMode();
-ThreadMode exchangeThreadMode(ThreadMode mode);
-
-class ThreadModeGuard {
- public:
-  explicit ThreadModeGuard(ThreadMode mode) : before_(exchangeThreadMode(mode)) {}
-  ~ThreadModeGuard() { exchangeThreadMode(before_); }
-  ThreadModeGuard(const ThreadModeGuard&) = delete;
-  ThreadModeGuard& operator=(const ThreadModeGuard&) = delete;
-
- private:
-  ThreadMode before_;
-};
-
-/// Marks the time in which this thread runs an op of the `bide` device on the backing tensors.
-class InDeviceOp {
- public:
-  InDeviceOp();
-  ~InDeviceOp();
-  InDeviceOp(const InDeviceOp&) = delete;
-  InDeviceOp& operator=(const InDeviceOp&) = delete;
-
-  static bool isActive();
-};
-
-/// Keeps Bide's own ops away from the tracer and from whatever the thread is in: autograd, autocast, vmap, modes.
-class CleanDispatch {
- public:
-  CleanDispatch();
-
- private:
-  ThreadModeGuard mode_{ThreadMode::Bypass};
-  c10::impl::ForceDispatchKeyGuard keys_;
 };
 
 }  // namespace bide

@@ -7,6 +7,7 @@
 
 #include "runtime/ambient.h"
 #include "runtime/metrics.h"
+#include "runtime/thread_mode.h"
 
 namespace bide {
 

@@ -2,11 +2,8 @@
 
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/CPUAllocator.h>
-#include <unistd.h>
 
 #include <array>
-
-#include "runtime/gpu.h"
 
 namespace bide {
 namespace {
@@ -52,13 +49,6 @@ c10::Allocator* allocatorFor(c10::DeviceType type) {
 }
 
 c10::DataPtr allocate(c10::Device device, int64_t bytes) { return allocatorFor(device.type())->allocate(bytes); }
-
-bool couldFit(int64_t bytes, c10::Device device) {
-  constexpr int64_t kSurelyFits = int64_t{1} << 30;
-  if (bytes <= kSurelyFits) return true;
-  return bytes <
-         (device.is_cuda() ? gpu::totalMemory(device.index()) : sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
-}
 
 c10::Storage storageOver(c10::DataPtr data, int64_t bytes, c10::Allocator* allocator) {
   return {c10::Storage::use_byte_size_t(), static_cast<size_t>(bytes), std::move(data), allocator,

@@ -29,8 +29,6 @@ c10::ScalarType toTorchType(compiler::DType dtype);
 /// PyTorch's allocator. It serves the current device and stream.
 c10::Allocator* allocatorFor(c10::DeviceType type);
 c10::DataPtr allocate(c10::Device device, int64_t bytes);
-/// A request that the device could never meet must not be put off, so that it fails at the call.
-bool couldFit(int64_t bytes, c10::Device device);
 
 c10::Storage storageOver(c10::DataPtr data, int64_t bytes, c10::Allocator* allocator = nullptr);
 /// One that can grow.

@@ -6,7 +6,6 @@
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include "runtime/ambient.h"
 #include "runtime/gpu.h"
 #include "runtime/memory.h"
 #include "runtime/replicate_kernels.h"

@@ -4,9 +4,8 @@
 #include <ATen/native/transformers/attention.h>
 #include <c10/util/ScopeExit.h>
 
-#include "tracer/intercept.h"
-#include "tracer/language.h"
 #include "tracer/private_access.h"
+#include "tracer/tracer.h"
 
 namespace bide {
 

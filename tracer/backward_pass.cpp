@@ -30,8 +30,6 @@ constexpr int64_t kRetryPeriod = 64;
 /// Among a region's numbers, for a result that is undefined. The others have what was added to their versions.
 constexpr int64_t kUndefined = -1;
 
-constinit thread_local bool runsNodes = false;
-
 struct Version {
   /// What the version of a tensor that stands in the same place counts from.
   int64_t baseFor(const at::Tensor& later) const { return later.unsafeGetTensorImpl() == tensor ? number : 0; }
@@ -92,8 +90,6 @@ bool addInput(at::Tensor tensor, c10::Device device, Regions::Inputs& inputs) {
 std::unique_lock<std::mutex> BackwardPass::Place::lock() const {
   return leaf != nullptr ? std::unique_lock(mutexOf(*leaf)) : std::unique_lock<std::mutex>();
 }
-
-bool BackwardPass::isRunning() { return runsNodes; }
 
 std::shared_ptr<BackwardPass::History> BackwardPass::historyOf(std::vector<int64_t> structure, size_t steps) {
   static auto* const kHistories = new absl::flat_hash_map<std::vector<int64_t>, std::shared_ptr<History>>;
@@ -195,7 +191,8 @@ std::optional<Regions::Inputs> BackwardPass::inputsOf(const Stretch& stretch) co
 }
 
 void BackwardPass::runNodes(const Stretch& stretch) {
-  auto restore = c10::make_scope_exit([before = std::exchange(runsNodes, true)] { runsNodes = before; });
+  auto restore =
+      c10::make_scope_exit([before = std::exchange(runsBackwardNodes(), true)] { runsBackwardNodes() = before; });
   bool releases = !torch::autograd::get_current_graph_task_keep_graph();
   for (size_t i = stretch.begin; i < stretch.end; ++i) {
     const BackwardGraph::Step& step = graph_.steps[i];
@@ -219,7 +216,7 @@ void BackwardPass::capture(const Stretch& stretch, const Regions::Inputs& inputs
   std::optional<Regions::Outputs> outputs;
   auto finish = c10::make_scope_exit([&] {
     TracerLock lock;
-    Tracer::get().regions().finish(inputs, outputs ? &*outputs : nullptr);
+    Tracer::get().finishRegion(inputs, outputs ? &*outputs : nullptr);
   });
   std::vector<Version> before = versionsOf(stretch.results);
   runNodes(stretch);
@@ -271,7 +268,7 @@ void BackwardPass::take(size_t begin, size_t end) {
   std::optional<Regions::Outputs> outputs;
   {
     TracerLock lock;
-    outputs = Tracer::get().regions().replay(*inputs);
+    outputs = Tracer::get().replayRegion(*inputs);
   }
   outputs ? accept(stretch, std::move(*outputs)) : capture(stretch, *inputs);
 }

@@ -19,8 +19,6 @@ class BackwardPass {
 
   /// Null if the graph is better left to the engine.
   static std::shared_ptr<BackwardPass> of(torch::autograd::Edge root, c10::Stream stream);
-  /// Whether this thread is running a pass's nodes.
-  static bool isRunning();
 
   const BackwardGraph& graph() const { return graph_; }
   void start(at::Tensor gradient) { gradients_[root_.input_nr] = std::move(gradient); }

@@ -4,7 +4,7 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include "tracer/backward_pass.h"
-#include "tracer/intercept.h"
+#include "tracer/tracer.h"
 
 namespace bide {
 namespace {

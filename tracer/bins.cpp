@@ -3,16 +3,13 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/searchsorted.h>
 
-#include "tracer/intercept.h"
-#include "tracer/scope.h"
+#include "tracer/buffer.h"
+#include "tracer/invocation.h"
 
 namespace bide {
 namespace {
 
 using at::Tensor;
-
-constexpr const char* kBadBins = "replicate: bins must not decrease, nor end past the columns";
-constexpr const char* kBadRepeats = "repeat_interleave: repeats must not be negative, and must add up to output_size";
 
 template <const char* const& Fault>
 Tensor selectRow(const Tensor& self, int64_t dim, const Tensor& index) {
@@ -52,11 +49,6 @@ TORCH_LIBRARY_FRAGMENT(bide, library) {
 }
 
 }  // namespace
-
-const char* faultOf(std::string_view family) {
-  if (family == "valid_bins") return kBadBins;
-  return family == "valid_repeats" ? kBadRepeats : nullptr;
-}
 
 bool repeatAsBins(torch::jit::Stack& stack) {
   const Tensor& repeats = torch::jit::peek(stack, 0, 2).toTensor();

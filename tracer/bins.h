@@ -5,9 +5,6 @@
 
 namespace bide {
 
-/// What is wrong if the index of such a check is, or null for any other op.
-const char* faultOf(std::string_view family);
-
 /// Records `repeat_interleave` as a search among the ends of its bins. False if it cannot wait.
 bool repeatAsBins(torch::jit::Stack& stack);
 

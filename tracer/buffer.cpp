@@ -1,7 +1,6 @@
 #include "tracer/buffer.h"
 
 #include "tracer/stray_reads.h"
-#include "tracer/tracer.h"
 
 namespace bide {
 
@@ -112,9 +111,13 @@ void Buffer::settle() {
   detach(memory, /*isLost=*/!memory && bytes != 0);
 }
 
-void Buffer::onAccess() { Tracer::get().settle(*this, {"raw memory was accessed"}); }
-
 void Buffer::reuse() { registry().idle(type_).push_back(this); }
+
+bool isPending(c10::TensorImpl& tensor) {
+  TracerLock lock;
+  const Buffer* buffer = tensor.has_storage() ? Buffer::of(*tensor.unsafe_storage().unsafeGetStorageImpl()) : nullptr;
+  return buffer != nullptr && buffer->written;
+}
 
 void markAsLent(c10::StorageImpl& storage) { registry().lent.insert(storage); }
 

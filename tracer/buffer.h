@@ -3,6 +3,7 @@
 
 #include <c10/core/ScalarType.h>
 
+#include <c10/core/TensorImpl.h>
 #include "tracer/storage_hook.h"
 
 namespace bide {
@@ -41,12 +42,14 @@ class Buffer final : public StorageHook {
   bool lingers = false;
 
  private:
-  explicit Buffer(c10::DeviceType type) : StorageHook(type) {}
+  explicit Buffer(c10::DeviceType type) : StorageHook(type, typeid(Buffer)) {}
   static Buffer& takeIdle(c10::DeviceType type);
   static Buffer& standFor(c10::StorageImpl& storage, void* shownAddress);
-  void onAccess() override;
   void reuse() override;
 };
+
+/// Whether an op that writes the tensor is waiting. Takes the lock.
+bool isPending(c10::TensorImpl& tensor);
 
 /// Says that code outside PyTorch has a pointer to this storage's memory, so that ops on it are never deferred.
 void markAsLent(c10::StorageImpl& storage);

@@ -112,8 +112,10 @@ void runCompiled(const Graph& graph, const Variant& variant, std::unique_ptr<Bin
   errors.watch(graph, run.takeErrorFlags(), plan.checks);
   for (int node : run.program().fallbacks) {
     const TrieNode& place = *graph.nodes[node].place;
-    JournalEvent event(EventKind::Fallback,
-                       Cause{"has no generated kernel for these arguments", place.signature->op}.str(), place.source);
+    JournalEvent event(
+        EventKind::Fallback,
+        Cause{"has no generated kernel for these arguments", &place.signature->op->handle.operator_name()}.str(),
+        place.source);
   }
 }
 

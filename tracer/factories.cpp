@@ -1,4 +1,5 @@
-// Casts, copies and constants are an `empty` and then a write. With the allocation put off, they fuse away.
+#include "tracer/factories.h"
+
 #include <ATen/EmptyTensor.h>
 #include <ATen/ops/_to_copy_ops.h>
 #include <ATen/ops/empty_ops.h>
@@ -6,8 +7,8 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <c10/util/ScopeExit.h>
 
+#include "runtime/capacity.h"
 #include "tracer/intercept.h"
-#include "tracer/registration.h"
 #include "tracer/tracer.h"
 #include "tracer/unboxed_kernel.h"
 

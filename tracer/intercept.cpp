@@ -2,7 +2,6 @@
 
 #include <ATen/Parallel.h>
 #include <c10/util/ScopeExit.h>
-#include <c10/util/thread_name.h>
 
 #include "tracer/tracer.h"
 
@@ -41,25 +40,13 @@ bool isRelevant(c10::DispatchKeySet keys) {
   // Fake tensors carry the key of the device that they stand for, too.
   if (keys.has_backend(c10::BackendComponent::MetaBit)) return false;
   // An op of the `bide` device comes again, with the backing tensors.
-  if (keys.has_backend(c10::BackendComponent::PrivateUse1Bit) && c10::get_privateuse1_backend() == "bide") return false;
+  if (keys.has_backend(c10::BackendComponent::PrivateUse1Bit) && hasBideDevice()) return false;
   const Tracer& tracer = Tracer::get();
   return (tracer.defersOn(c10::kCUDA) && keys.has_backend(c10::BackendComponent::CUDABit)) ||
          (tracer.defersOn(c10::kCPU) && keys.has_backend(c10::BackendComponent::CPUBit));
 }
 
 c10::DeviceType deferredType() { return Tracer::get().defersOn(c10::kCPU) ? c10::kCPU : c10::kCUDA; }
-
-/// Whether this thread is in a collective op, or is one of their workers.
-bool& servesCollective() {
-  thread_local bool serves = c10::getThreadName().starts_with("pt_gloo");
-  return serves;
-}
-
-/// A worker calls ops at moments that differ from step to step, and so would make each graph a new one.
-ThreadMode modeOfCaller() {
-  ThreadMode mode = threadMode();
-  return mode == ThreadMode::Record && servesCollective() ? ThreadMode::AtOnce : mode;
-}
 
 constexpr const char* kCannotWait = "is not an op that can wait";
 constexpr const char* kPointless = "was not deferred, since a value is read after every op";
@@ -139,7 +126,7 @@ bool answerFromHost(Stack& stack) {
   std::optional<c10::Scalar> value;
   {
     TracerLock lock;
-    Tracer::get().regions().spoil();
+    Tracer::get().spoilRegion();
     Tracer::get().noteRead();
     value = Tracer::get().peek(stack.back().toTensor());
   }
@@ -148,10 +135,6 @@ bool answerFromHost(Stack& stack) {
 }
 
 }  // namespace
-
-bool mayDefer(c10::DeviceType type) {
-  return modeOfCaller() == ThreadMode::Record && Tracer::get().defersOn(type) && !at::in_parallel_region();
-}
 
 void runAtOnce(const OpInfo& op, Stack& stack, RunKernel run, const char* reason) {
   Tracer& tracer = Tracer::get();
@@ -165,9 +148,9 @@ void runAtOnce(const OpInfo& op, Stack& stack, RunKernel run, const char* reason
   bool watchesErrors = false;
   {
     TracerLock lock;
-    tracer.regions().spoil();
+    tracer.spoilRegion();
     if (touched.gpu && tracer.defersOn(c10::kCUDA)) tracer.enterStream(*touched.gpu);
-    Cause cause{computes ? reason : "read a value", &op, reason == kNew};
+    Cause cause{computes ? reason : "read a value", &op.handle.operator_name(), reason == kNew};
     if (touched.hidden) tracer.settleAll(cause);
     for (auto [storage, written] : touched.storages) {
       if (isPrivateFile(*storage)) tracer.settleAll(cause);
@@ -186,7 +169,7 @@ void runAtOnce(const OpInfo& op, Stack& stack, RunKernel run, const char* reason
   if (isOutermost && computes) {
     bool hostWork = !touched.gpu && (op.random || touched.small);
     count(hostWork ? counterOf(Metric::HostOps) : *op.counterOn(touched.gpu.has_value()));
-    if (!hostWork && !op.library) event.emplace(EventKind::Fallback, Cause{reason, &op}.str());
+    if (!hostWork && !op.library) event.emplace(EventKind::Fallback, Cause{reason, &op.handle.operator_name()}.str());
   }
   {
     ThreadModeGuard atOnce(ThreadMode::AtOnce);

@@ -6,9 +6,6 @@
 
 namespace bide {
 
-/// Whether this thread's ops on a device type may be deferred.
-bool mayDefer(c10::DeviceType type);
-
 /// Records the op, or has `run` run it once its operands are current.
 void intercept(const OpInfo& op, c10::DispatchKeySet keys, torch::jit::Stack& stack, RunKernel run);
 /// Has `run` run the op, and the ops that it calls, at once.

@@ -21,7 +21,7 @@ Journal& journal() {
 
 }  // namespace
 
-std::string Cause::str() const { return op != nullptr ? op->handle.operator_name().name + " " + reason : reason; }
+std::string Cause::str() const { return op != nullptr ? op->name + " " + reason : reason; }
 
 JournalEvent::JournalEvent(EventKind kind, std::string cause, SourceLine source)
     : entry_{kind, std::move(cause), source} {}

@@ -4,8 +4,8 @@
 #include <chrono>
 #include <vector>
 
+#include <ATen/core/operator_name.h>
 #include "tracer/language.h"
-#include "tracer/op_table.h"
 
 namespace bide {
 
@@ -14,7 +14,7 @@ struct Cause {
 
   const char* reason;
   /// The op that the reason speaks of.
-  const OpInfo* op = nullptr;
+  const c10::OperatorName* op = nullptr;
   /// The op has to run so that it can be learned, and will not stop a graph again.
   bool learning = false;
 };

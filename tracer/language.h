@@ -1,7 +1,6 @@
-// What the tracer needs from the language that calls it, and the lock that must get along with that language's own.
+// What the tracer needs from the language that calls it.
 #pragma once
 
-#include <c10/core/Storage.h>
 #include <c10/util/FunctionRef.h>
 
 #include <string>
@@ -29,19 +28,5 @@ struct Language {
 };
 
 Language& language();
-
-/// Guards all of the tracer's state. No thread waits for it with the GIL, so its holder may take the GIL.
-class TracerLock {
- public:
-  TracerLock() { lock(); }
-  ~TracerLock() { unlock(); }
-  TracerLock(const TracerLock&) = delete;
-  TracerLock& operator=(const TracerLock&) = delete;
-
-  static void lock();
-  static void unlock();
-  /// Dropping a storage can run Python code, which has to wait until the lock is free.
-  static void dropLater(c10::intrusive_ptr<c10::StorageImpl> storage);
-};
 
 }  // namespace bide

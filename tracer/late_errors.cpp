@@ -1,7 +1,5 @@
 #include "tracer/late_errors.h"
 
-#include "tracer/bins.h"
-
 namespace bide {
 namespace {
 
@@ -25,8 +23,8 @@ std::vector<std::pair<WeakStorage, uint64_t>> dependents(const Graph& graph, std
 }
 
 std::exception_ptr badIndex(const OpInfo& op, SourceLine source) {
-  if (const char* fault = faultOf(op.family))
-    return std::make_exception_ptr(c10::ValueError(c10::str(fault, ", called at ", source.str())));
+  if (op.badIndexMessage != nullptr)
+    return std::make_exception_ptr(c10::ValueError(c10::str(op.badIndexMessage, ", called at ", source.str())));
   return std::make_exception_ptr(
       c10::IndexError("index out of range in aten::" + op.name + ", called at " + source.str()));
 }

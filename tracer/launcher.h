@@ -6,6 +6,7 @@
 #include <condition_variable>
 
 #include "runtime/run.h"
+#include "tracer/lock.h"
 
 namespace bide {
 

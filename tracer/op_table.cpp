@@ -5,8 +5,6 @@
 #include <sstream>
 
 #include "codegen/interface.h"
-#include "tracer/bins.h"
-#include "tracer/convolution_parts.h"
 
 namespace bide {
 namespace {
@@ -159,10 +157,8 @@ OpInfo::OpInfo(const c10::OperatorHandle& handle)
     indexes = scatters || table().indexing.contains(family);
     divides = table().dividing.contains(family);
     readsValue = family == "_local_scalar_dense";
-    if (name == "repeat_interleave.Tensor")
-      takeApart = [](torch::jit::Stack& stack, RunKernel) { return repeatAsBins(stack); };
-    if (name == "convolution") takeApart = convolveThenAddBias;
-    if (name == "convolution_backward") takeApart = takeConvolutionBackwardApart;
+    if (family == "valid_bins") badIndexMessage = kBadBins;
+    if (family == "valid_repeats") badIndexMessage = kBadRepeats;
   }
   if (library) {
     counter = &counterOf(Metric::LibraryCalls);

@@ -19,6 +19,15 @@ enum class NumberUse : uint8_t {
   SizeAndRunTime,
 };
 
+inline constexpr const char* kBadBins = "replicate: bins must not decrease, nor end past the columns";
+inline constexpr const char* kBadRepeats =
+    "repeat_interleave: repeats must not be negative, and must add up to output_size";
+
+/// Calls an op on the arguments on a stack.
+using RunKernel = c10::function_ref<void(torch::jit::Stack&)>;
+/// Records an op as several others, or declines with false. It may `record` the op itself, with other arguments.
+using Decomposition = bool (*)(torch::jit::Stack&, RunKernel record);
+
 struct OpInfo {
   struct Argument {
     bool written;
@@ -59,8 +68,9 @@ struct OpInfo {
   bool divides = false;
   /// What `item()` comes down to.
   bool readsValue = false;
-  /// Records the op as several others, or declines. It may have the op itself recorded, with other arguments.
-  bool (*takeApart)(torch::jit::Stack&, c10::function_ref<void(torch::jit::Stack&)> record) = nullptr;
+  /// What an index out of range stands for, in an op that exists only to report something else.
+  const char* badIndexMessage = nullptr;
+  Decomposition takeApart = nullptr;
 };
 
 /// The families of ops that can wait, each as "generated", "library" or "eager".

@@ -10,7 +10,7 @@ std::tuple<bool, std::vector<at::Tensor>, std::vector<int64_t>> replayRegion(int
                                                                              bool tracksGradients) {
   Regions::Inputs inputs{region, std::move(tensors), std::move(numbers), tracksGradients};
   TracerLock lock;
-  std::optional<Regions::Outputs> outputs = Tracer::get().regions().replay(inputs);
+  std::optional<Regions::Outputs> outputs = Tracer::get().replayRegion(inputs);
   if (!outputs) return {};
   return {true, std::move(outputs->tensors), std::move(outputs->numbers)};
 }
@@ -20,7 +20,7 @@ void finishRegion(std::vector<at::Tensor> given, std::vector<at::Tensor> tensors
   Regions::Inputs inputs{.tensors = std::move(given)};
   Regions::Outputs outputs{std::move(tensors), std::move(numbers)};
   TracerLock lock;
-  Tracer::get().regions().finish(inputs, succeeded ? &outputs : nullptr);
+  Tracer::get().finishRegion(inputs, succeeded ? &outputs : nullptr);
 }
 
 TORCH_LIBRARY(bide_regions, library) {

@@ -1,37 +1,9 @@
 #include "tracer/regions.h"
 
-#include "tracer/intercept.h"
-#include "tracer/tracer.h"
-
 namespace bide {
 namespace {
 
 constexpr size_t kMostStoredUses = 1'000'000;
-
-/// All that decides which ops a region calls. Nothing if its ops could not wait.
-std::optional<std::vector<int64_t>> keyOf(const Regions::Inputs& inputs) {
-  if (inputs.tensors.empty() || !mayDefer(inputs.tensors[0].device().type())) return std::nullopt;
-  c10::impl::LocalDispatchKeySet modes = c10::impl::tls_local_dispatch_key_set();
-  if (modes.included_.has(c10::DispatchKey::Python)) return std::nullopt;
-  c10::Device device = inputs.tensors[0].device();
-  std::vector<int64_t> key{inputs.region, device.index(), static_cast<int64_t>(Ambient::capture(true).bits()),
-                           static_cast<int64_t>(modes.included_.raw_repr()),
-                           static_cast<int64_t>(modes.excluded_.raw_repr())};
-  key.insert(key.end(), inputs.numbers.begin(), inputs.numbers.end());
-  key.reserve(key.size() + (10 * inputs.tensors.size()));
-  absl::flat_hash_map<const c10::StorageImpl*, const at::Tensor*> firstUsers(inputs.tensors.size());
-  for (const at::Tensor& tensor : inputs.tensors) {
-    if (!isPlain(tensor) || tensor.device() != device) return std::nullopt;
-    const c10::StorageImpl& storage = storageOf(tensor);
-    const at::Tensor* first = firstUsers.try_emplace(&storage, &tensor).first->second;
-    key.insert(key.end(), {first - inputs.tensors.data(), static_cast<int64_t>(storage.nbytes()),
-                           tensor.storage_offset() - (inputs.isMovable ? first->storage_offset() : 0), tensor.dim(),
-                           (static_cast<int64_t>(tensor.scalar_type()) * 2) + int64_t{tensor.is_inference()}});
-    key.insert(key.end(), tensor.sizes().begin(), tensor.sizes().end());
-    key.insert(key.end(), tensor.strides().begin(), tensor.strides().end());
-  }
-  return key;
-}
 
 /// The run-time numbers that an op was called with, which are all but its place in the random stream.
 size_t givenScalars(const Signature& signature) { return signature.eager->holes.size() - signature.operands.size(); }
@@ -110,26 +82,35 @@ class Regions::Collector {
   bool complete_ = true;
 };
 
-std::optional<Regions::Outputs> Regions::replay(const Inputs& inputs) {
-  spoil();
-  std::optional<std::vector<int64_t>> key = keyOf(inputs);
-  if (!key) return std::nullopt;
+std::optional<Regions::Key> Regions::keyOf(const Inputs& inputs) {
+  c10::impl::LocalDispatchKeySet modes = c10::impl::tls_local_dispatch_key_set();
+  if (modes.included_.has(c10::DispatchKey::Python)) return std::nullopt;
   c10::Device device = inputs.tensors[0].device();
-  Graph& graph = tracer_.graph_;
-  tracer_.enterStream(device);
-  auto found = recordings_.find(*key);
-  const Signature* first = found != recordings_.end() ? found->second.nodes.front() : nullptr;
-  if (const char* reason = tracer_.cuts_.reasonBefore(graph, device, first, [&] { return inputs.tracksGradients; }))
-    tracer_.flush({reason});
-  tracer_.cuts_.note([&] { return inputs.tracksGradients; }, 0);
-  if (graph.nodes.empty() && tracer_.makeRoom()) found = recordings_.end();
-  if (found != recordings_.end() && suitsGraph(found->second, inputs)) return splice(found->second, inputs);
-  capture_ = {std::move(*key), std::this_thread::get_id(), graph.nodes.size(), graph.buffers.size()};
-  return std::nullopt;
+  Key key{inputs.region, device.index(), static_cast<int64_t>(Ambient::capture(true).bits()),
+          static_cast<int64_t>(modes.included_.raw_repr()), static_cast<int64_t>(modes.excluded_.raw_repr())};
+  key.insert(key.end(), inputs.numbers.begin(), inputs.numbers.end());
+  key.reserve(key.size() + (10 * inputs.tensors.size()));
+  absl::flat_hash_map<const c10::StorageImpl*, const at::Tensor*> firstUsers(inputs.tensors.size());
+  for (const at::Tensor& tensor : inputs.tensors) {
+    if (!isPlain(tensor) || tensor.device() != device) return std::nullopt;
+    const c10::StorageImpl& storage = storageOf(tensor);
+    const at::Tensor* first = firstUsers.try_emplace(&storage, &tensor).first->second;
+    key.insert(key.end(), {first - inputs.tensors.data(), static_cast<int64_t>(storage.nbytes()),
+                           tensor.storage_offset() - (inputs.isMovable ? first->storage_offset() : 0), tensor.dim(),
+                           (static_cast<int64_t>(tensor.scalar_type()) * 2) + int64_t{tensor.is_inference()}});
+    key.insert(key.end(), tensor.sizes().begin(), tensor.sizes().end());
+    key.insert(key.end(), tensor.strides().begin(), tensor.strides().end());
+  }
+  return key;
 }
 
-bool Regions::suitsGraph(const Recording& recording, const Inputs& inputs) const {
-  return !tracer_.errors_.hasErrors() && std::ranges::all_of(recording.slots, [&](const Slot& slot) {
+const Regions::Recording* Regions::find(const Key& key) const {
+  auto found = recordings_.find(key);
+  return found != recordings_.end() ? &found->second : nullptr;
+}
+
+bool Regions::canReplay(const Recording& recording, const Inputs& inputs) {
+  return std::ranges::all_of(recording.slots, [&](const Slot& slot) {
     if (slot.input < 0 || slot.dtype == c10::ScalarType::Undefined) return true;
     c10::StorageImpl& storage = storageOf(inputs.tensors[slot.input]);
     const Buffer* buffer = Buffer::of(storage);
@@ -137,53 +118,42 @@ bool Regions::suitsGraph(const Recording& recording, const Inputs& inputs) const
   });
 }
 
-Regions::Outputs Regions::splice(const Recording& recording, const Inputs& inputs) {
-  Graph& graph = tracer_.graph_;
+Regions::Outputs Regions::replay(const Recording& recording, const Inputs& inputs, GraphBuilder& builder,
+                                 c10::function_ref<void(int64_t)> onNode) {
   c10::Device device = inputs.tensors[0].device();
   std::vector<Buffer*> buffers(recording.slots.size());
   std::vector<c10::Storage> storages(recording.slots.size());
-  auto create = [&](int index) {
+  auto ownBuffer = [&](int index) -> Buffer& {
     const Slot& slot = recording.slots[index];
+    if (buffers[index] != nullptr) return *buffers[index];
     if (slot.isOutput) storages[index] = emptyStorage(device);
     buffers[index] = slot.isOutput ? &Buffer::promise(*storages[index].unsafeGetStorageImpl(), slot.bytes)
                                    : &Buffer::temporary(device.type(), slot.bytes);
-    tracer_.addBuffer(*buffers[index], slot.dtype);
+    return *buffers[index];
   };
-  auto shiftOf = [&](const Slot& slot) {
-    return slot.input >= 0 ? inputs.tensors[slot.input].storage_offset() - slot.origin : 0;
-  };
+  auto shiftOf = [&](const Slot& slot) { return inputs.tensors[slot.input].storage_offset() - slot.origin; };
   const Graph::Operand* use = recording.uses.data();
   std::span<const int64_t> scalars = recording.scalars;
+  c10::SmallVector<GraphBuilder::Operand, 8> operands;
   for (const Signature* signature : recording.nodes) {
-    size_t firstOperand = graph.operands.size();
-    Tracer::Wiring wiring;
-    for (const Signature::Operand& operand : signature->operands) {
+    operands.clear();
+    for (size_t i = 0; i < signature->operands.size(); ++i) {
       auto [index, offset] = *use++;
-      const Slot& slot = recording.slots[index];
-      c10::StorageImpl* given = slot.input >= 0 ? &storageOf(inputs.tensors[slot.input]) : nullptr;
-      if (buffers[index] != nullptr) {
-        wiring.words.push_back(buffers[index]->index);
-      } else if (given != nullptr) {
-        buffers[index] = tracer_.wireStorage(*given, slot.dtype, wiring);
+      if (const Slot& slot = recording.slots[index]; slot.input >= 0) {
+        operands.push_back({.tensor = &inputs.tensors[slot.input], .offset = offset + shiftOf(slot)});
       } else {
-        create(index);
-        wiring.words.push_back(Tracer::Wiring::codeFor(*buffers[index]));
+        operands.push_back({.buffer = &ownBuffer(index), .offset = offset});
       }
-      graph.operands.push_back({buffers[index]->index, operand.span == 0 ? 0 : offset + shiftOf(slot)});
-      if (!operand.written) continue;
-      buffers[index]->written = true;
-      if (given != nullptr) buffers[index]->hide(*given);
     }
-    TrieNode* place = tracer_.findPlace(*signature, wiring, std::span(graph.operands).subspan(firstOperand));
-    tracer_.addNode(*place, firstOperand, scalars.first(givenScalars(*signature)),
-                    [&] { return at::globalContext().defaultGenerator(device); });
+    GraphBuilder::Outcome outcome = builder.append(
+        *signature, operands, scalars.first(givenScalars(*signature)),
+        [&] { return at::globalContext().defaultGenerator(device); },
+        [&](const Signature::Result&) -> Buffer& { return ownBuffer(use++->buffer); });
+    // The key fixes the inputs' sizes and overlaps, and `canReplay` has seen to their storages.
+    TORCH_INTERNAL_ASSERT(outcome.status == GraphBuilder::Status::Appended,
+                          "bide could not replay aten::", signature->op->name);
     scalars = scalars.subspan(givenScalars(*signature));
-    for (size_t i = 0; i < signature->results.size(); ++i) {
-      create(use->buffer);
-      buffers[use++->buffer]->written = true;
-    }
-    tracer_.cuts_.note([] { return false; }, wiring.inputBytes);
-    tracer_.executor_->follow(graph);
+    onNode(outcome.inputBytes);
   }
 
   count(Metric::ReplayedOps, std::ssize(recording.nodes));
@@ -206,10 +176,14 @@ Regions::Outputs Regions::splice(const Recording& recording, const Inputs& input
   return outputs;
 }
 
-void Regions::finish(const Inputs& inputs, const Outputs* outputs) {
+void Regions::beginCapture(Key key, const Graph& graph) {
+  capture_ = {std::move(key), std::this_thread::get_id(), graph.nodes.size(), graph.buffers.size()};
+}
+
+void Regions::finishCapture(const Graph& graph, const Inputs& inputs, const Outputs* outputs) {
   std::optional<Capture> capture = std::exchange(capture_, {});
   if (!capture || outputs == nullptr || capture->thread != std::this_thread::get_id()) return;
-  std::optional<Recording> recording = Collector(tracer_.graph_, *capture, inputs).collect(*outputs);
+  std::optional<Recording> recording = Collector(graph, *capture, inputs).collect(*outputs);
   if (!recording) return;
   if (storedUses_ > kMostStoredUses) forget();
   storedUses_ += recording->uses.size() + capture->key.size();

@@ -4,11 +4,9 @@
 
 #include <thread>
 
-#include "tracer/graph.h"
+#include "tracer/graph_builder.h"
 
 namespace bide {
-
-class Tracer;
 
 /// Needs the TracerLock.
 class Regions {
@@ -26,24 +24,6 @@ class Regions {
     std::vector<at::Tensor> tensors;
     std::vector<int64_t> numbers;
   };
-
-  explicit Regions(Tracer& tracer) : tracer_(tracer) {}
-
-  /// Adds the region's nodes if they are known. If not, the caller has to run its ops and then call `finish`.
-  std::optional<Outputs> replay(const Inputs& inputs);
-  /// Keeps the ops since `replay`, if they were all deferred, for the next time. Null `outputs` say that one failed.
-  void finish(const Inputs& inputs, const Outputs* outputs);
-
-  /// Whether the ops of a region are being recorded, among which the graph must not be cut.
-  bool isUnderWay(const Graph& graph) const { return capture_ && graph.nodes.size() > capture_->firstNode; }
-  void noteRecordedOp();
-  void noteFlush(const Graph& graph);
-  /// Something has happened that a replay would leave out.
-  void spoil() { capture_.reset(); }
-  /// Must be called when signatures are dropped.
-  void forget();
-
- private:
   /// A buffer that the region uses: an input's, or its own.
   struct Slot {
     int input;
@@ -69,20 +49,39 @@ class Regions {
     std::vector<Output> outputs;
     std::vector<int64_t> numbers;
   };
+  using Key = std::vector<int64_t>;
+
+  /// All that decides which ops a region calls. Nothing if its ops could not wait.
+  static std::optional<Key> keyOf(const Inputs& inputs);
+  const Recording* find(const Key& key) const;
+  static bool canReplay(const Recording& recording, const Inputs& inputs);
+  /// Calls `onNode` after each node, with the bytes of the inputs that it has brought.
+  static Outputs replay(const Recording& recording, const Inputs& inputs, GraphBuilder& builder,
+                        c10::function_ref<void(int64_t)> onNode);
+
+  void beginCapture(Key key, const Graph& graph);
+  /// Keeps the nodes since `beginCapture`, unless `outputs` is null.
+  void finishCapture(const Graph& graph, const Inputs& inputs, const Outputs* outputs);
+
+  /// Whether the ops of a region are being recorded, among which the graph must not be cut.
+  bool isUnderWay(const Graph& graph) const { return capture_ && graph.nodes.size() > capture_->firstNode; }
+  void noteRecordedOp();
+  void noteFlush(const Graph& graph);
+  void spoil() { capture_.reset(); }
+  /// Must be called when signatures are dropped.
+  void forget();
+
+ private:
   struct Capture {
-    std::vector<int64_t> key;
+    Key key;
     std::thread::id thread;
     size_t firstNode;
     size_t firstBuffer;
   };
   class Collector;
 
-  bool suitsGraph(const Recording& recording, const Inputs& inputs) const;
-  Outputs splice(const Recording& recording, const Inputs& inputs);
-
-  Tracer& tracer_;
   std::optional<Capture> capture_;
-  absl::flat_hash_map<std::vector<int64_t>, Recording> recordings_;
+  absl::flat_hash_map<Key, Recording> recordings_;
   size_t storedUses_ = 0;
 };
 

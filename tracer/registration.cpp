@@ -1,6 +1,8 @@
 #include "tracer/registration.h"
 
 #include "tracer/attention_choice.h"
+#include "tracer/decompositions.h"
+#include "tracer/factories.h"
 #include "tracer/intercept.h"
 #include "tracer/private_access.h"
 #include "tracer/tracer.h"
@@ -22,7 +24,7 @@ OperatorEntry& entryOf(c10::OperatorHandle op) { return definitionOf(op)->op; }
 
 class TracingKernel final : public c10::OperatorKernel {
  public:
-  explicit TracingKernel(const c10::OperatorHandle& op) : op_(op) {}
+  explicit TracingKernel(const c10::OperatorHandle& op) : op_(op) { op_.takeApart = decompositionOf(op_); }
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
     intercept(op_, keys, *stack, [&](Stack& arguments) { op.redispatchBoxed(keys & kBelowTracer, &arguments); });

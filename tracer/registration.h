@@ -10,7 +10,5 @@ namespace bide {
 
 /// The first call registers the kernels. While they are off, ops skip them at no cost.
 void setIntercepting(std::optional<c10::DeviceType> device);
-/// Makes `empty` and `empty_strided` put off their allocations inside a scope.
-void registerFactories();
 
 }  // namespace bide

@@ -98,12 +98,6 @@ void makeCurrent(c10::StorageImpl& storage, bool lends, const char* reason) {
   if (lends) markAsLent(storage);
 }
 
-bool isPending(c10::TensorImpl& tensor) {
-  TracerLock lock;
-  const Buffer* buffer = tensor.has_storage() ? Buffer::of(*tensor.unsafe_storage().unsafeGetStorageImpl()) : nullptr;
-  return buffer != nullptr && buffer->written;
-}
-
 void notePrivateFile(c10::StorageImpl& storage) {
   TracerLock lock;
   markAsPrivateFile(storage);

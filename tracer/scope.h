@@ -28,9 +28,6 @@ void makeCurrent(c10::StorageImpl& storage, bool lends, const char* reason);
 /// See `markAsPrivateFile`.
 void notePrivateFile(c10::StorageImpl& storage);
 
-/// Whether an op that writes the tensor is waiting.
-bool isPending(c10::TensorImpl& tensor);
-
 /// Flushes, and keeps the lock until `afterFork`.
 void beforeFork();
 /// The child starts outside any scope.

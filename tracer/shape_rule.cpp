@@ -3,6 +3,7 @@
 #include <c10/util/safe_numerics.h>
 
 #include <numeric>
+#include "runtime/capacity.h"
 
 namespace bide {
 namespace {

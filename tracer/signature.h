@@ -61,8 +61,6 @@ struct Signature {
   int64_t bytesMoved = 0;
 };
 
-using RunKernel = c10::function_ref<void(torch::jit::Stack&)>;
-
 /// Learns from the real call, whose arguments on `stack` become its results.
 std::unique_ptr<Signature> learnByRunning(const Invocation& call, torch::jit::Stack& stack, RunKernel run);
 /// Learns from a run on zeros, which leaves no trace. Null if that run fails.

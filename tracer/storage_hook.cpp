@@ -2,7 +2,6 @@
 
 #include "runtime/memory.h"
 #include "tracer/private_access.h"
-#include "tracer/tracer.h"
 
 namespace bide {
 namespace {
@@ -13,6 +12,9 @@ constexpr int64_t kHeld = 1 << 20;
 
 /// Set between the two calls with which PyTorch believes that it copies a storage.
 constinit thread_local bool handedBack = false;
+
+constinit StorageObserver* observer = nullptr;
+constinit std::atomic<const std::type_info*> hookType = nullptr;
 
 }  // namespace
 
@@ -42,8 +44,8 @@ StorageHook* StorageHook::of(c10::StorageImpl& storage) {
 void StorageHook::arm(c10::StorageImpl& storage) {
   storage.set_materializer([](c10::StorageImpl* accessed) {
     TracerLock lock;
-    if (StorageHook* hook = of(*accessed)) hook->onAccess();
-    Tracer::get().errors().raiseFor(accessed);
+    if (StorageHook* hook = of(*accessed)) observer->onAccess(*hook);
+    observer->raiseErrorsFor(accessed);
   });
 }
 
@@ -65,7 +67,7 @@ StorageHook* StorageHook::of(c10::StorageImpl& storage) {
   const c10::DataPtr& data = storage._mutable_data_ptr_no_checks();
   if (data.get_deleter() != deleter()) return nullptr;
   c10::Allocator* allocator = storage.allocator();
-  if (allocator == nullptr || typeid(*allocator) != typeid(Buffer)) return nullptr;
+  if (allocator == nullptr || &typeid(*allocator) != hookType) return nullptr;
   auto* hook = static_cast<StorageHook*>(allocator);
   return hook->context_ == data.get_context() ? hook : nullptr;
 }
@@ -75,7 +77,11 @@ void StorageHook::disarm(c10::StorageImpl& /*storage*/) {}
 
 #endif
 
-StorageHook::StorageHook(c10::DeviceType type) : type_(type), context_(newContext()) {}
+void StorageHook::setObserver(StorageObserver& installed) { observer = &installed; }
+
+StorageHook::StorageHook(c10::DeviceType type, const std::type_info& subclass) : type_(type), context_(newContext()) {
+  hookType = &subclass;
+}
 
 bool StorageHook::isLive() const {
   return count() == kHeld || (!storage_.expired() && of(*storage_._unsafe_get_target()) == this);
@@ -119,11 +125,11 @@ void StorageHook::recycle() {
 c10::DataPtr StorageHook::allocate(size_t bytes) {
   TracerLock lock;
   WeakStorage storage = storage_;
-  if (waiting_ == 0 && !storage.expired()) onAccess();
+  if (waiting_ == 0 && !storage.expired()) observer->onAccess(*this);
   // Storages also ask their allocator for memory when they are resized or cloned.
   if (waiting_ == 0) return allocatorFor(type_)->allocate(bytes);
   if (--waiting_ == 0) recycle();
-  Tracer::get().errors().raiseFor(storage._unsafe_get_target());
+  observer->raiseErrorsFor(storage._unsafe_get_target());
   // PyTorch puts this in place of the storage's pointer, which it abandons without freeing.
   const c10::DataPtr& settled = storage._unsafe_get_target()->data_ptr();
   handedBack = true;

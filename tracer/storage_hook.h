@@ -4,6 +4,7 @@
 #pragma once
 
 #include <c10/core/Storage.h>
+#include "tracer/lock.h"
 
 namespace bide {
 
@@ -14,9 +15,24 @@ inline WeakStorage weakReference(c10::StorageImpl& storage) {
   return WeakStorage::reclaim(c10::raw::intrusive_ptr::make_weak(&storage));
 }
 
+class StorageHook;
+
+/// Hears, with the lock held, of each `data_ptr()` on a hooked storage.
+class StorageObserver {
+ public:
+  /// Has to give the storage its contents, which detaches the hook.
+  virtual void onAccess(StorageHook& hook) = 0;
+  virtual void raiseErrorsFor(const c10::StorageImpl* storage) = 0;
+
+ protected:
+  ~StorageObserver() = default;
+};
+
 /// Hooks are reused and never freed, since PyTorch may keep a pointer to an allocator. All but `of` need the lock.
 class StorageHook : public c10::Allocator {
  public:
+  /// Call it once, before any hook is attached.
+  static void setObserver(StorageObserver& observer);
   static StorageHook* of(c10::StorageImpl& storage);
   /// Whether a storage has somebody else's hook.
   static bool isTaken(c10::StorageImpl& storage);
@@ -29,7 +45,8 @@ class StorageHook : public c10::Allocator {
   void copy_data(void* to, const void* from, size_t bytes) const override;
 
  protected:
-  explicit StorageHook(c10::DeviceType type);
+  /// All hooks are of one `subclass`, by which they are told from other allocators.
+  StorageHook(c10::DeviceType type, const std::type_info& subclass);
 
   /// The storage must have given up its memory. It shows `address` instead.
   void attach(c10::StorageImpl& storage, c10::Device device, void* address);
@@ -38,8 +55,6 @@ class StorageHook : public c10::Allocator {
 
   const void* context() const { return context_; }
 
-  /// Called for `data_ptr()`. It has to `detach`.
-  virtual void onAccess() = 0;
   /// Called once PyTorch is done with this hook.
   virtual void reuse() = 0;
 

@@ -10,7 +10,7 @@
 namespace bide {
 
 /// There is one for the process. All but `get` and `defersOn` need the TracerLock.
-class Tracer {
+class Tracer final : StorageObserver {
  public:
   enum class Verdict : uint8_t { Recorded, AtOnce, Pointless, Unknown, TryAgain };
 
@@ -27,8 +27,8 @@ class Tracer {
   /// If the op is recorded, `returns` gets what it returns.
   Verdict record(const Invocation& call, std::span<c10::IValue> arguments, Signature::Values& returns);
   void learn(std::unique_ptr<Signature> signature, const Outline& outline);
-  SignatureTable& signatures() { return trie_->signatures(); }
-  bool hasPendingOps() const { return !graph_.nodes.empty(); }
+  SignatureTable& signatures() { return builder_.trie().signatures(); }
+  bool hasPendingOps() const { return !graph().nodes.empty(); }
   bool isInTrainingStep() const { return cuts_.isInTrainingStep(); }
   void noteRead() { rhythm_.noteRead(); }
   void noteOpAtOnce() { rhythm_.noteOp(); }
@@ -42,50 +42,43 @@ class Tracer {
   void settleAll(Cause cause);
   /// Orders what comes next on the device's current stream after all that was recorded on another.
   void enterStream(c10::Device device);
-  c10::Stream stream() const { return graph_.stream; }
+  c10::Stream stream() const { return graph().stream; }
   LateErrors& errors() { return errors_; }
-  Regions& regions() { return regions_; }
+
+  /// Adds the region's nodes if they are known. If not, the caller has to run its ops and then call `finishRegion`.
+  std::optional<Regions::Outputs> replayRegion(const Regions::Inputs& inputs);
+  /// Keeps the ops since `replayRegion` for the next time, if all were deferred. Null `outputs` say that one failed.
+  void finishRegion(const Regions::Inputs& inputs, const Regions::Outputs* outputs) {
+    regions_.finishCapture(graph(), inputs, outputs);
+  }
+  /// Something has happened that a replay would leave out.
+  void spoilRegion() { regions_.spoil(); }
 
  private:
-  friend class Regions;
+  Tracer() { StorageHook::setObserver(*this); }
+  void onAccess(StorageHook& hook) override { settle(static_cast<Buffer&>(hook), {"raw memory was accessed"}); }
+  void raiseErrorsFor(const c10::StorageImpl* storage) override { errors_.raiseFor(storage); }
 
-  struct Wiring {
-    /// For a buffer that the graph has not used before.
-    static int64_t codeFor(const Buffer& buffer) { return ~int64_t{buffer.input}; }
-    c10::SmallVector<int64_t, 8> words;
-    int64_t inputBytes = 0;
-  };
-
+  const Graph& graph() const { return builder_.graph(); }
   void flush(Cause cause);
-  void settleBlank(Buffer& buffer);
-  void addBuffer(Buffer& buffer, c10::ScalarType dtype);
   bool resizeOutputs(const Invocation& call, const Signature& signature);
-  /// Null if the storage cannot be deferred on.
-  Buffer* wireStorage(c10::StorageImpl& storage, c10::ScalarType dtype, Wiring& wiring);
-  Verdict wire(const Invocation& call, const Signature& signature, Wiring& wiring);
-  TrieNode* findPlace(const Signature& signature, const Wiring& wiring, std::span<const Graph::Operand> operands);
-  /// For operands that are in the graph already. Returns where in the random stream the op draws.
-  PhiloxState addNode(TrieNode& place, size_t firstOperand, std::span<const int64_t> scalars,
-                      c10::function_ref<at::Generator()> generator);
-  void unwire(size_t buffers, size_t operands);
-  TrieNode& cursor() { return graph_.nodes.empty() ? *trie_->root() : *graph_.nodes.back().place; }
   /// For an empty graph. True if signatures may have been dropped.
   bool makeRoom();
 
   std::atomic<c10::DeviceType> deferredType_ = c10::kMeta;
   std::atomic<bool> forBideDevice_ = false;
   Settings settings_;
-  std::unique_ptr<Trie> trie_ = std::make_unique<Trie>();
-  Graph graph_;
-  /// Promised buffers that no op has used yet.
-  std::vector<Buffer*> blanks_;
+  GraphBuilder builder_;
   Cuts cuts_;
   ReadRhythm rhythm_;
   std::unique_ptr<Executor> executor_ = std::make_unique<Executor>();
   LateErrors errors_;
-  Regions regions_{*this};
+  Regions regions_;
   /// Whether a graph has been launched on the graph's stream since that became the stream.
   bool launchedOnStream_ = false;
 };
+
+/// Whether this thread's ops on a device type may be deferred.
+bool mayDefer(c10::DeviceType type);
 
 }  // namespace bide

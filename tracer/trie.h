@@ -10,9 +10,12 @@ namespace bide {
 
 /// What a repeated step reads comes first, in one line of the cache.
 struct alignas(64) TrieNode {
+  static constexpr int64_t kNewBlank = -1;
+  static constexpr int64_t kNewInput = -2;
+
   /// The one that came here last. All that come here are of one family.
   const Signature* signature = nullptr;
-  /// For each operand: its buffer's number or, if the graph has not used it before, -1, or -2 for an input.
+  /// For each operand: its buffer's number or, if the graph has not used it before, one of the constants above.
   c10::SmallVector<int64_t, 2> wiring;
   /// The child that came last.
   TrieNode* predicted = nullptr;
