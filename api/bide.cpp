@@ -2,9 +2,6 @@
 
 #include <pthread.h>
 
-#include "runtime/metrics.h"
-#include "runtime/thread_mode.h"
-#include "tracer/language.h"
 #include "tracer/scope.h"
 
 namespace bide {

@@ -27,8 +27,9 @@ endif()
 target_precompile_headers(bide_torch PRIVATE ${PROJECT_SOURCE_DIR}/cmake/torch_precompiled.h)
 # PyTorch is built with GCC, whose names for templates with constraints newer clangs no longer share.
 target_compile_options(bide_torch PUBLIC -fclang-abi-compat=17)
+target_compile_options(bide_torch PUBLIC -Werror=thread-safety)
 target_link_libraries(bide_torch PUBLIC ${BIDE_TORCH_DIR}/lib/libc10.so ${BIDE_TORCH_DIR}/lib/libtorch_cpu.so
-                      PRIVATE bide_compiler absl::flat_hash_map ${CMAKE_DL_LIBS})
+                      PRIVATE bide_compiler absl::flat_hash_map absl::strings ${CMAKE_DL_LIBS})
 # An old-style RPATH also serves abseil's libraries in finding each other.
 target_link_options(bide_torch PRIVATE LINKER:--no-undefined LINKER:--as-needed LINKER:-Bsymbolic-functions
                     LINKER:--disable-new-dtags)

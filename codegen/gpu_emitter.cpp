@@ -314,7 +314,7 @@ class GpuEmitter {
 };
 
 /// The kernel waits for the one before it by itself, so that its launch overlaps the end of that one.
-void allowEarlyLaunch(LLVM::LLVMFuncOp function) {
+void overlapWithPredecessor(LLVM::LLVMFuncOp function) {
   auto builder = ImplicitLocOpBuilder::atBlockBegin(function.getLoc(), &function.front());
   NVVM::GriddepcontrolOp::create(builder, NVVM::GridDepActionKind::wait);
   NVVM::GriddepcontrolOp::create(builder, NVVM::GridDepActionKind::launch_dependents);
@@ -357,10 +357,10 @@ void emitForGpu(const KernelAnalysis& analysis, const compiler::Target& target, 
   GpuEmitter(analysis, schedule, lanes, words, block).emit();
   LLVM::ReturnOp::create(builder, ValueRange());
   // It saves a microsecond a kernel, and costs a little for each block.
-  constexpr int64_t kMostEarlyBlocks = 32768;
-  if (target.kind == compiler::Target::Kind::Cuda && target.architecture >= 90 &&
-      schedule.blocks.estimate() < kMostEarlyBlocks)
-    allowEarlyLaunch(function);
+  constexpr int64_t kMostOverlappedBlocks = 32768;
+  kernel.waitsForPredecessor = target.kind == compiler::Target::Kind::Cuda && target.architecture >= 90 &&
+                               schedule.blocks.estimate() < kMostOverlappedBlocks;
+  if (kernel.waitsForPredecessor) overlapWithPredecessor(function);
 }
 
 }  // namespace bide

@@ -128,6 +128,20 @@ std::string compiler::print(const Trace& trace, const std::string& ending) {
   return writeSavedGraph(*module);
 }
 
+Target compiler::parseTarget(const std::string& name) {
+  constexpr int kOldest = 80;
+  constexpr int kNewest = 121;
+  if (name == "cpu") return {};
+  Target target{.kind = Target::Kind::Cuda};
+  StringRef digits = name;
+  std::string unknown = "unknown target '" + name + "'";
+  if (!digits.consume_front("sm_") || digits.getAsInteger(10, target.architecture)) throw std::runtime_error(unknown);
+  if (target.architecture < kOldest || target.architecture > kNewest)
+    throw std::runtime_error(
+        llvm::formatv("{0}: Bide generates code for sm_{1} to sm_{2}", unknown, kOldest, kNewest).str());
+  return target;
+}
+
 std::string compiler::inspect(const std::string& savedGraph, const std::string& name, const std::string& view,
                               const Target& target) {
   if (view == "ptx" && target.kind != Target::Kind::Cuda)

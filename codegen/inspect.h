@@ -10,6 +10,9 @@ namespace bide::compiler {
 /// The trace as a saved graph. `ending` says what ended it.
 std::string print(const Trace& trace, const std::string& ending = {});
 
+/// "cpu", or a GPU architecture such as "sm_90".
+Target parseTarget(const std::string& name);
+
 /// `name` is for error messages. `view` is one of
 ///  - a stage: "trace", "functional", "fused", "kernel", "llvm" or "ptx";
 ///  - "plan", the graph's ops, steps, refused fusions and memory as JSON, or "plan+code", which adds each kernel's

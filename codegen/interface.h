@@ -143,6 +143,8 @@ struct Kernel {
   int64_t grain = 0;
   /// The launches that can share one grid, each with its own run of words.
   int batch = 1;
+  /// It waits for the kernel before it by itself, so its launch may overlap the end of that one.
+  bool waitsForPredecessor = false;
   std::string ptx;
   /// May be missing, or be too new for the driver.
   std::string cubin;

@@ -159,7 +159,8 @@ bool KernelSet::load(compiler::Plan& plan) {
     std::optional<std::string> entry = disk_.read(kernel.name);
     if (!entry) return false;
     std::string code;
-    Archive(std::move(*entry)).read(kernel.threadsPerBlock, kernel.grain, kernel.tasks, code, kernel.cubin);
+    Archive(std::move(*entry))
+        .read(kernel.threadsPerBlock, kernel.grain, kernel.tasks, kernel.waitsForPredecessor, code, kernel.cubin);
     install(std::move(code), kernel);
     KernelCache::get().insert(missing.second);
     ++plan.kernelsFromDisk;
@@ -175,7 +176,7 @@ void KernelSet::compileOne(KernelOp op, Kernel& kernel) const {
   std::string code = runBackend(*module, target_, BackendOutput::Code);
   kernel.cubin = assemble(code, target_);
   Archive entry;
-  entry.write(kernel.threadsPerBlock, kernel.grain, kernel.tasks, code, kernel.cubin);
+  entry.write(kernel.threadsPerBlock, kernel.grain, kernel.tasks, kernel.waitsForPredecessor, code, kernel.cubin);
   disk_.write(kernel.name, entry.bytes());
   install(std::move(code), kernel);
 }

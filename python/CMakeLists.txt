@@ -1,6 +1,6 @@
 add_library(bide_python MODULE interpreter.cpp module.cpp)
 target_compile_definitions(bide_python PRIVATE Py_LIMITED_API=0x030A0000)
-target_link_libraries(bide_python PRIVATE bide_torch Python::Module)
+target_link_libraries(bide_python PRIVATE bide_torch bide_compiler Python::Module)
 target_link_options(bide_python PRIVATE LINKER:--as-needed)
 set_target_properties(bide_python PROPERTIES OUTPUT_NAME _C PREFIX "" SUFFIX .abi3.so
                       LIBRARY_OUTPUT_DIRECTORY ${BIDE_PACKAGE_DIR} BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "$ORIGIN/lib")

@@ -1,5 +1,7 @@
 #include "python/interpreter.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include <algorithm>
 #include <map>
 
@@ -72,9 +74,8 @@ SourceLine currentLine() {
 
 void withGil(c10::function_ref<void()> action) {
   if (Py_IsInitialized() == 0) return action();
-  PyGILState_STATE gil = PyGILState_Ensure();
+  auto release = c10::make_scope_exit([gil = PyGILState_Ensure()] { PyGILState_Release(gil); });
   action();
-  PyGILState_Release(gil);
 }
 
 }  // namespace

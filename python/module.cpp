@@ -3,15 +3,9 @@
 
 #include <array>
 
+#include "codegen/inspect.h"
 #include "device/device.h"
 #include "python/interpreter.h"
-#include "runtime/host_pool.h"
-#include "runtime/metrics.h"
-#include "runtime/thread_mode.h"
-#include "tracer/backward_stages.h"
-#include "tracer/buffer.h"
-#include "tracer/journal.h"
-#include "tracer/op_table.h"
 #include "tracer/scope.h"
 
 namespace bide::python {
@@ -206,15 +200,18 @@ PyObject* inspectGraph(PyObject* /*module*/, PyObject* args) {
   if (PyArg_ParseTuple(args, "y#yss", strings.data(), &size, &strings[1], &strings[2], &strings[3]) == 0)
     return nullptr;
   std::string text;
-  if (!callTracer([&] { text = inspect(std::string(strings[0], size), strings[1], strings[2], strings[3]); }))
+  if (!callTracer([&] {
+        text =
+            compiler::inspect(std::string(strings[0], size), strings[1], strings[2], compiler::parseTarget(strings[3]));
+      }))
     return nullptr;
   return PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace");
 }
 
 PyObject* listOps(PyObject* /*module*/, PyObject* /*args*/) {
   PyObject* dict = PyDict_New();
-  for (const auto& [family, kind] : deferredOps())
-    PyDict_SetItemString(dict, family.c_str(), Object(PyUnicode_FromString(kind)).get());
+  for (const auto& [baseName, kind] : deferredOps())
+    PyDict_SetItemString(dict, baseName.c_str(), Object(PyUnicode_FromString(kind)).get());
   return dict;
 }
 

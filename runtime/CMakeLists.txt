@@ -1,5 +1,13 @@
-target_sources(bide_torch PRIVATE ambient.cpp capacity.cpp eager_op.cpp gpu.cpp guarded_copy.cpp host_pool.cpp matmul.cpp memory.cpp
+target_sources(bide_torch PRIVATE ambient.cpp capacity.cpp eager_op.cpp find_ptxas.cpp guarded_copy.cpp host_pool.cpp memory.cpp
                                   metrics.cpp program.cpp random.cpp replicate.cpp run.cpp thread_mode.cpp)
+
+# Only the toolkit's headers are used: the libraries are opened at run time.
+if(BIDE_LIBDEVICE)
+  target_sources(bide_torch PRIVATE gpu.cpp matmul.cpp)
+  target_include_directories(bide_torch SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+else()
+  target_sources(bide_torch PRIVATE no_cuda.cpp)
+endif()
 
 # As PTX, which the driver compiles for whatever card there is, so that no CUDA library is linked.
 list(TRANSFORM CUDAToolkit_INCLUDE_DIRS APPEND /cccl OUTPUT_VARIABLE cub)

@@ -51,6 +51,8 @@ struct EagerOp {
   Ambient ambient;
   /// The last two scalars are then the Philox seed and offset.
   bool drawsRandomly = false;
+  /// It calls cuBLAS, cuDNN, CUB or the like, and so is no fallback for want of a generated kernel.
+  bool callsLibrary = false;
   /// Library calls, or this op's fallbacks.
   Counter* counter = nullptr;
 };

@@ -7,7 +7,7 @@
 
 #include <list>
 #include <map>
-#include <mutex>
+#include "runtime/mutex.h"
 
 namespace bide {
 namespace {
@@ -42,24 +42,24 @@ class HostPool final : public c10::Allocator {
   void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
 
   void setOpen(bool open) {
-    std::scoped_lock lock(mutex_);
+    MutexLock lock(mutex_);
     open_ = open;
     if (!open) trim(kIdleBytes);
   }
 
   void empty() {
-    std::scoped_lock lock(mutex_);
+    MutexLock lock(mutex_);
     trim(0);
     peak_ = inUse_;
   }
 
   HostPoolStats stats() {
-    std::scoped_lock lock(mutex_);
+    MutexLock lock(mutex_);
     return {static_cast<int64_t>(inUse_), static_cast<int64_t>(recentPeak_), static_cast<int64_t>(cached_)};
   }
 
   void resetPeak() {
-    std::scoped_lock lock(mutex_);
+    MutexLock lock(mutex_);
     recentPeak_ = inUse_;
   }
 
@@ -70,8 +70,8 @@ class HostPool final : public c10::Allocator {
   };
 
   HostPool() {
-    auto unlock = [] { get().mutex_.unlock(); };
-    pthread_atfork([] { get().mutex_.lock(); }, unlock, unlock);
+    auto unlock = []() ABSL_NO_THREAD_SAFETY_ANALYSIS { get().mutex_.unlock(); };
+    pthread_atfork([]() ABSL_NO_THREAD_SAFETY_ANALYSIS { get().mutex_.lock(); }, unlock, unlock);
   }
 
   static void release(void* address) {
@@ -82,7 +82,7 @@ class HostPool final : public c10::Allocator {
   }
 
   void* take(size_t bytes) {
-    std::scoped_lock lock(mutex_);
+    MutexLock lock(mutex_);
     auto fit = bySize_.lower_bound({bytes, nullptr});
     bool fits = fit != bySize_.end() && fit->first.first <= bytes + (bytes / kSlackDivisor);
     if (fits) return remove(fit->second);
@@ -92,21 +92,21 @@ class HostPool final : public c10::Allocator {
   }
 
   void noteInUse(size_t bytes) {
-    std::scoped_lock lock(mutex_);
+    MutexLock lock(mutex_);
     inUse_ += bytes;
     peak_ = std::max(peak_, inUse_);
     recentPeak_ = std::max(recentPeak_, inUse_);
   }
 
   void keep(Block block) {
-    std::scoped_lock lock(mutex_);
+    MutexLock lock(mutex_);
     inUse_ -= std::min(inUse_, block.bytes);
     cached_ += block.bytes;
     bySize_[{block.bytes, block.address}] = byAge_.insert(byAge_.end(), block);
     trim(open_ ? 2 * peak_ : kIdleBytes);
   }
 
-  void* remove(std::list<Block>::iterator position) {
+  void* remove(std::list<Block>::iterator position) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     Block block = *position;
     byAge_.erase(position);
     bySize_.erase({block.bytes, block.address});
@@ -114,18 +114,18 @@ class HostPool final : public c10::Allocator {
     return block.address;
   }
 
-  void trim(size_t limit) {
+  void trim(size_t limit) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     while (cached_ > limit) c10::free_cpu(remove(byAge_.begin()));
   }
 
-  std::mutex mutex_;
-  std::list<Block> byAge_;
-  std::map<std::pair<size_t, void*>, std::list<Block>::iterator> bySize_;
-  size_t cached_ = 0;
-  size_t inUse_ = 0;
-  size_t peak_ = 0;
-  size_t recentPeak_ = 0;
-  bool open_ = false;
+  Mutex mutex_;
+  std::list<Block> byAge_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::pair<size_t, void*>, std::list<Block>::iterator> bySize_ ABSL_GUARDED_BY(mutex_);
+  size_t cached_ ABSL_GUARDED_BY(mutex_) = 0;
+  size_t inUse_ ABSL_GUARDED_BY(mutex_) = 0;
+  size_t peak_ ABSL_GUARDED_BY(mutex_) = 0;
+  size_t recentPeak_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool open_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace

@@ -1,6 +1,8 @@
 #include "runtime/matmul.h"
 
+#include <absl/container/flat_hash_map.h>
 #include <absl/container/node_hash_map.h>
+#include <cublasLt.h>
 
 #include <array>
 
@@ -11,34 +13,11 @@ namespace bide {
 namespace {
 
 using compiler::DType;
-using Handle = void*;
-
-// From cublasLt.h and library_types.h.
-constexpr int kFloat32 = 0;
-constexpr int kFloat16 = 2;
-constexpr int kBFloat16 = 14;
-constexpr int kComputeFloat32 = 68;
-constexpr int kComputeTf32 = 77;
-constexpr int kTransposeA = 3;
-constexpr int kTransposeB = 4;
-constexpr int kEpilogue = 7;
-constexpr int kBiasPointer = 8;
-constexpr int32_t kAddBias = 4;
-constexpr int kBatchCount = 5;
-constexpr int kBatchStride = 6;
-constexpr int kMostWorkspace = 1;
-constexpr int kAlignmentOfA = 5;
-
-struct Heuristic {
-  std::array<uint64_t, 8> algorithm;
-  size_t workspaceBytes;
-  std::array<int32_t, 6> rest;
-};
 
 /// What NVIDIA recommends for its largest cards.
 constexpr uint64_t kWorkspaceBytes = 32 << 20;
 constexpr uint32_t kMostAlignment = 256;
-constexpr size_t kMostPlans = 4096;
+constexpr size_t kMostMatmuls = 4096;
 
 /// The copy that PyTorch has loaded.
 void* openLibrary() {
@@ -49,24 +28,19 @@ void* openLibrary() {
 }
 
 struct Library {
-  using Setter = LibraryFunction<Handle, int, const void*, size_t>;
-
   void* self;
-  LibraryFunction<Handle*> create{self, "cublasLtCreate"};
-  LibraryFunction<Handle*, int, int> createProduct{self, "cublasLtMatmulDescCreate"};
-  Setter setProduct{self, "cublasLtMatmulDescSetAttribute"};
-  LibraryFunction<Handle> destroyProduct{self, "cublasLtMatmulDescDestroy"};
-  LibraryFunction<Handle*, int, uint64_t, uint64_t, int64_t> createLayout{self, "cublasLtMatrixLayoutCreate"};
-  Setter setLayout{self, "cublasLtMatrixLayoutSetAttribute"};
-  LibraryFunction<Handle> destroyLayout{self, "cublasLtMatrixLayoutDestroy"};
-  LibraryFunction<Handle*> createPreference{self, "cublasLtMatmulPreferenceCreate"};
-  Setter setPreference{self, "cublasLtMatmulPreferenceSetAttribute"};
-  LibraryFunction<Handle> destroyPreference{self, "cublasLtMatmulPreferenceDestroy"};
-  LibraryFunction<Handle, Handle, Handle, Handle, Handle, Handle, Handle, int, Heuristic*, int*> choose{
-      self, "cublasLtMatmulAlgoGetHeuristic"};
-  LibraryFunction<Handle, Handle, const float*, const void*, Handle, const void*, Handle, const float*, const void*,
-                  Handle, void*, Handle, const void*, void*, size_t, Handle>
-      multiply{self, "cublasLtMatmul"};
+  BIDE_IMPORT(self, cublasLtCreate);
+  BIDE_IMPORT(self, cublasLtMatmulDescCreate);
+  BIDE_IMPORT(self, cublasLtMatmulDescSetAttribute);
+  BIDE_IMPORT(self, cublasLtMatmulDescDestroy);
+  BIDE_IMPORT(self, cublasLtMatrixLayoutCreate);
+  BIDE_IMPORT(self, cublasLtMatrixLayoutSetAttribute);
+  BIDE_IMPORT(self, cublasLtMatrixLayoutDestroy);
+  BIDE_IMPORT(self, cublasLtMatmulPreferenceCreate);
+  BIDE_IMPORT(self, cublasLtMatmulPreferenceSetAttribute);
+  BIDE_IMPORT(self, cublasLtMatmulPreferenceDestroy);
+  BIDE_IMPORT(self, cublasLtMatmulAlgoGetHeuristic);
+  BIDE_IMPORT(self, cublasLtMatmul);
 };
 
 const Library* library() {
@@ -81,18 +55,18 @@ struct Matrix {
   int64_t columns;
   int64_t leading;
   int64_t batchStride;
-  int64_t isTransposed;
-  int64_t alignment;
+  cublasOperation_t operation;
+  uint32_t alignment;
 };
 
 struct Problem {
   /// The second operand, the first, and the result.
   std::array<Matrix, 3> matrices;
   int64_t batch;
-  int64_t dtype;
-  int64_t compute;
-  int64_t hasBias;
-  int64_t device;
+  cudaDataType dtype;
+  cublasComputeType_t compute;
+  int32_t hasBias;
+  int32_t device;
 };
 
 uint32_t alignmentOf(const void* address) {
@@ -107,52 +81,66 @@ std::optional<Matrix> describe(const compiler::View& view, std::span<const int64
   int64_t across = view.strides[rank - 1].evaluate(symbols);
   int64_t batchStride = rank == 3 ? view.strides[0].evaluate(symbols) : 0;
   if (std::min(rows, columns) == 0 || std::max({rows, columns, down, across}) > INT32_MAX) return std::nullopt;
-  if (across == 1 && down >= columns) return Matrix{columns, rows, down, batchStride, 0, alignmentOf(address)};
-  if (down == 1 && across >= rows) return Matrix{rows, columns, across, batchStride, 1, alignmentOf(address)};
+  if (across == 1 && down >= columns)
+    return Matrix{columns, rows, down, batchStride, CUBLAS_OP_N, alignmentOf(address)};
+  if (down == 1 && across >= rows) return Matrix{rows, columns, across, batchStride, CUBLAS_OP_T, alignmentOf(address)};
   return std::nullopt;
 }
 
-class Plan {
+/// cuBLASLt's description of one problem, and the algorithm that it chose for it.
+class LtMatmul {
  public:
-  Plan(const Problem& problem, Handle context, const void* bias) : context_(context) {
+  LtMatmul(const Problem& problem, cublasLtHandle_t context, const void* bias) : context_(context) {
     const Library& lt = *library();
-    int status = lt.createProduct.attempt(&product_, static_cast<int>(problem.compute), kFloat32);
-    auto set = [&](const Library::Setter& setter, Handle object, int attribute, auto value) {
-      if (status == 0) status = setter.attempt(object, attribute, &value, sizeof(value));
+    works_ = lt.cublasLtMatmulDescCreate(&description_, problem.compute, CUDA_R_32F) == CUBLAS_STATUS_SUCCESS;
+    auto set = [&](auto setter, auto object, auto attribute, auto value) {
+      works_ = works_ && setter(object, attribute, &value, sizeof(value)) == CUBLAS_STATUS_SUCCESS;
     };
-    set(lt.setProduct, product_, kTransposeA, static_cast<int32_t>(problem.matrices[0].isTransposed));
-    set(lt.setProduct, product_, kTransposeB, static_cast<int32_t>(problem.matrices[1].isTransposed));
+    auto describe = [&](auto attribute, auto value) {
+      set(lt.cublasLtMatmulDescSetAttribute, description_, attribute, value);
+    };
+    describe(CUBLASLT_MATMUL_DESC_TRANSA, problem.matrices[0].operation);
+    describe(CUBLASLT_MATMUL_DESC_TRANSB, problem.matrices[1].operation);
     if (bias != nullptr) {
-      set(lt.setProduct, product_, kEpilogue, kAddBias);
-      set(lt.setProduct, product_, kBiasPointer, bias);
+      describe(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+      describe(CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
     }
-    Handle preference = nullptr;
-    status |= lt.createPreference.attempt(&preference);
-    set(lt.setPreference, preference, kMostWorkspace, kWorkspaceBytes);
-    for (int i = 0; i < 3; ++i) {
+    for (size_t i = 0; i < layouts_.size(); ++i) {
       const Matrix& matrix = problem.matrices.at(i);
-      status |= lt.createLayout.attempt(&layouts_.at(i), static_cast<int>(problem.dtype), matrix.rows, matrix.columns,
-                                        matrix.leading);
-      set(lt.setPreference, preference, kAlignmentOfA + i, static_cast<uint32_t>(matrix.alignment));
+      works_ &= lt.cublasLtMatrixLayoutCreate(&layouts_.at(i), problem.dtype, matrix.rows, matrix.columns,
+                                              matrix.leading) == CUBLAS_STATUS_SUCCESS;
       if (problem.batch == 1) continue;
-      set(lt.setLayout, layouts_.at(i), kBatchCount, static_cast<int32_t>(problem.batch));
-      set(lt.setLayout, layouts_.at(i), kBatchStride, matrix.batchStride);
+      set(lt.cublasLtMatrixLayoutSetAttribute, layouts_.at(i), CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT,
+          static_cast<int32_t>(problem.batch));
+      set(lt.cublasLtMatrixLayoutSetAttribute, layouts_.at(i), CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
+          matrix.batchStride);
     }
-    set(lt.setPreference, preference, kAlignmentOfA + 3, static_cast<uint32_t>(problem.matrices[2].alignment));
+    cublasLtMatmulPreference_t preference = nullptr;
+    works_ &= lt.cublasLtMatmulPreferenceCreate(&preference) == CUBLAS_STATUS_SUCCESS;
+    auto prefer = [&](auto attribute, auto value) {
+      set(lt.cublasLtMatmulPreferenceSetAttribute, preference, attribute, value);
+    };
+    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kWorkspaceBytes);
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, problem.matrices[0].alignment);
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, problem.matrices[1].alignment);
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, problem.matrices[2].alignment);
+    prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, problem.matrices[2].alignment);
     auto [a, b, c] = layouts_;
     int found = 0;
-    works_ = status == 0 && lt.choose.attempt(context, product_, a, b, c, c, preference, 1, &chosen_, &found) == 0 &&
+    works_ = works_ &&
+             lt.cublasLtMatmulAlgoGetHeuristic(context, description_, a, b, c, c, preference, 1, &chosen_, &found) ==
+                 CUBLAS_STATUS_SUCCESS &&
              found == 1;
-    lt.destroyPreference.attempt(preference);
+    lt.cublasLtMatmulPreferenceDestroy(preference);
   }
 
-  ~Plan() {
-    for (Handle layout : layouts_) library()->destroyLayout.attempt(layout);
-    library()->destroyProduct.attempt(product_);
+  ~LtMatmul() {
+    for (cublasLtMatrixLayout_t layout : layouts_) library()->cublasLtMatrixLayoutDestroy(layout);
+    library()->cublasLtMatmulDescDestroy(description_);
   }
 
-  Plan(const Plan&) = delete;
-  Plan& operator=(const Plan&) = delete;
+  LtMatmul(const LtMatmul&) = delete;
+  LtMatmul& operator=(const LtMatmul&) = delete;
 
   /// False if cuBLASLt has no algorithm for it.
   bool run(const void* first, const void* second, const void* bias, void* result, const gpu::Queue& queue) {
@@ -160,34 +148,36 @@ class Plan {
     constexpr float kZero = 0;
     if (!works_) return false;
     c10::DataPtr workspace;
-    if (chosen_.workspaceBytes != 0) workspace = allocatorFor(c10::kCUDA)->allocate(chosen_.workspaceBytes);
-    if (bias != nullptr) library()->setProduct.attempt(product_, kBiasPointer, &bias, sizeof(bias));
+    if (chosen_.workspaceSize != 0) workspace = allocatorFor(c10::kCUDA)->allocate(chosen_.workspaceSize);
+    if (bias != nullptr)
+      library()->cublasLtMatmulDescSetAttribute(description_, CUBLASLT_MATMUL_DESC_BIAS_POINTER, &bias, sizeof(bias));
     auto [a, b, c] = layouts_;
-    works_ =
-        library()->multiply.attempt(context_, product_, &kOne, second, a, first, b, &kZero, result, c, result, c,
-                                    &chosen_.algorithm, workspace.get(), chosen_.workspaceBytes, queue.stream()) == 0;
+    works_ = library()->cublasLtMatmul(context_, description_, &kOne, second, a, first, b, &kZero, result, c, result, c,
+                                       &chosen_.algo, workspace.get(), chosen_.workspaceSize,
+                                       static_cast<cudaStream_t>(queue.stream())) == CUBLAS_STATUS_SUCCESS;
     return works_;
   }
 
  private:
-  Handle context_;
-  Handle product_ = nullptr;
-  std::array<Handle, 3> layouts_{};
-  Heuristic chosen_{};
+  cublasLtHandle_t context_;
+  cublasLtMatmulDesc_t description_ = nullptr;
+  std::array<cublasLtMatrixLayout_t, 3> layouts_{};
+  cublasLtMatmulHeuristicResult_t chosen_{};
   bool works_ = false;
 };
 
-/// Only one thread runs a program at a time. The problem's device must be the current one.
-Plan* planFor(const Problem& problem, const void* bias) {
+/// It needs no lock, since only one thread runs a program at a time. The problem's device must be the current one.
+LtMatmul* matmulFor(const Problem& problem, const void* bias) {
+  static_assert(std::has_unique_object_representations_v<Problem>);
   using Key = std::array<int64_t, sizeof(Problem) / sizeof(int64_t)>;
-  static auto* const kPlans = new absl::node_hash_map<Key, Plan>;
-  static auto* const kContexts = new absl::flat_hash_map<int64_t, Handle>;
+  static auto* const kMatmuls = new absl::node_hash_map<Key, LtMatmul>;
+  static auto* const kContexts = new absl::flat_hash_map<int32_t, cublasLtHandle_t>;
   auto key = std::bit_cast<Key>(problem);
-  if (auto known = kPlans->find(key); known != kPlans->end()) return &known->second;
-  Handle& context = (*kContexts)[problem.device];
-  if (context == nullptr && library()->create.attempt(&context) != 0) return nullptr;
-  if (kPlans->size() == kMostPlans) kPlans->clear();
-  return &kPlans->try_emplace(key, problem, context, bias).first->second;
+  if (auto known = kMatmuls->find(key); known != kMatmuls->end()) return &known->second;
+  cublasLtHandle_t& context = (*kContexts)[problem.device];
+  if (context == nullptr && library()->cublasLtCreate(&context) != CUBLAS_STATUS_SUCCESS) return nullptr;
+  if (kMatmuls->size() == kMostMatmuls) kMatmuls->clear();
+  return &kMatmuls->try_emplace(key, problem, context, bias).first->second;
 }
 
 }  // namespace
@@ -214,7 +204,8 @@ c10::DataPtr multiply(const compiler::Plan::Call& call, const Ambient& ambient, 
   std::optional<Matrix> b = describe(first, symbols, addressOf(first));
   std::optional<Matrix> c = describe(result, symbols, nullptr);
   int64_t batch = result.sizes.size() == 3 ? result.sizes[0].evaluate(symbols) : 1;
-  if (!a || !b || !c || c->isTransposed != 0 || c->leading != c->rows || batch < 1 || batch > UINT16_MAX) return {};
+  if (!a || !b || !c || c->operation != CUBLAS_OP_N || c->leading != c->rows || batch < 1 || batch > UINT16_MAX)
+    return {};
   const void* bias = nullptr;
   if (call.operands.size() == 3) {
     const compiler::View& view = call.operands[0];
@@ -223,17 +214,19 @@ c10::DataPtr multiply(const compiler::Plan::Call& call, const Ambient& ambient, 
     bias = addressOf(view);
     c->alignment = alignmentOf(bias);
   }
-  int half = result.dtype == DType::Float16 ? kFloat16 : kBFloat16;
-  Plan* plan = planFor({.matrices = {*a, *b, *c},
-                        .batch = batch,
-                        .dtype = itemSize == 4 ? kFloat32 : half,
-                        .compute = itemSize == 4 && ambient.allowsTf32Products() ? kComputeTf32 : kComputeFloat32,
-                        .hasBias = bias != nullptr ? 1 : 0,
-                        .device = queue.device()},
-                       bias);
-  if (plan == nullptr) return {};
+  cudaDataType half = result.dtype == DType::Float16 ? CUDA_R_16F : CUDA_R_16BF;
+  LtMatmul* matmul = matmulFor(
+      {.matrices = {*a, *b, *c},
+       .batch = batch,
+       .dtype = itemSize == 4 ? CUDA_R_32F : half,
+       .compute = itemSize == 4 && ambient.allowsTf32Products() ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F,
+       .hasBias = bias != nullptr ? 1 : 0,
+       .device = queue.device()},
+      bias);
+  if (matmul == nullptr) return {};
   c10::DataPtr memory = allocatorFor(c10::kCUDA)->allocate(batch * c->rows * c->columns * itemSize);
-  return plan->run(addressOf(first), addressOf(second), bias, memory.get(), queue) ? std::move(memory) : c10::DataPtr();
+  return matmul->run(addressOf(first), addressOf(second), bias, memory.get(), queue) ? std::move(memory)
+                                                                                     : c10::DataPtr();
 }
 
 }  // namespace bide

@@ -1,7 +1,7 @@
 #include "runtime/metrics.h"
 
 #include <array>
-#include <mutex>
+#include "runtime/mutex.h"
 
 namespace bide {
 namespace {
@@ -15,8 +15,8 @@ struct Counters {
   struct alignas(64) Total : Counter {};
 
   std::array<Total, kNames.size()> totals{};
-  std::mutex mutex;
-  std::map<std::string, Counter> fallbacks;
+  Mutex mutex;
+  std::map<std::string, Counter> fallbacks ABSL_GUARDED_BY(mutex);
 };
 
 Counters& counters() {
@@ -29,15 +29,17 @@ Counters& counters() {
 Counter& counterOf(Metric metric) { return counters().totals[static_cast<size_t>(metric)]; }
 
 Counter& fallbackCounter(const std::string& op) {
-  std::scoped_lock lock(counters().mutex);
-  return counters().fallbacks[op];
+  Counters& all = counters();
+  MutexLock lock(all.mutex);
+  return all.fallbacks[op];
 }
 
 Metrics readMetrics() {
   Metrics metrics;
   for (size_t i = 0; i < kNames.size(); ++i) metrics.totals[kNames[i]] = counters().totals[i];
-  std::scoped_lock lock(counters().mutex);
-  for (const auto& [op, counter] : counters().fallbacks) {
+  Counters& all = counters();
+  MutexLock lock(all.mutex);
+  for (const auto& [op, counter] : all.fallbacks) {
     if (counter != 0) metrics.fallbacks[op] = counter;
   }
   return metrics;
@@ -51,8 +53,9 @@ Counter& mostPlannedBytes() {
 void resetMetrics() {
   mostPlannedBytes() = 0;
   for (Counter& counter : counters().totals) counter = 0;
-  std::scoped_lock lock(counters().mutex);
-  for (auto& [op, counter] : counters().fallbacks) counter = 0;
+  Counters& all = counters();
+  MutexLock lock(all.mutex);
+  for (auto& [op, counter] : all.fallbacks) counter = 0;
 }
 
 }  // namespace bide

@@ -1,5 +1,7 @@
 #include "runtime/program.h"
 
+#include <absl/container/flat_hash_map.h>
+
 #include "runtime/matmul.h"
 
 namespace bide {
@@ -115,8 +117,7 @@ Program::Program(const Trace& trace, std::span<const std::shared_ptr<const Eager
   }
   for (const Plan::Step& step : plan.steps) {
     const auto* call = std::get_if<Plan::Call>(&step.action);
-    if (call != nullptr && ops[call->node]->counter != &counterOf(Metric::LibraryCalls))
-      fallbacks.push_back(call->node);
+    if (call != nullptr && !ops[call->node]->callsLibrary) fallbacks.push_back(call->node);
   }
   auto firstLibrary = std::ranges::find_if(ops, [](const auto& op) { return op->ambient.coversLibraries(); });
   const Ambient& usual = (firstLibrary != ops.end() ? *firstLibrary : ops.front())->ambient;

@@ -4,4 +4,4 @@ target_sources(bide_torch PRIVATE
   interpret.cpp invocation.cpp journal.cpp language.cpp late_errors.cpp launcher.cpp lookahead.cpp offsets.cpp
   op_table.cpp outline.cpp overlap.cpp program_cache.cpp region_ops.cpp regions.cpp registration.cpp runaway_guard.cpp
   scope.cpp settings.cpp shape_rule.cpp signature.cpp signature_table.cpp sizes.cpp storage_hook.cpp stray_reads.cpp
-  decompositions.cpp graph_builder.cpp lock.cpp to_trace.cpp tracer.cpp trie.cpp unboxed_kernel.cpp variant_table.cpp)
+  decompositions.cpp graph_builder.cpp lock.cpp backward_history.cpp call_key.cpp compile_policy.cpp probe_policy.cpp to_trace.cpp tracer.cpp trie.cpp unboxed_kernel.cpp variant_table.cpp)

@@ -4,6 +4,8 @@
 #include <ATen/native/transformers/attention.h>
 #include <c10/util/ScopeExit.h>
 
+#include <shared_mutex>
+
 #include "tracer/private_access.h"
 #include "tracer/tracer.h"
 
@@ -18,18 +20,26 @@ namespace {
 using at::SDPBackend;
 using at::Tensor;
 
-/// An encoder and a decoder have three pairs of lengths between them.
-constexpr size_t kMostSteadyLengths = 3;
-
 at::native::fused_sdp_choice_fn usualChoice = nullptr;
+/// PyTorch's choice reads a process-wide flag, which `chooseWithoutCudnn` turns off for a moment.
+std::shared_mutex flagMutex;
 
 bool lengthsKeepChanging(const Tensor& query, const Tensor& key) {
-  using Heads = std::tuple<int64_t, int64_t, int64_t>;
-  static auto* const kSeen = new absl::flat_hash_map<Heads, absl::flat_hash_set<std::pair<int64_t, int64_t>>>;
   TracerLock lock;
-  auto& lengths = (*kSeen)[{query.size(1), key.size(1), query.size(3)}];
-  if (lengths.size() <= kMostSteadyLengths) lengths.emplace(query.size(2), key.size(2));
-  return lengths.size() > kMostSteadyLengths;
+  return Tracer::get().attentionLengths().keepChanging(query, key);
+}
+
+SDPBackend chooseWithoutCudnn(c10::function_ref<SDPBackend()> ask) {
+  SDPBackend choice{};
+  std::unique_lock lock(flagMutex);
+  // Python code on other threads, such as `sdpa_kernel`, saves the flag and restores it later.
+  language().exclusively([&] {
+    auto restore = c10::make_scope_exit(
+        [before = at::globalContext().userEnabledCuDNNSDP()] { at::globalContext().setSDPUseCuDNN(before); });
+    at::globalContext().setSDPUseCuDNN(false);
+    choice = ask();
+  });
+  return choice;
 }
 
 /// cuDNN's result is laid out like the query, and the memory-efficient kernel's only if that has its heads side by
@@ -43,16 +53,16 @@ int64_t choose(const Tensor& query, const Tensor& key, const Tensor& value, cons
   auto ask = [&] {
     return static_cast<SDPBackend>(usualChoice(query, key, value, mask, dropout, isCausal, scale, groupsQueries));
   };
+  std::shared_lock lock(flagMutex);
   SDPBackend usual = ask();
+  lock.unlock();
   // Another kernel would drop other elements, or save other tensors than a checkpoint's first pass did.
   if (usual != SDPBackend::cudnn_attention || dropout != 0 || !mayDefer(c10::kCUDA) || !isPlain(query) ||
       at::SavedTensorDefaultHooks::get_hooks() || !at::globalContext().userEnabledMathSDP() ||
       !lengthsKeepChanging(query, key)) {
     return static_cast<int64_t>(usual);
   }
-  at::globalContext().setSDPUseCuDNN(false);
-  auto restore = c10::make_scope_exit([] { at::globalContext().setSDPUseCuDNN(true); });
-  SDPBackend other = ask();
+  SDPBackend other = chooseWithoutCudnn(ask);
   bool suits = other == SDPBackend::flash_attention || (other == SDPBackend::efficient_attention && keepsLayout(query));
   return static_cast<int64_t>(suits ? other : usual);
 }

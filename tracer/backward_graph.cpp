@@ -1,5 +1,6 @@
 #include "tracer/backward_graph.h"
 
+#include <absl/container/flat_hash_map.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/functions/tensor.h>
 

@@ -2,6 +2,7 @@
 
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/_local_scalar_dense_native.h>
+#include <absl/container/flat_hash_set.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
@@ -23,10 +24,6 @@ namespace {
 using torch::autograd::Node;
 using torch::autograd::variable_list;
 
-constexpr size_t kMostStoredWords = 1'000'000;
-/// A loop whose saved numbers keep changing gets this many attempts, and then two in each period.
-constexpr int64_t kFreeAttempts = 6;
-constexpr int64_t kRetryPeriod = 64;
 /// Among a region's numbers, for a result that is undefined. The others have what was added to their versions.
 constexpr int64_t kUndefined = -1;
 
@@ -91,24 +88,6 @@ std::unique_lock<std::mutex> BackwardPass::Place::lock() const {
   return leaf != nullptr ? std::unique_lock(mutexOf(*leaf)) : std::unique_lock<std::mutex>();
 }
 
-std::shared_ptr<BackwardPass::History> BackwardPass::historyOf(std::vector<int64_t> structure, size_t steps) {
-  static auto* const kHistories = new absl::flat_hash_map<std::vector<int64_t>, std::shared_ptr<History>>;
-  static size_t storedWords = 0;
-  // torch.compile's regions count up from zero.
-  static int64_t lowestRegion = 0;
-  if (storedWords > kMostStoredWords) {
-    kHistories->clear();
-    storedWords = 0;
-  }
-  auto [entry, isNew] = kHistories->try_emplace(std::move(structure));
-  if (isNew) {
-    storedWords += entry->first.capacity();
-    lowestRegion -= static_cast<int64_t>(steps);
-    entry->second = std::make_shared<History>(lowestRegion);
-  }
-  return entry->second;
-}
-
 std::shared_ptr<BackwardPass> BackwardPass::of(torch::autograd::Edge root, c10::Stream stream) {
   auto pass = std::make_shared<BackwardPass>();
   pass->root_ = std::move(root);
@@ -118,10 +97,9 @@ std::shared_ptr<BackwardPass> BackwardPass::of(torch::autograd::Edge root, c10::
   pass->graph_ = std::move(*graph);
   pass->gradients_.resize(pass->graph_.gradients);
   TracerLock lock;
-  std::shared_ptr<History> history = historyOf(std::move(pass->graph_.structure), pass->graph_.steps.size());
-  if (++history->sightings > 1 &&
-      ++history->attempts % kRetryPeriod < (history->attempts < kRetryPeriod ? kFreeAttempts : 2))
-    pass->history_ = std::move(history);
+  std::shared_ptr<BackwardHistory> history =
+      Tracer::get().backwardHistories().find(std::move(pass->graph_.structure), pass->graph_.steps.size());
+  if (history->notePass()) pass->history_ = std::move(history);
   return pass;
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "tracer/backward_graph.h"
+#include "tracer/backward_history.h"
 #include "tracer/regions.h"
 
 namespace bide {
@@ -28,13 +29,6 @@ class BackwardPass {
   at::Tensor handOver(size_t step);
 
  private:
-  /// What has become of the passes of one structure.
-  struct History {
-    int64_t firstRegion;
-    int64_t sightings = 0;
-    /// Since a pass was last replayed, for the most part.
-    int64_t attempts = 0;
-  };
   /// What the steps from `begin` to `end` have to do with the others.
   struct Stretch {
     size_t begin;
@@ -46,7 +40,6 @@ class BackwardPass {
     std::vector<Place> results;
   };
 
-  static std::shared_ptr<History> historyOf(std::vector<int64_t> structure, size_t steps);
   Stretch survey(size_t begin, size_t end);
   std::optional<Regions::Inputs> inputsOf(const Stretch& stretch) const;
   void runNodes(const Stretch& stretch);
@@ -57,7 +50,7 @@ class BackwardPass {
   c10::Device device_{c10::kCPU};
   BackwardGraph graph_;
   /// Null if no replay is to be tried.
-  std::shared_ptr<History> history_;
+  std::shared_ptr<BackwardHistory> history_;
   std::vector<at::Tensor> gradients_;
   size_t replayedSteps_ = 0;
   at::Tensor handedOver_;

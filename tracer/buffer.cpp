@@ -1,5 +1,7 @@
 #include "tracer/buffer.h"
 
+#include <absl/container/flat_hash_map.h>
+
 #include "tracer/stray_reads.h"
 
 namespace bide {
@@ -33,7 +35,7 @@ struct Registry {
   std::vector<Buffer*>& idle(c10::DeviceType type) { return type == c10::kCPU ? idleOnCpu : idleOnCuda; }
 };
 
-Registry& registry() {
+Registry& registry() BIDE_NEEDS_LOCK {
   static auto* const kInstance = new Registry;
   return *kInstance;
 }

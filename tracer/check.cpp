@@ -45,7 +45,7 @@ std::optional<std::string> compare(const at::Tensor& got, const at::Tensor& want
 
 /// The first node whose result is in a `live` buffer that the two ways compute differently.
 std::optional<std::string> firstDifference(const Graph& graph, const Variant& variant, const std::vector<bool>& live,
-                                           std::shared_ptr<const Program> program) {
+                                           std::shared_ptr<const Program> program) BIDE_NEEDS_LOCK {
   c10::Device device = graph.stream.device();
   Memory want = copyInputs(graph);
   Interpretation reference = interpret(graph, live, device, want, /*counted=*/false);

@@ -1,10 +1,30 @@
-// Where a graph ends when nothing reads it: between the steps of a loop, or before it holds too much.
+// Where a graph ends when nothing reads it, and which ops are not worth deferring.
 #pragma once
 
 #include "tracer/graph.h"
 
 namespace bide {
 
+/// Notices a program that reads a value after every op. It has nothing to fuse, so its ops had better run at once.
+class ReadAfterEachOp {
+ public:
+  void noteFlush(size_t nodes) { loneOps_ = nodes == 1 ? loneOps_ + 1 : 0; }
+  void noteRead() { awaitsRead_ = false; }
+  void noteOp() { awaitsRead_ = true; }
+  /// For the first op of a graph. A second op with no read between ends the pattern.
+  bool holds();
+
+ private:
+  int64_t loneOps_ = 0;
+  bool awaitsRead_ = false;
+};
+
+/// Whether an op on scalars that are all ready should run at once.
+bool isSmallAndReady(const Invocation& call);
+/// Whether it is a `cat` of many tensors that are all ready.
+bool joinsManyReadyPieces(const Invocation& call);
+
+/// Ends a graph between the iterations of a loop, or before it holds too much. It is reset at each flush.
 class Cuts {
  public:
   using Question = c10::function_ref<bool()>;

@@ -1,5 +1,7 @@
 #include "tracer/dump.h"
 
+#include <absl/strings/str_cat.h>
+
 #include <cstdio>
 #include <cstdlib>
 
@@ -15,9 +17,7 @@ std::filesystem::path saveTrace(const compiler::Trace& trace, const std::filesys
   static int number = 0;
   if (std::exchange(lastFolder, folder) != folder) number = 0;
   while (true) {
-    std::string digits = std::to_string(number++);
-    std::filesystem::path path =
-        folder / ("graph-" + std::string(4 - std::min<size_t>(4, digits.size()), '0') + digits + ".mlir");
+    std::filesystem::path path = folder / absl::StrCat("graph-", absl::Dec(number++, absl::kZeroPad4), ".mlir");
     std::FILE* file = std::fopen(path.c_str(), "wx");
     if (file == nullptr && errno == EEXIST) continue;
     bool written = file != nullptr && std::fwrite(text.data(), 1, text.size(), file) == text.size();

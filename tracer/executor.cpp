@@ -23,7 +23,7 @@ std::vector<WeakStorage> storagesOf(const Graph& graph, const std::vector<bool>&
 
 /// Computes the `wanted` buffers, and returns which could not be. The memory of `damaged` inputs is left alone.
 std::vector<bool> runOpByOp(const Graph& graph, const std::vector<bool>& wanted, const std::vector<bool>& damaged,
-                            LateErrors& errors) {
+                            LateErrors& errors) BIDE_NEEDS_LOCK {
   std::vector<c10::DataPtr> memory(graph.buffers.size());
   auto exchangeMemory = [&] {
     for (Buffer* buffer : graph.buffers) {
@@ -48,7 +48,7 @@ std::vector<bool> runOpByOp(const Graph& graph, const std::vector<bool>& wanted,
 /// After a step has failed, mostly for want of memory: keeps the results that were finished, and computes op by op
 /// those whose inputs are intact. The others are lost to `error`.
 void salvage(const Graph& graph, const std::vector<bool>& live, std::unique_ptr<Binding> binding,
-             const std::exception_ptr& error, LateErrors& errors) {
+             const std::exception_ptr& error, LateErrors& errors) BIDE_NEEDS_LOCK {
   Run& run = binding->run;
   const compiler::Plan& plan = run.program().plan;
   std::vector<bool> begun(plan.slotBytes.size());
@@ -86,7 +86,8 @@ bool convolves(const Graph& graph) {
   return std::ranges::any_of(graph.nodes, [](const Graph::Node& node) { return node.signature().op->convolves; });
 }
 
-void runCompiled(const Graph& graph, const Variant& variant, std::unique_ptr<Binding> binding, LateErrors& errors) {
+void runCompiled(const Graph& graph, const Variant& variant, std::unique_ptr<Binding> binding,
+                 LateErrors& errors) BIDE_NEEDS_LOCK {
   Run& run = binding->run;
   const compiler::Plan& plan = run.program().plan;
   binding->catchUp(graph);
@@ -175,7 +176,8 @@ void Executor::run(const Graph& graph, const std::shared_ptr<Variant>& variant, 
   std::unique_ptr<Binding> binding = lookahead_.claim(*variant, program.get());
   if (settings.policy != Policy::Never && !settings.guard) lookahead_.expectAfter(variant);
   if (program) {
-    if (settings.check) warnIfThrows("check a graph", [&] { checkProgram(graph, *variant, program, settings); });
+    if (settings.check)
+      warnIfThrows("check a graph", [&]() BIDE_NEEDS_LOCK { checkProgram(graph, *variant, program, settings); });
     if (!binding) binding = std::make_unique<Binding>(program);
     if (settings.guard) binding->run.guardBuffers();
     return runCompiled(graph, *variant, std::move(binding), errors);

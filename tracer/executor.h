@@ -12,14 +12,15 @@ namespace bide {
 class Executor {
  public:
   /// Never throws: what goes wrong is kept in `errors`.
-  void execute(const Graph& graph, const Settings& settings, Cause cause, LateErrors& errors);
-  void follow(const Graph& graph) { lookahead_.follow(graph); }
+  void execute(const Graph& graph, const Settings& settings, Cause cause, LateErrors& errors) BIDE_NEEDS_LOCK;
+  void follow(const Graph& graph) BIDE_NEEDS_LOCK { lookahead_.follow(graph); }
   /// The signatures that it still needs.
   SignatureTable::Set sweep();
   void forgetPaths();
 
  private:
-  void run(const Graph& graph, const std::shared_ptr<Variant>& variant, const Settings& settings, LateErrors& errors);
+  void run(const Graph& graph, const std::shared_ptr<Variant>& variant, const Settings& settings,
+           LateErrors& errors) BIDE_NEEDS_LOCK;
 
   VariantTable variants_;
   ProgramCache cache_;

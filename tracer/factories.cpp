@@ -50,7 +50,7 @@ at::Tensor promised(const c10::TensorOptions& options, MakeTensor make) {
   auto bytes = static_cast<int64_t>(storage.nbytes());
   if (bytes == 0 || !couldFit(bytes, device)) return {};
   TracerLock lock;
-  if (!Tracer::get().defersOn(device.type())) return {};
+  if (!Tracer::defersOn(device.type())) return {};
   Tracer::get().promise(storage, bytes);
   return tensor;
 }

@@ -1,5 +1,6 @@
 #include "tracer/graph_builder.h"
 
+#include <absl/container/flat_hash_map.h>
 #include <c10/core/StreamGuard.h>
 
 #include "tracer/overlap.h"
@@ -152,7 +153,7 @@ TrieNode* GraphBuilder::findPlace(const Signature& signature, const Wiring& wiri
 
 void GraphBuilder::finishGraph() {
   // PyTorch checks for the hook and calls it in two steps, between which a storage must not change.
-  language().exclusively([&] {
+  language().exclusively([&]() BIDE_NEEDS_LOCK {
     for (Buffer* buffer : graph_.buffers) buffer->settle();
   });
   graph_.clear();

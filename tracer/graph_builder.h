@@ -32,19 +32,19 @@ class GraphBuilder {
 
   const Graph& graph() const { return graph_; }
   Trie& trie() { return *trie_; }
-  const Signature* findSignature(c10::IntArrayRef key) { return trie_->findSignature(cursor(), key); }
+  const Signature* findSignature(const CallKey& key) { return trie_->findSignature(cursor(), key); }
 
   /// Leaves the graph and the operands as they were unless the node is appended.
   Outcome append(const Signature& signature, std::span<const Operand> operands, std::span<const int64_t> scalars,
-                 c10::function_ref<at::Generator()> generator, MakeResult makeResult);
+                 c10::function_ref<at::Generator()> generator, MakeResult makeResult) BIDE_NEEDS_LOCK;
   /// After the graph has run: hands each buffer's memory to its storage, and starts an empty graph.
-  void finishGraph();
+  void finishGraph() BIDE_NEEDS_LOCK;
 
   /// Puts off the allocation of a storage's memory, which fusion may make needless.
-  Buffer& promise(c10::StorageImpl& storage, int64_t bytes);
+  Buffer& promise(c10::StorageImpl& storage, int64_t bytes) BIDE_NEEDS_LOCK;
   /// Allocates a promised buffer that no op has used.
-  void settleBlank(Buffer& buffer);
-  void settleBlanks();
+  void settleBlank(Buffer& buffer) BIDE_NEEDS_LOCK;
+  void settleBlanks() BIDE_NEEDS_LOCK;
 
   void setHasBackward(bool hasBackward) { graph_.hasBackward = hasBackward; }
   // These are for an empty graph.
@@ -63,10 +63,10 @@ class GraphBuilder {
   void addBuffer(Buffer& buffer, c10::ScalarType dtype);
   void removeBlank(Buffer& buffer);
   /// Null if the operand's storage cannot join a graph.
-  Buffer* bufferFor(const Operand& operand, c10::ScalarType dtype, Wiring& wiring);
-  Status addOperands(const Signature& signature, std::span<const Operand> operands, Wiring& wiring);
+  Buffer* bufferFor(const Operand& operand, c10::ScalarType dtype, Wiring& wiring) BIDE_NEEDS_LOCK;
+  Status addOperands(const Signature& signature, std::span<const Operand> operands, Wiring& wiring) BIDE_NEEDS_LOCK;
   /// Takes the graph back to these numbers of buffers and operands.
-  void removeOperands(size_t buffers, size_t operands);
+  void removeOperands(size_t buffers, size_t operands) BIDE_NEEDS_LOCK;
   /// Null if the operands overlap in a way that eager has to deal with.
   TrieNode* findPlace(const Signature& signature, const Wiring& wiring, std::span<const Graph::Operand> operands);
 

@@ -4,7 +4,7 @@ namespace bide {
 
 void guardIndices(const Signature& signature, std::span<at::Tensor> operands, const ErrorFlags& flags, size_t check) {
   const EagerOp& op = *signature.eager;
-  const std::string& family = signature.op->family;
+  const std::string& baseName = signature.op->baseName;
   const c10::FunctionSchema& schema = op.handle.schema();
   auto integer = [&](const char* name) { return op.arguments[schema.argumentIndexWithName(name).value()].toInt(); };
   auto holeNamed = [&](const char* name) {
@@ -28,9 +28,9 @@ void guardIndices(const Signature& signature, std::span<at::Tensor> operands, co
     } else if (name == "indices") {
       size = integer("num_weights");
     } else {
-      size = family == "take" ? operands[holeNamed("self")].numel() : sizeOfSelf(integer("dim"));
+      size = baseName == "take" ? operands[holeNamed("self")].numel() : sizeOfSelf(integer("dim"));
     }
-    bool wraps = hole.item != Hole::kWhole || family == "take" || family == "index_fill";
+    bool wraps = hole.item != Hole::kWhole || baseName == "take" || baseName == "index_fill";
     at::Tensor& index = operands[i];
     at::Tensor wide = index.to(c10::kLong);
     at::Tensor bad = wide.clamp(wraps ? -size : 0, size - 1).ne(wide);

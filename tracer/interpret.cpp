@@ -8,6 +8,7 @@
 namespace bide {
 namespace {
 
+/// Up to these, computing a value on the host takes less time than a flush and a wait for the device.
 constexpr int64_t kLargestOnHost = int64_t{2} << 20;
 constexpr int kMostOpsOnHost = 64;
 
@@ -19,7 +20,7 @@ class Interpreter {
     if (device.is_cuda()) outcome_.flags = ErrorFlags(device, graph.checks.size());
   }
 
-  Interpretation run(const std::vector<bool>& wanted, bool counted) {
+  Interpretation run(const std::vector<bool>& wanted, bool counted) BIDE_NEEDS_LOCK {
     std::vector<bool> needed = graph_.nodesFor(wanted);
     std::vector<int> lastUse(memory_.size(), -1);
     for (int node = 0; node < std::ssize(needed); ++node) {
@@ -44,7 +45,7 @@ class Interpreter {
     return buffers;
   }
 
-  void attempt(int index) {
+  void attempt(int index) BIDE_NEEDS_LOCK {
     const Graph::Node& node = graph_.nodes[index];
     try {
       if (std::ranges::none_of(graph_.operandsOf(node),
@@ -57,7 +58,7 @@ class Interpreter {
     for (int buffer : graph_.writtenBy(node)) outcome_.spoiled[buffer] = true;
   }
 
-  void call(int index) {
+  void call(int index) BIDE_NEEDS_LOCK {
     const Graph::Node& node = graph_.nodes[index];
     const Signature& signature = node.signature();
     Tensors operands;

@@ -18,9 +18,11 @@ struct Interpretation {
 /// Computes the `wanted` buffers on `device`. `memory` comes with the inputs, and keeps only what is wanted.
 /// `counted` says whether the ops show in the metrics. Ops on inputs that are `spoiled` are skipped.
 Interpretation interpret(const Graph& graph, const std::vector<bool>& wanted, c10::Device device,
-                         std::vector<c10::DataPtr>& memory, bool counted, std::vector<bool> spoiled = {});
+                         std::vector<c10::DataPtr>& memory, bool counted,
+                         std::vector<bool> spoiled = {}) BIDE_NEEDS_LOCK;
 
 /// The value of a pending one-element tensor, if a few small integer ops made it from nothing. The graph stays pending.
-std::optional<c10::Scalar> evaluateOnHost(const Graph& graph, const Buffer& buffer, const at::Tensor& tensor);
+std::optional<c10::Scalar> evaluateOnHost(const Graph& graph, const Buffer& buffer,
+                                          const at::Tensor& tensor) BIDE_NEEDS_LOCK;
 
 }  // namespace bide

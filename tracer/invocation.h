@@ -1,8 +1,7 @@
 // One call of an op, taken apart into what identifies it, its tensors and its run-time numbers.
 #pragma once
 
-#include "runtime/eager_op.h"
-#include "tracer/op_table.h"
+#include "tracer/call_key.h"
 
 namespace bide {
 
@@ -11,10 +10,7 @@ class Invocation {
  public:
   Invocation(const OpInfo& op, c10::ArrayRef<c10::IValue> arguments, c10::DeviceType scope);
 
-  /// Equal keys mean equal errors and result layouts. The first word only classifies the run-time numbers.
-  c10::IntArrayRef key() const { return key_; }
-  /// The key without the operands' sizes and strides, and without the arguments that are sizes.
-  std::vector<int64_t> keyWithoutSizes(std::vector<int64_t>& sizeArguments) const;
+  const CallKey& key() const { return key_; }
   bool isWritten(size_t operand) const { return op.arguments[operandHoles[operand].argument].written; }
   at::Generator generator() const;
   bool buildsAutogradGraph() const {
@@ -38,10 +34,10 @@ class Invocation {
   void addNumber(const c10::Scalar& number, int argument, int item);
   void addScalar(const Hole& hole, int64_t word);
   bool mayFailByValue() const;
-  int64_t classifyScalars() const;
+  void addNumberRanges();
 
   c10::DeviceType scope_;
-  c10::SmallVector<int64_t, 48> key_;
+  CallKey key_;
 };
 
 /// Whether a tensor is dense, with nothing between it and its memory.

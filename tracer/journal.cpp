@@ -1,6 +1,7 @@
 #include "tracer/journal.h"
+#include "runtime/mutex.h"
 
-#include <mutex>
+#include <absl/container/flat_hash_map.h>
 
 namespace bide {
 namespace {
@@ -9,9 +10,10 @@ namespace {
 constexpr size_t kMostEntries = 4096;
 
 struct Journal {
-  std::mutex mutex;
-  absl::flat_hash_map<std::tuple<EventKind, std::string, const std::string*, int>, size_t> places;
-  std::vector<JournalEntry> entries;
+  Mutex mutex;
+  absl::flat_hash_map<std::tuple<EventKind, std::string, const std::string*, int>, size_t> places
+      ABSL_GUARDED_BY(mutex);
+  std::vector<JournalEntry> entries ABSL_GUARDED_BY(mutex);
 };
 
 Journal& journal() {
@@ -29,7 +31,7 @@ JournalEvent::JournalEvent(EventKind kind, std::string cause, SourceLine source)
 JournalEvent::~JournalEvent() {
   std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start_;
   Journal& all = journal();
-  std::scoped_lock lock(all.mutex);
+  MutexLock lock(all.mutex);
   auto key = [&] { return std::tuple(entry_.kind, entry_.cause, entry_.source.file, entry_.source.line); };
   if (all.entries.size() >= kMostEntries && !all.places.contains(key())) entry_ = {entry_.kind, "other causes"};
   auto [place, isNew] = all.places.try_emplace(key(), all.entries.size());
@@ -39,14 +41,16 @@ JournalEvent::~JournalEvent() {
 }
 
 std::vector<JournalEntry> readJournal() {
-  std::scoped_lock lock(journal().mutex);
-  return journal().entries;
+  Journal& all = journal();
+  MutexLock lock(all.mutex);
+  return all.entries;
 }
 
 void clearJournal() {
-  std::scoped_lock lock(journal().mutex);
-  journal().places.clear();
-  journal().entries.clear();
+  Journal& all = journal();
+  MutexLock lock(all.mutex);
+  all.places.clear();
+  all.entries.clear();
 }
 
 }  // namespace bide

@@ -10,10 +10,9 @@
 
 namespace bide {
 
-/// Its methods need the TracerLock.
 class Launcher {
  public:
-  static Launcher& get();
+  static Launcher& get() BIDE_NEEDS_LOCK;
 
   void start(Run& run, c10::Stream stream);
   /// Lets the steps before `end` be taken. Those that touch global state are taken here, by the caller.
@@ -51,6 +50,7 @@ class Launcher {
   std::exception_ptr failure_;
   std::atomic<const std::function<void()>*> errand_ = nullptr;
   std::atomic<bool> asleep_ = false;
+  /// Only for the condition variable.
   std::mutex mutex_;
   std::condition_variable wake_;
 };

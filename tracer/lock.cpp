@@ -1,6 +1,5 @@
 #include "tracer/lock.h"
 
-#include <mutex>
 #include <vector>
 
 #include "tracer/language.h"
@@ -8,32 +7,29 @@
 namespace bide {
 namespace {
 
-struct LockState {
-  std::mutex mutex;
-  std::vector<c10::intrusive_ptr<c10::StorageImpl>> dropped;
-};
-
-LockState& lockState() {
-  static auto* const kInstance = new LockState;
+std::vector<c10::intrusive_ptr<c10::StorageImpl>>& droppedStorages() BIDE_NEEDS_LOCK {
+  static auto* const kInstance = new std::vector<c10::intrusive_ptr<c10::StorageImpl>>;
   return *kInstance;
 }
 
 }  // namespace
 
+constinit Mutex tracerMutex;
+
 void TracerLock::lock() {
-  if (lockState().mutex.try_lock()) return;
+  if (tracerMutex.tryLock()) return;
   void* suspended = language().suspend();
-  lockState().mutex.lock();
+  tracerMutex.lock();
   language().resume(suspended);
 }
 
 void TracerLock::unlock() {
-  auto dropped = std::exchange(lockState().dropped, {});
-  lockState().mutex.unlock();
+  auto dropped = std::exchange(droppedStorages(), {});
+  tracerMutex.unlock();
 }
 
 void TracerLock::dropLater(c10::intrusive_ptr<c10::StorageImpl> storage) {
-  lockState().dropped.push_back(std::move(storage));
+  droppedStorages().push_back(std::move(storage));
 }
 
 }  // namespace bide

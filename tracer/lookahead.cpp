@@ -7,6 +7,7 @@ namespace {
 constexpr size_t kFewestNodes = 32;
 /// Each visit has a fixed cost, so there is one for this many nodes.
 constexpr size_t kNodesPerVisit = 8;
+/// An op on a longer list takes Python long enough for the GPU to run dry.
 constexpr size_t kLongList = 16;
 
 }  // namespace
@@ -20,7 +21,6 @@ void Binding::catchUp(const Graph& graph) {
 
 void Lookahead::follow(const Graph& graph) {
   if (!expected_) return;
-  // An op on a long list takes Python long enough for the GPU to run dry.
   bool isUrgent =
       launcher_ != nullptr && (launcher_->awaitsCaller() || graph.operandsOf(graph.nodes.back()).size() > kLongList);
   if (!isUrgent && graph.nodes.size() % kNodesPerVisit != 0) return;

@@ -32,7 +32,7 @@ class Lookahead {
   Lookahead& operator=(const Lookahead&) = delete;
 
   /// Called after each node.
-  void follow(const Graph& graph);
+  void follow(const Graph& graph) BIDE_NEEDS_LOCK;
   /// The run that is under way, if it is one of this program for this variant.
   std::unique_ptr<Binding> claim(const Variant& variant, const Program* program);
   /// Notes which variant was flushed, and expects the one that came after it before.

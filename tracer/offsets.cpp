@@ -1,5 +1,7 @@
 #include "tracer/offsets.h"
 
+#include <absl/container/flat_hash_map.h>
+
 #include <numeric>
 
 namespace bide {
@@ -41,7 +43,7 @@ void Offsets::generalize(const Graph& graph) {
   std::vector<int64_t> factors;
   std::vector<int64_t> lowest;
   for (const Graph::Node& node : graph.nodes) {
-    bool isWide = graph.operandsOf(node).size() > kMostHopefulOperands && node.signature().op->family == "cat";
+    bool isWide = graph.operandsOf(node).size() > kMostHopefulOperands && node.signature().op->baseName == "cat";
     size_t firstNew = factors.size();
     for (size_t i = node.firstOperand; i < node.firstOperand + graph.operandsOf(node).size(); ++i) {
       auto [buffer, now] = graph.operands[i];

@@ -1,20 +1,19 @@
 #include "tracer/op_table.h"
 
+#include <absl/container/flat_hash_set.h>
+#include <absl/strings/str_split.h>
 #include <fnmatch.h>
-
-#include <sstream>
 
 #include "codegen/interface.h"
 
 namespace bide {
 namespace {
 
-/// Op families, or patterns for them, separated by spaces.
-class Families {
+/// Base names of ops, or patterns for them, separated by spaces.
+class BaseNames {
  public:
-  explicit Families(const char* words) {
-    std::istringstream stream(words);
-    for (std::string word; stream >> word;) {
+  explicit BaseNames(const char* words) {
+    for (const std::string& word : std::vector<std::string>(absl::StrSplit(words, ' '))) {
       if (word.find('*') == std::string::npos) {
         names_.insert(word);
       } else {
@@ -23,9 +22,9 @@ class Families {
     }
   }
 
-  bool contains(const std::string& family) const {
-    auto matches = [&](const std::string& pattern) { return fnmatch(pattern.c_str(), family.c_str(), 0) == 0; };
-    return names_.contains(family) || std::ranges::any_of(patterns_, matches);
+  bool contains(const std::string& baseName) const {
+    auto matches = [&](const std::string& pattern) { return fnmatch(pattern.c_str(), baseName.c_str(), 0) == 0; };
+    return names_.contains(baseName) || std::ranges::any_of(patterns_, matches);
   }
 
  private:
@@ -34,18 +33,18 @@ class Families {
 };
 
 struct Table {
-  Families library{
+  BaseNames library{
       "mm addmm bmm baddbmm addbmm mv addmv _addmm_activation _int_mm convolution convolution_backward "
       "_scaled_dot_product_flash_attention* _scaled_dot_product_efficient_attention* "
       "_scaled_dot_product_cudnn_attention* replicate replicate_backward"};
   /// Eager kernels that can wait: the shapes of their results and their errors do not depend on values.
-  Families eagerNodes{
+  BaseNames eagerNodes{
       "sort _logcumsumexp renorm logspace _upsample_* adaptive_* avg_pool3d* max_pool3d_with_indices "
       "grid_sampler_2d* grid_sampler_3d* special_* lgamma digamma polygamma erfinv i0 igamma igammac gcd lcm nextafter "
       "frexp _cdist_* _pdist_* _weight_norm_interface* _thnn_fused_* _fused_adam _fused_adamw _fused_sgd "
       "_foreach_lgamma exponential"};
   /// Composites that reach memory only through other ops, and ops that touch no elements.
-  Families transparent{
+  BaseNames transparent{
       "_unsafe_view unsafe_split* resize resize_as set is_same_size is_set_to _has_same_storage_numel dense_dim "
       "sparse_dim is_coalesced is_pinned _fused_sdp_choice _assert_scalar _assert_tensor_metadata sym_* lift "
       "empty_like zeros_like ones_like full_like rand_like randn_like randint_like new_* zeros ones full rand randn "
@@ -57,19 +56,19 @@ struct Table {
       "_unsafe_index _unsafe_index_put _unsafe_masked_index* _is_all_true _is_any_true allclose "
       "_batch_norm_no_update _native_batch_norm_legit_no_training affine_grid_generator bernoulli"};
   /// Of those, the ones whose backend kernels are as harmless as their composite ones.
-  Families transparentKernels{"resize set is_set_to _fused_sdp_choice"};
-  Families hostReaders{
+  BaseNames transparentKernels{"resize set is_set_to _fused_sdp_choice"};
+  BaseNames hostReaders{
       "tensor_split ctc_loss _use_cudnn_ctc_loss _pad_packed_sequence _pack_padded_sequence_backward lstm gru rnn_tanh "
       "rnn_relu _nested_view_from_buffer _nested_view_from_jagged _validate_sparse_* sparse_*_tensor "
       "_sparse_*_tensor_unsafe _sparse_coo_tensor_with_dims_and_tensors fbgemm_* choose_qparams_optimized "
       "_sobol_engine_* _rowwise_prune _saturate_weight_to_fp16 max_pool1d kaiser_window "
       "_grid_sampler_2d_cpu_fallback_backward"};
-  Families computesNothing{"_local_scalar_dense record_stream _pin_memory _assert_async _linalg_check_errors _print"};
-  Families indexing{"index index_select gather take index_fill nll_loss* valid_bins valid_repeats"};
-  Families scattering{"scatter scatter_add index_put _index_put_impl index_add index_copy embedding_dense_backward"};
-  Families elementwise{"_foreach_* _fused_* copy fill masked_fill where"};
+  BaseNames computesNothing{"_local_scalar_dense record_stream _pin_memory _assert_async _linalg_check_errors _print"};
+  BaseNames indexing{"index index_select gather take index_fill nll_loss* valid_bins valid_repeats"};
+  BaseNames scattering{"scatter scatter_add index_put _index_put_impl index_add index_copy embedding_dense_backward"};
+  BaseNames elementwise{"_foreach_* _fused_* copy fill masked_fill where"};
   /// With the elementwise ops.
-  Families anySizes{
+  BaseNames anySizes{
       "mm addmm bmm baddbmm mv addmv dot _scaled_dot_product_flash_attention_for_cpu* cat zero flip tril triu sort "
       "sum nansum mean prod amax amin aminmax max min argmax argmin any all count_nonzero var std var_mean std_mean "
       "norm linalg_vector_norm cumsum cumprod _softmax* _log_softmax* native_layer_norm* _fused_rms_norm* "
@@ -77,15 +76,15 @@ struct Table {
       "gather scatter scatter_add index_put _index_put_impl index_add index_copy index_fill embedding_dense_backward "
       "replicate replicate_backward valid_bins valid_repeats histc floor_divide elu_backward hard* leaky_relu* "
       "mish_backward softplus_backward softshrink_backward"};
-  Families sizeArguments{"normalized_shape N C HxW max_q max_k input_size input_sizes output_size num_weights"};
+  BaseNames sizeArguments{"normalized_shape N C HxW max_q max_k input_size input_sizes output_size num_weights"};
   /// On CUDA, their eager kernels call CUB for long rows.
-  Families cub{"sort cumsum cumprod"};
-  Families dividing{"div floor_divide fmod remainder _foreach_div"};
-  Families hiddenStatistics{"native_batch_norm cudnn_batch_norm"};
+  BaseNames cub{"sort cumsum cumprod"};
+  BaseNames dividing{"div floor_divide fmod remainder _foreach_div"};
+  BaseNames hiddenStatistics{"native_batch_norm cudnn_batch_norm"};
   /// Their numbers choose an algorithm, or errors depend on them.
-  Families constantNumbers{"arange histc softshrink leaky_relu_backward elu_backward var std var_mean std_mean"};
-  Families powers{"pow _foreach_pow norm linalg_vector_norm _foreach_norm"};
-  Families changingFloats{"_fused_adam _fused_adamw _fused_sgd native_batch_norm cudnn_batch_norm"};
+  BaseNames constantNumbers{"arange histc softshrink leaky_relu_backward elu_backward var std var_mean std_mean"};
+  BaseNames powers{"pow _foreach_pow norm linalg_vector_norm _foreach_norm"};
+  BaseNames changingFloats{"_fused_adam _fused_adamw _fused_sgd native_batch_norm cudnn_batch_norm"};
 };
 
 const Table& table() {
@@ -97,7 +96,7 @@ bool isAten(const c10::OperatorHandle& op) { return op.operator_name().name.star
 
 std::string withoutNamespace(const std::string& name) { return name.substr(name.rfind(':') + 1); }
 
-std::string familyOf(const c10::OperatorHandle& op) {
+std::string baseNameOf(const c10::OperatorHandle& op) {
   std::string name = withoutNamespace(op.operator_name().name);
   if (name.ends_with('_') && !name.ends_with("__")) name.pop_back();
   return name;
@@ -114,17 +113,17 @@ bool holds(const c10::TypePtr& type, c10::TypeKind kind) {
 
 NumberUse numberUse(const OpInfo& op, const c10::Argument& argument) {
   if (table().sizeArguments.contains(argument.name())) return NumberUse::Size;
-  if (op.family == "arange" && argument.name() == "end") return NumberUse::Size;
-  if (op.family == "arange" && argument.name() == "start") return NumberUse::SizeAndRunTime;
+  if (op.baseName == "arange" && argument.name() == "end") return NumberUse::Size;
+  if (op.baseName == "arange" && argument.name() == "start") return NumberUse::SizeAndRunTime;
   if (holds(argument.type(), c10::TypeKind::FloatType)) {
-    bool changes = table().changingFloats.contains(op.family) && !argument.name().starts_with("eps");
+    bool changes = table().changingFloats.contains(op.baseName) && !argument.name().starts_with("eps");
     return changes ? NumberUse::RunTime : NumberUse::Constant;
   }
-  if (!holds(argument.type(), c10::TypeKind::NumberType) || table().constantNumbers.contains(op.family) ||
+  if (!holds(argument.type(), c10::TypeKind::NumberType) || table().constantNumbers.contains(op.baseName) ||
       op.alwaysFallsBack) {
     return NumberUse::Constant;
   }
-  if (table().powers.contains(op.family) && argument.name() != "self") return NumberUse::ConstantIfRound;
+  if (table().powers.contains(op.baseName) && argument.name() != "self") return NumberUse::ConstantIfRound;
   return argument.name() == "alpha" || argument.name() == "beta" ? NumberUse::ConstantIfOne : NumberUse::RunTime;
 }
 
@@ -139,35 +138,35 @@ bool returnsView(const c10::FunctionSchema& schema) {
 OpInfo::OpInfo(const c10::OperatorHandle& handle)
     : handle(handle),
       name(withoutNamespace(c10::toString(handle.operator_name()))),
-      family(familyOf(handle)),
+      baseName(baseNameOf(handle)),
       foreign(!isAten(handle) && !handle.operator_name().name.starts_with("bide::")),
       collective(handle.operator_name().name.starts_with("c10d::")) {
   if (!foreign) {
-    library = table().library.contains(family);
-    convolves = library && family.starts_with("convolution");
+    library = table().library.contains(baseName);
+    convolves = library && baseName.starts_with("convolution");
     alwaysFallsBack = !library && !compiler::hasRule(name);
-    deferrable = !alwaysFallsBack || table().eagerNodes.contains(family);
-    elementwise = handle.hasTag(at::Tag::pointwise) || table().elementwise.contains(family);
-    random = handle.hasTag(at::Tag::nondeterministic_seeded) && !family.ends_with("_for_cpu");
+    deferrable = !alwaysFallsBack || table().eagerNodes.contains(baseName);
+    elementwise = handle.hasTag(at::Tag::pointwise) || table().elementwise.contains(baseName);
+    random = handle.hasTag(at::Tag::nondeterministic_seeded) && !baseName.ends_with("_for_cpu");
     // The other forms of random ops check their parameters' values, or only call these.
-    if (random && !library && family != "native_dropout") deferrable &= handle.operator_name().name.ends_with('_');
-    takesAnySizes = !random && (elementwise || table().anySizes.contains(family));
-    usesCub = table().cub.contains(family);
-    scatters = table().scattering.contains(family);
-    indexes = scatters || table().indexing.contains(family);
-    divides = table().dividing.contains(family);
-    readsValue = family == "_local_scalar_dense";
-    if (family == "valid_bins") badIndexMessage = kBadBins;
-    if (family == "valid_repeats") badIndexMessage = kBadRepeats;
+    if (random && !library && baseName != "native_dropout") deferrable &= handle.operator_name().name.ends_with('_');
+    takesAnySizes = !random && (elementwise || table().anySizes.contains(baseName));
+    usesCub = table().cub.contains(baseName);
+    scatters = table().scattering.contains(baseName);
+    indexes = scatters || table().indexing.contains(baseName);
+    divides = table().dividing.contains(baseName);
+    readsValue = baseName == "_local_scalar_dense";
+    if (baseName == "valid_bins") badIndexMessage = kBadBins;
+    if (baseName == "valid_repeats") badIndexMessage = kBadRepeats;
   }
   if (library) {
     counter = &counterOf(Metric::LibraryCalls);
-  } else if (!table().computesNothing.contains(family)) {
+  } else if (!table().computesNothing.contains(baseName)) {
     counter = &fallbackCounter(handle.operator_name().name);
   }
   for (const c10::Argument& argument : handle.schema().arguments()) {
     bool written = argument.alias_info() != nullptr && argument.alias_info()->isWrite();
-    written |= argument.name().starts_with("running_") && table().hiddenStatistics.contains(family);
+    written |= argument.name().starts_with("running_") && table().hiddenStatistics.contains(baseName);
     if (holds(argument.type(), c10::TypeKind::GeneratorType)) generator = arguments.size();
     arguments.push_back({written || foreign, deferrable ? numberUse(*this, argument) : NumberUse::Constant});
   }
@@ -177,10 +176,10 @@ bool isTransparent(const c10::OperatorHandle& op) {
   const std::string& name = op.operator_name().name;
   if (!isAten(op)) return name.starts_with("bide_regions::") || name == "bide::check_bins";
   if (returnsView(op.schema()) || op.hasTag(at::Tag::inplace_view)) return true;
-  std::string family = familyOf(op);
-  if (hasDenseKernel(op)) return table().transparentKernels.contains(family);
+  std::string baseName = baseNameOf(op);
+  if (hasDenseKernel(op)) return table().transparentKernels.contains(baseName);
   return op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) || op.hasTag(at::Tag::generated) ||
-         op.hasTag(at::Tag::view_copy) || table().transparent.contains(family);
+         op.hasTag(at::Tag::view_copy) || table().transparent.contains(baseName);
 }
 
 std::map<std::string, const char*> deferredOps() {
@@ -191,15 +190,15 @@ std::map<std::string, const char*> deferredOps() {
     if (!handle || isTransparent(*handle)) continue;
     OpInfo op(*handle);
     const char* unlessLibrary = op.alwaysFallsBack ? "eager" : "generated";
-    if (op.deferrable) kinds[op.family] = op.library ? "library" : unlessLibrary;
+    if (op.deferrable) kinds[op.baseName] = op.library ? "library" : unlessLibrary;
   }
   return kinds;
 }
 
 bool readsHostMemory(const c10::OperatorHandle& op) {
-  if (!isAten(op) || !table().hostReaders.contains(familyOf(op))) return false;
+  if (!isAten(op) || !table().hostReaders.contains(baseNameOf(op))) return false;
   static const absl::flat_hash_set<std::string> kHarmlessOverloads{"input", "sections", "indices"};
-  return !kHarmlessOverloads.contains(op.operator_name().overload_name) || familyOf(op) == "sparse_coo_tensor";
+  return !kHarmlessOverloads.contains(op.operator_name().overload_name) || baseNameOf(op) == "sparse_coo_tensor";
 }
 
 }  // namespace bide

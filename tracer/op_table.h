@@ -36,13 +36,15 @@ struct OpInfo {
 
   explicit OpInfo(const c10::OperatorHandle& handle);
 
+  bool callsLibraryOn(bool cuda) const { return library || (cuda && usesCub); }
+  Counter* counterOn(bool cuda) const { return callsLibraryOn(cuda) ? &counterOf(Metric::LibraryCalls) : counter; }
+
   c10::OperatorHandle handle;
   /// Such as "add.Tensor", and "add" for both it and "add_.Scalar".
   std::string name;
-  std::string family;
+  std::string baseName;
   std::vector<Argument> arguments;
   std::optional<int> generator;
-  Counter* counterOn(bool cuda) const { return cuda && usesCub ? &counterOf(Metric::LibraryCalls) : counter; }
 
   /// Counts its eager kernel's runs. Null for ops that compute nothing.
   Counter* counter = nullptr;
@@ -73,7 +75,7 @@ struct OpInfo {
   Decomposition takeApart = nullptr;
 };
 
-/// The families of ops that can wait, each as "generated", "library" or "eager".
+/// The base names of ops that can wait, each as "generated", "library" or "eager".
 std::map<std::string, const char*> deferredOps();
 /// Whether an op only makes views or calls other ops, so that the tracer can leave it alone.
 bool isTransparent(const c10::OperatorHandle& op);

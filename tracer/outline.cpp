@@ -40,20 +40,22 @@ std::optional<size_t> innerDimension(const Layout& layout, size_t dim) {
 }
 
 Outline::Outline(const Invocation& call) {
-  std::vector<int64_t> sizeArguments;
-  kind = call.keyWithoutSizes(sizeArguments);
-  sizes = sizeArguments;
+  const CallKey& key = call.key();
+  layoutKey = {{key.structure().begin(), key.structure().end()},
+               {key.numberRanges().begin(), key.numberRanges().end()}};
+  sizes.assign(key.sizeArguments().begin(), key.sizeArguments().end());
   std::vector<int64_t> strides;
   c10::SmallVector<Layout, 4> layouts;
   for (const at::Tensor* operand : call.operands) {
-    appendKind(layouts.emplace_back(Layout::of(*operand)), kind);
+    appendKind(layouts.emplace_back(Layout::of(*operand)), layoutKey.words);
     sizes.insert(sizes.end(), operand->sizes().begin(), operand->sizes().end());
     strides.insert(strides.end(), operand->strides().begin(), operand->strides().end());
   }
   keepDistinctAboveOne(sizes);
   keepDistinctAboveOne(strides);
-  pattern = kind;
-  for (int64_t argument : sizeArguments) pattern.push_back(rankAmong(sizes, argument));
+  orderKey = layoutKey;
+  std::vector<int64_t>& pattern = orderKey.words;
+  for (int64_t argument : key.sizeArguments()) pattern.push_back(rankAmong(sizes, argument));
   for (const Layout& layout : layouts) {
     for (size_t dim = 0; dim < layout.sizes.size(); ++dim) {
       pattern.insert(pattern.end(), {rankAmong(sizes, layout.sizes[dim]), rankAmong(strides, layout.strides[dim]),

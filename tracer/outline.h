@@ -10,9 +10,9 @@ struct Outline {
   explicit Outline(const Invocation& call);
 
   /// Equal for calls that one program can serve: all but the sizes above 1 and the strides, of which the order stays.
-  std::vector<int64_t> kind;
-  /// The kind, and how all sizes and strides compare with each other.
-  std::vector<int64_t> pattern;
+  ShapeClass layoutKey;
+  /// That, and how all sizes and strides compare with each other.
+  ShapeClass orderKey;
   /// The distinct sizes above 1, rising.
   std::vector<int64_t> sizes;
 };

@@ -5,6 +5,7 @@
 namespace bide {
 namespace {
 
+/// Steps of the search. Views that slicing gives are decided in a few.
 constexpr int kBudget = 64;
 
 /// A term `stride * k` of a sum, with `k` between two bounds.

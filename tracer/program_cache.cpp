@@ -1,48 +1,35 @@
 #include "tracer/program_cache.h"
 
+#include "runtime/capacity.h"
+#include "tracer/compile_policy.h"
 #include "tracer/dump.h"
 #include "tracer/journal.h"
 #include "tracer/to_trace.h"
-#include "tracer/variant_table.h"
 
 namespace bide {
 namespace {
 
+/// Each holds its kernels in memory. The one that has gone unused for longest is dropped.
 constexpr size_t kMostPrograms = 256;
-constexpr int64_t kSteadySightings = 32;
-
-/// The policy `auto`. It looks only at the program, so that runs reproduce.
-bool repaysCompiling(const Graph& graph, const Variant& variant) {
-  if (graph.nodes.size() < 2) return false;
-  if (variant.sizes.isGeneral() || variant.sightings >= sightingsToCompile(graph)) return true;
-  double bytes = bytesMovedBy(graph);
-  // What eager moves in the time that a kernel takes to compile. Fusion leaves fewer kernels than there are signatures.
-  double bytesPerKernel = graph.stream.device_type() == c10::kCPU ? 1e9 : 1e11;
-  if (bytes < bytesPerKernel) return false;
-  absl::flat_hash_set<const Signature*> distinct;
-  for (const Graph::Node& node : graph.nodes) distinct.insert(&node.signature());
-  return bytes > bytesPerKernel * static_cast<double>(distinct.size());
-}
-
-/// A compiled training step needs about half the memory, which is no use if the first steps need all of it.
-bool wouldSetPeakMemory(const Graph& graph, const Variant& variant) {
-  constexpr int64_t kMuchMemory = int64_t{4} << 30;
-  return graph.hasBackward && graph.stream.device_type() == c10::kCUDA && variant.novelty == nullptr &&
-         graph.peakBytes(variant.live) >= kMuchMemory;
-}
 
 std::vector<int64_t> structureOf(const Graph& graph, const Variant& variant) {
   std::vector<int64_t> key{std::ssize(graph.nodes), int64_t{variant.sizes.isGeneral()}};
+  auto append = [&](absl::Span<const int64_t> words) { key.insert(key.end(), words.begin(), words.end()); };
   for (const Graph::Node& node : graph.nodes) {
-    const std::vector<int64_t>& own = variant.sizes.isGeneral() ? *node.signature().family : node.signature().key;
-    key.insert(key.end(), own.begin() + 1, own.end());
-    key.insert(key.end(), node.place->wiring.begin(), node.place->wiring.end());
+    if (variant.sizes.isGeneral()) {
+      append(node.signature().shapeClass->words);
+    } else {
+      append(node.signature().key.structure());
+      append(node.signature().key.extents());
+      append(node.signature().key.sizeArguments());
+    }
+    append(node.place->wiring);
   }
   key.insert(key.end(), variant.live.begin(), variant.live.end());
   if (variant.sizes.isGeneral()) {
     variant.sizes.appendTo(key);
   } else {
-    key.insert(key.end(), variant.shape.elements.begin(), variant.shape.elements.end());
+    append(variant.shape.elements);
     variant.offsets.appendTo(key);
   }
   return key;
@@ -63,7 +50,7 @@ std::string describeNovelty(const Graph& graph, const Variant& variant) {
   const TrieNode* theirs = ours.parent->compiled;
   if (theirs == nullptr) return text + "comes where an earlier one ended";
   if (theirs->signature->op != ours.signature->op) return text + "was aten::" + theirs->signature->op->name + " before";
-  return text + (theirs->signature->family == ours.signature->family
+  return text + (theirs->signature->shapeClass == ours.signature->shapeClass
                      ? "takes other tensors than before"
                      : "has other dtypes, constants, strides or sizes of 0 and 1 than before");
 }
@@ -94,8 +81,10 @@ std::shared_ptr<const Program> compileGraph(const Graph& graph, const compiler::
 }
 
 bool ProgramCache::ventures(const Graph& graph, const Variant& variant) {
-  constexpr int kMostVentures = 4;
-  if (ventures_ == kMostVentures || !wouldSetPeakMemory(graph, variant)) return false;
+  c10::Device device = graph.stream.device();
+  if (!device.is_cuda() || ventures_ == compile_policy::kMostVentures ||
+      !compile_policy::wouldSetPeakMemory(graph, variant, capacityOf(device)))
+    return false;
   ++ventures_;
   return true;
 }
@@ -104,8 +93,8 @@ std::shared_ptr<const Program> ProgramCache::programFor(const Graph& graph, cons
                                                         const Settings& settings) {
   if (settings.policy == Policy::Never || variant->hopeless) return nullptr;
   std::shared_ptr<const Program> program = variant->program.lock();
-  if (!program &&
-      (settings.policy == Policy::Always || repaysCompiling(graph, *variant) || ventures(graph, *variant))) {
+  if (!program && (settings.policy == Policy::Always || compile_policy::repaysCompiling(graph, *variant) ||
+                   ventures(graph, *variant))) {
     std::vector<int64_t> structure = structureOf(graph, *variant);
     if (auto known = programs_.find(structure); known != programs_.end()) {
       program = known->second;
@@ -116,7 +105,7 @@ std::shared_ptr<const Program> ProgramCache::programFor(const Graph& graph, cons
     variant->program = program;
   }
   if (!program) return nullptr;
-  if (graph.hasBackward && variant->sightings > kSteadySightings) ventures_ = 0;
+  if (graph.hasBackward && variant->sightings > compile_policy::kSteadySightings) ventures_ = 0;
   lastUse_[program.get()] = ++clock_;
   if (programs_.size() > kMostPrograms) {
     auto oldest =

@@ -1,6 +1,8 @@
 // The compiled programs, and the choice of what to compile.
 #pragma once
 
+#include <absl/container/flat_hash_map.h>
+
 #include "tracer/runaway_guard.h"
 #include "tracer/settings.h"
 
@@ -11,7 +13,10 @@ class ProgramCache {
   /// Null if the graph is to run op by op.
   std::shared_ptr<const Program> programFor(const Graph& graph, const std::shared_ptr<Variant>& variant,
                                             const Settings& settings);
-  void forgetPaths() { runaways_ = {}; }
+  void forgetPaths() {
+    runaways_ = {};
+    ventures_ = 0;
+  }
 
  private:
   /// Whether to compile a graph that may never come again.

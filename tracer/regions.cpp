@@ -3,6 +3,7 @@
 namespace bide {
 namespace {
 
+/// About 16 MB. Past it, all recordings are dropped.
 constexpr size_t kMostStoredUses = 1'000'000;
 
 /// The run-time numbers that an op was called with, which are all but its place in the random stream.
@@ -110,7 +111,7 @@ const Regions::Recording* Regions::find(const Key& key) const {
 }
 
 bool Regions::canReplay(const Recording& recording, const Inputs& inputs) {
-  return std::ranges::all_of(recording.slots, [&](const Slot& slot) {
+  return std::ranges::all_of(recording.slots, [&](const Slot& slot) BIDE_NEEDS_LOCK {
     if (slot.input < 0 || slot.dtype == c10::ScalarType::Undefined) return true;
     c10::StorageImpl& storage = storageOf(inputs.tensors[slot.input]);
     const Buffer* buffer = Buffer::of(storage);
@@ -123,7 +124,7 @@ Regions::Outputs Regions::replay(const Recording& recording, const Inputs& input
   c10::Device device = inputs.tensors[0].device();
   std::vector<Buffer*> buffers(recording.slots.size());
   std::vector<c10::Storage> storages(recording.slots.size());
-  auto ownBuffer = [&](int index) -> Buffer& {
+  auto ownBuffer = [&](int index) BIDE_NEEDS_LOCK -> Buffer& {
     const Slot& slot = recording.slots[index];
     if (buffers[index] != nullptr) return *buffers[index];
     if (slot.isOutput) storages[index] = emptyStorage(device);
@@ -148,7 +149,7 @@ Regions::Outputs Regions::replay(const Recording& recording, const Inputs& input
     GraphBuilder::Outcome outcome = builder.append(
         *signature, operands, scalars.first(givenScalars(*signature)),
         [&] { return at::globalContext().defaultGenerator(device); },
-        [&](const Signature::Result&) -> Buffer& { return ownBuffer(use++->buffer); });
+        [&](const Signature::Result&) BIDE_NEEDS_LOCK -> Buffer& { return ownBuffer(use++->buffer); });
     // The key fixes the inputs' sizes and overlaps, and `canReplay` has seen to their storages.
     TORCH_INTERNAL_ASSERT(outcome.status == GraphBuilder::Status::Appended,
                           "bide could not replay aten::", signature->op->name);

@@ -2,13 +2,14 @@
 // by one, and later runs add all those nodes to the graph at once, with no dispatch and no tensors but the outputs.
 #pragma once
 
+#include <absl/container/flat_hash_map.h>
+
 #include <thread>
 
 #include "tracer/graph_builder.h"
 
 namespace bide {
 
-/// Needs the TracerLock.
 class Regions {
  public:
   struct Inputs {
@@ -54,10 +55,10 @@ class Regions {
   /// All that decides which ops a region calls. Nothing if its ops could not wait.
   static std::optional<Key> keyOf(const Inputs& inputs);
   const Recording* find(const Key& key) const;
-  static bool canReplay(const Recording& recording, const Inputs& inputs);
+  static bool canReplay(const Recording& recording, const Inputs& inputs) BIDE_NEEDS_LOCK;
   /// Calls `onNode` after each node, with the bytes of the inputs that it has brought.
   static Outputs replay(const Recording& recording, const Inputs& inputs, GraphBuilder& builder,
-                        c10::function_ref<void(int64_t)> onNode);
+                        c10::function_ref<void(int64_t)> onNode) BIDE_NEEDS_LOCK;
 
   void beginCapture(Key key, const Graph& graph);
   /// Keeps the nodes since `beginCapture`, unless `outputs` is null.

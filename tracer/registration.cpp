@@ -1,5 +1,8 @@
 #include "tracer/registration.h"
 
+#include <absl/container/flat_hash_map.h>
+
+#include "runtime/mutex.h"
 #include "tracer/attention_choice.h"
 #include "tracer/decompositions.h"
 #include "tracer/factories.h"
@@ -47,9 +50,9 @@ class GuardKernel final : public c10::OperatorKernel {
     auto run = [&](Stack& arguments) {
       guarded_ ? guarded_->callBoxed(op, keys, &arguments) : op.redispatchBoxed(keys & kBelowTracer, &arguments);
     };
-    bool inScope = Tracer::get().defersOn(c10::kCPU) || Tracer::get().defersOn(c10::kCUDA);
+    bool inScope = Tracer::defersOn(c10::kCPU) || Tracer::defersOn(c10::kCUDA);
     if (!inScope || threadMode() == ThreadMode::Bypass) return run(*stack);
-    runAtOnce(op_, *stack, run, "reads host memory");
+    runAtOnce(op_, *stack, run, EagerReason::ReadsHostMemory);
   }
 
  private:
@@ -77,21 +80,21 @@ class Registrar final : public c10::OpRegistrationListener {
       std::optional<c10::KernelFunction> unboxed = makeUnboxedKernel(op);
       auto kernel = unboxed ? add(op, DispatchKey::BackendSelect, std::move(*unboxed))
                             : add(op, DispatchKey::BackendSelect, std::make_unique<TracingKernel>(op));
-      std::scoped_lock lock(mutex_);
+      MutexLock lock(mutex_);
       kernels_.emplace(&entryOf(op), kernel);
       apply(entryOf(op), kernel);
     }
   }
 
   void onOperatorDeregistered(const c10::OperatorHandle& op) override {
-    std::scoped_lock lock(mutex_);
+    MutexLock lock(mutex_);
     if (auto kernel = kernels_.extract(&entryOf(op))) {
       entryOf(op).deregisterKernel_(c10::Dispatcher::singleton(), DispatchKey::BackendSelect, kernel.mapped());
     }
   }
 
   void setDevice(std::optional<c10::DeviceType> device) {
-    std::scoped_lock lock(mutex_);
+    MutexLock lock(mutex_);
     if (std::exchange(device_, device) == device) return;
     for (auto& [entry, kernel] : kernels_) apply(*entry, kernel);
   }
@@ -109,7 +112,7 @@ class Registrar final : public c10::OpRegistrationListener {
     return add(op, key, c10::KernelFunction::makeFromBoxedFunctor(std::move(kernel)));
   }
 
-  void apply(OperatorEntry& entry, Registered ours) const {
+  void apply(OperatorEntry& entry, Registered ours) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     // A library may have put a kernel of its own on top, which has to run in any case.
     bool hasOtherKernel = &entry.kernelForDispatchKey(DispatchKey::BackendSelect) != &ours->kernel;
     auto& extractor = const_cast<c10::DispatchKeyExtractor&>(entry.dispatchKeyExtractor());
@@ -121,9 +124,9 @@ class Registrar final : public c10::OpRegistrationListener {
     differsByBackend(extractor) = true;
   }
 
-  std::mutex mutex_;
-  absl::flat_hash_map<OperatorEntry*, Registered> kernels_;
-  std::optional<c10::DeviceType> device_ = c10::kCPU;
+  Mutex mutex_;
+  absl::flat_hash_map<OperatorEntry*, Registered> kernels_ ABSL_GUARDED_BY(mutex_);
+  std::optional<c10::DeviceType> device_ ABSL_GUARDED_BY(mutex_) = c10::kCPU;
 };
 
 Registrar& registerKernels() {

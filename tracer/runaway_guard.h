@@ -1,6 +1,8 @@
 // Notices a loop that keeps compiling programs and hardly uses them.
 #pragma once
 
+#include <absl/container/flat_hash_map.h>
+
 #include <deque>
 
 #include "tracer/variant.h"

@@ -2,9 +2,6 @@
 
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include <charconv>
-
-#include "codegen/inspect.h"
 #include "runtime/host_pool.h"
 #include "tracer/registration.h"
 #include "tracer/tracer.h"
@@ -20,7 +17,7 @@ struct Scopes {
   int64_t opened = 0;
   int captures = 0;
 
-  void apply() {
+  void apply() BIDE_NEEDS_LOCK {
     const Settings* settings = open.empty() || captures > 0 ? nullptr : &open.rbegin()->second;
     Tracer::get().configure(settings);
     if (opened != 0) setIntercepting(settings != nullptr ? std::optional(settings->device) : std::nullopt);
@@ -28,7 +25,7 @@ struct Scopes {
   }
 };
 
-Scopes& scopes() {
+Scopes& scopes() BIDE_NEEDS_LOCK {
   static auto* const kInstance = new Scopes;
   return *kInstance;
 }
@@ -74,7 +71,7 @@ void sync(bool wait, const char* reason) {
 
 void forgetGraphs() {
   TracerLock lock;
-  Tracer::get().forgetPaths("the record of earlier graphs was emptied");
+  Tracer::get().forgetLearned();
 }
 
 void setCapturing(bool capturing) {
@@ -117,22 +114,5 @@ void afterFork(bool inChild) {
 }
 
 bool supportsCuda() { return compiler::supportsCuda(); }
-
-std::string inspect(const std::string& text, const std::string& name, const std::string& view,
-                    const std::string& target) {
-  compiler::Target machine;
-  if (target != "cpu") {
-    const char* end = target.data() + target.size();
-    TORCH_CHECK(target.starts_with("sm_") && target.size() > 3 &&
-                    std::from_chars(target.data() + 3, end, machine.architecture).ptr == end,
-                "unknown target '", target, "'");
-    constexpr int kOldest = 80;
-    constexpr int kNewest = 121;
-    TORCH_CHECK(machine.architecture >= kOldest && machine.architecture <= kNewest, "unknown target '", target,
-                "': Bide generates code for sm_", kOldest, " to sm_", kNewest);
-    machine.kind = compiler::Target::Kind::Cuda;
-  }
-  return compiler::inspect(text, name, view, machine);
-}
 
 }  // namespace bide

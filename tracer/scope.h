@@ -1,8 +1,15 @@
-// The tracer as a language binding sees it. These take the lock themselves.
+// The tracer as a language binding sees it: this header, and those that it includes. These take the lock themselves.
 #pragma once
 
 #include <c10/core/TensorImpl.h>
 
+#include "runtime/host_pool.h"
+#include "runtime/metrics.h"
+#include "runtime/thread_mode.h"
+#include "tracer/backward_stages.h"
+#include "tracer/buffer.h"
+#include "tracer/journal.h"
+#include "tracer/op_table.h"
 #include "tracer/settings.h"
 
 namespace bide {
@@ -29,12 +36,10 @@ void makeCurrent(c10::StorageImpl& storage, bool lends, const char* reason);
 void notePrivateFile(c10::StorageImpl& storage);
 
 /// Flushes, and keeps the lock until `afterFork`.
-void beforeFork();
+void beforeFork() ABSL_NO_THREAD_SAFETY_ANALYSIS;
 /// The child starts outside any scope.
-void afterFork(bool inChild);
+void afterFork(bool inChild) ABSL_NO_THREAD_SAFETY_ANALYSIS;
 
 bool supportsCuda();
-std::string inspect(const std::string& text, const std::string& name, const std::string& view,
-                    const std::string& target);
 
 }  // namespace bide

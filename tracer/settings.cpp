@@ -1,21 +1,18 @@
 #include "tracer/settings.h"
 
+#include <absl/strings/ascii.h>
+#include <absl/strings/str_split.h>
+#include <absl/strings/strip.h>
+
 #include <filesystem>
-#include <sstream>
 
 namespace bide {
 namespace {
 
-std::string trimmed(const std::string& text) {
-  size_t first = text.find_first_not_of(" \t\r\n");
-  return first == std::string::npos ? "" : text.substr(first, text.find_last_not_of(" \t\r\n") + 1 - first);
-}
-
 std::string variable(const char* name) { return c10::utils::get_env(name).value_or(""); }
 
 bool isSet(const char* name) {
-  std::string value = trimmed(variable(name));
-  for (char& c : value) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  std::string value = absl::AsciiStrToLower(absl::StripAsciiWhitespace(variable(name)));
   return !std::set<std::string>{"", "0", "false", "no", "off"}.contains(value);
 }
 
@@ -31,11 +28,9 @@ Policy defaultPolicy() {
 /// An op may be written as add, aten::add, aten.add or add.Tensor.
 std::set<std::string> fallbacks() {
   std::set<std::string> names;
-  std::istringstream words(variable("BIDE_FALLBACK"));
-  for (std::string word; std::getline(words, word, ',');) {
-    std::string name = trimmed(word);
-    for (std::string_view prefix : {"aten::", "aten."}) name.erase(0, name.starts_with(prefix) ? prefix.size() : 0);
-    if (name.ends_with(".default")) name.erase(name.rfind('.'));
+  for (absl::string_view word : absl::StrSplit(variable("BIDE_FALLBACK"), ',')) {
+    word = absl::StripPrefix(absl::StripPrefix(absl::StripAsciiWhitespace(word), "aten::"), "aten.");
+    std::string name(absl::StripSuffix(word, ".default"));
     if (name.empty()) continue;
     auto matches = [&](const c10::OperatorName& op) {
       return op.name == "aten::" + name || c10::toString(op) == "aten::" + name;

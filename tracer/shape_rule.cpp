@@ -37,7 +37,7 @@ std::optional<ShapeRule::Recipe> ShapeRule::inferRecipe(const Layout& layout, co
   for (size_t dim = 0; dim < rank; ++dim) {
     int64_t size = layout.sizes[dim];
     auto known = std::ranges::find(outline.sizes, size);
-    if (sample.op->family == "cat" && sumAlong(sample, rank, dim) == size) {
+    if (sample.op->baseName == "cat" && sumAlong(sample, rank, dim) == size) {
       recipe.sizes.push_back({Kind::Sum});
     } else if (size <= 1) {
       recipe.sizes.push_back({Kind::Literal, size});
@@ -107,7 +107,7 @@ bool ShapeRule::complete(Signature& signature, const Outline& outline) const {
 bool ShapeRule::explains(const Signature& sample, const Outline& outline) const {
   Signature foretold = sample_;
   for (size_t i = 0; i < sample.operands.size(); ++i) foretold.operands[i].layout = sample.operands[i].layout;
-  return sample.family == sample_.family && complete(foretold, outline) && foretold.results == sample.results &&
+  return sample.shapeClass == sample_.shapeClass && complete(foretold, outline) && foretold.results == sample.results &&
          std::ranges::equal(foretold.operands, sample.operands, {}, &Signature::Operand::resized,
                             &Signature::Operand::resized);
 }

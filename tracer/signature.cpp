@@ -1,5 +1,6 @@
 #include "tracer/signature.h"
 
+#include <absl/container/flat_hash_set.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/InferenceMode.h>
 
@@ -31,6 +32,7 @@ EagerOp describeCall(const Invocation& call) {
   EagerOp eager{.handle = call.op.handle,
                 .arguments = copyArguments(call),
                 .ambient = call.ambient,
+                .callsLibrary = call.op.callsLibraryOn(call.device.is_cuda()),
                 .counter = call.op.counterOn(call.device.is_cuda())};
   eager.holes.assign(call.operandHoles.begin(), call.operandHoles.end());
   eager.holes.insert(eager.holes.end(), call.scalarHoles.begin(), call.scalarHoles.end());
@@ -51,7 +53,7 @@ bool mayBeGeneratorState(const Layout& layout, c10::Device device) {
 class Observer {
  public:
   Observer(const Invocation& call, Tensors operands)
-      : signature_(std::make_unique<Signature>(Signature{.op = &call.op, .key = call.key().vec(), .deferrable = true})),
+      : signature_(std::make_unique<Signature>(Signature{.op = &call.op, .key = call.key(), .deferrable = true})),
         eager_(describeCall(call)),
         operands_(std::move(operands)),
         device_(call.device) {
@@ -190,7 +192,7 @@ Signature::Values Signature::buildReturns(std::span<c10::IValue> arguments, std:
 }
 
 void Signature::takeOperands(const Invocation& call) {
-  key = call.key().vec();
+  key = call.key();
   for (size_t i = 0; i < operands.size(); ++i) {
     operands[i].layout = Layout::of(*call.operands[i]);
     operands[i].span = operands[i].layout.span();

@@ -7,9 +7,6 @@
 
 namespace bide {
 
-/// What the signatures of one op have in common when they differ only in sizes.
-using Family = std::vector<int64_t>;
-
 struct Signature {
   struct Operand {
     Layout layout;
@@ -49,8 +46,9 @@ struct Signature {
   void finishLayouts(c10::Device device);
 
   const OpInfo* op = nullptr;
-  std::vector<int64_t> key;
-  const Family* family = nullptr;
+  CallKey key;
+  /// Shared by the signatures that differ from this one only in sizes.
+  const ShapeClass* shapeClass = nullptr;
   bool deferrable = false;
   bool resizes = false;
   std::vector<Operand> operands;

@@ -3,45 +3,48 @@
 namespace bide {
 namespace {
 
+/// A loop whose sizes never repeat adds entries for ever. These keep the table to about 16 MB between sweeps, and to
+/// 64 MB in all.
 constexpr size_t kWordsPerSweep = 2'000'000;
 constexpr size_t kMostWords = 8'000'000;
 
 size_t weightOf(const Signature& signature) {
   constexpr size_t kFixedWords = 200;
-  return kFixedWords + (4 * signature.key.size());
+  return kFixedWords + (4 * signature.key.words());
 }
 
-Family familyOf(const Signature& signature, const Outline& outline) {
-  Family family = outline.kind;
-  family.push_back(signature.philoxIncrement != 0 ? 1 : 0);
+ShapeClass shapeClassOf(const Signature& signature, const Outline& outline) {
+  ShapeClass shapeClass = outline.layoutKey;
+  std::vector<int64_t>& words = shapeClass.words;
+  words.push_back(signature.philoxIncrement != 0 ? 1 : 0);
   for (const Signature::Result& result : signature.results) {
-    family.insert(family.end(), {static_cast<int64_t>(result.layout.dtype), result.offset});
-    appendKind(result.layout, family);
+    words.insert(words.end(), {static_cast<int64_t>(result.layout.dtype), result.offset});
+    appendKind(result.layout, words);
   }
-  return family;
+  return shapeClass;
 }
 
 }  // namespace
 
-const Signature* SignatureTable::find(c10::IntArrayRef key) const {
-  auto found = signatures_.find(absl::Span<const int64_t>(key.data(), key.size()));
+const Signature* SignatureTable::find(const CallKey& key) const {
+  auto found = signatures_.find(KeyRef{&key});
   return found != signatures_.end() ? found->second.get() : nullptr;
 }
 
 void SignatureTable::add(std::unique_ptr<Signature> signature) {
   addedSinceSweep_ += weightOf(*signature);
-  absl::Span<const int64_t> key = signature->key;
+  KeyRef key{&signature->key};
   signatures_.try_emplace(key, std::move(signature));
 }
 
 void SignatureTable::learn(std::unique_ptr<Signature> signature, const Outline& outline) {
-  auto [family, isNew] = families_.insert(familyOf(*signature, outline));
-  signature->family = &*family;
+  auto [shapeClass, isNew] = shapeClasses_.insert(shapeClassOf(*signature, outline));
+  signature->shapeClass = &*shapeClass;
   if (isNew) lasting_ += weightOf(*signature);
-  int& times = kinds_[outline.kind];
+  int& times = timesLearned_[outline.layoutKey];
   times = std::min(times + 1, 1 << 30);
   if (signature->op->takesAnySizes) {
-    auto [entry, isFirst] = guesses_.try_emplace(outline.pattern);
+    auto [entry, isFirst] = guesses_.try_emplace(outline.orderKey);
     Guess& guess = entry->second;
     if (isFirst) {
       lasting_ += weightOf(*signature);
@@ -55,7 +58,7 @@ void SignatureTable::learn(std::unique_ptr<Signature> signature, const Outline& 
 }
 
 bool SignatureTable::foretell(const Invocation& call, const Outline& outline) {
-  auto found = guesses_.find(outline.pattern);
+  auto found = guesses_.find(outline.orderKey);
   if (found == guesses_.end()) return false;
   const auto& [rule, confirmed] = found->second;
   std::unique_ptr<Signature> signature = rule && confirmed ? rule->apply(call, outline) : nullptr;
@@ -65,8 +68,8 @@ bool SignatureTable::foretell(const Invocation& call, const Outline& outline) {
 }
 
 int SignatureTable::timesLearned(const Outline& outline) const {
-  auto found = kinds_.find(outline.kind);
-  return found != kinds_.end() ? found->second : 0;
+  auto found = timesLearned_.find(outline.layoutKey);
+  return found != timesLearned_.end() ? found->second : 0;
 }
 
 bool SignatureTable::needsSweep() const { return addedSinceSweep_ > kWordsPerSweep; }

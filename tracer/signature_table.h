@@ -1,6 +1,8 @@
 // The signatures that have been learned, and what they tell of calls with other sizes.
 #pragma once
 
+#include <absl/container/flat_hash_map.h>
+#include <absl/container/flat_hash_set.h>
 #include <absl/container/node_hash_set.h>
 
 #include "tracer/shape_rule.h"
@@ -11,7 +13,7 @@ class SignatureTable {
  public:
   using Set = absl::flat_hash_set<const Signature*>;
 
-  const Signature* find(c10::IntArrayRef key) const;
+  const Signature* find(const CallKey& key) const;
   /// Adds a signature that a run of the eager kernel has shown.
   void learn(std::unique_ptr<Signature> signature, const Outline& outline);
   /// Adds the call's signature if a rule that has been borne out gives it.
@@ -30,14 +32,24 @@ class SignatureTable {
     std::optional<ShapeRule> rule;
     bool confirmed = false;
   };
-  using Key = std::vector<int64_t>;
+  /// Points into the signature that it leads to.
+  struct KeyRef {
+    bool operator==(const KeyRef& other) const { return *key == *other.key; }
+
+    template <typename Hash>
+    friend Hash AbslHashValue(Hash hash, KeyRef ref) {  // NOLINT(readability-identifier-naming)
+      return Hash::combine(std::move(hash), *ref.key);
+    }
+
+    const CallKey* key;
+  };
 
   void add(std::unique_ptr<Signature> signature);
 
-  absl::flat_hash_map<absl::Span<const int64_t>, std::unique_ptr<Signature>> signatures_;
-  absl::node_hash_set<Family> families_;
-  absl::flat_hash_map<Key, int> kinds_;
-  absl::flat_hash_map<Key, Guess> guesses_;
+  absl::flat_hash_map<KeyRef, std::unique_ptr<Signature>> signatures_;
+  absl::node_hash_set<ShapeClass> shapeClasses_;
+  absl::flat_hash_map<ShapeClass, int> timesLearned_;
+  absl::flat_hash_map<ShapeClass, Guess> guesses_;
   /// In words of keys, with a share for the rest.
   size_t addedSinceSweep_ = 0;
   size_t survivors_ = 0;

@@ -1,5 +1,8 @@
 #include "tracer/sizes.h"
 
+#include <absl/container/flat_hash_map.h>
+#include <absl/container/flat_hash_set.h>
+
 #include <bit>
 #include <numeric>
 
@@ -14,6 +17,10 @@ namespace {
 constexpr int64_t kFactor = 8;
 /// The search for sums and products is cubic in these.
 constexpr size_t kMostCandidates = 24;
+/// Kernels that were shaped for short rows would be slow, and their sums rough, on very long ones. So a size may grow
+/// by this factor, or up to the length below, before the graph is compiled again.
+constexpr int64_t kMostGrowth = 64;
+constexpr int64_t kAlwaysSuited = 16384;
 
 void forEachLayout(const Shape& shape, c10::function_ref<void(const Layout&)> visit) {
   for (const Signature* signature : shape.signatures) {
@@ -202,9 +209,6 @@ std::optional<std::vector<int64_t>> Sizes::match(const Graph& graph) const {
   std::vector<int64_t> numbers = numbersOf(Shape(graph), offsets);
   for (const Symbol& symbol : symbols_) {
     symbols.push_back(numbers[symbol.position] / symbol.factor);
-    // Kernels that were shaped for short rows would be slow, and their sums rough, on very long ones.
-    constexpr int64_t kMostGrowth = 64;
-    constexpr int64_t kAlwaysSuited = 16384;
     if (symbol.isSize && symbols.back() > symbol.typical * kMostGrowth && numbers[symbol.position] > kAlwaysSuited)
       return std::nullopt;
   }

@@ -21,8 +21,8 @@ class StorageHook;
 class StorageObserver {
  public:
   /// Has to give the storage its contents, which detaches the hook.
-  virtual void onAccess(StorageHook& hook) = 0;
-  virtual void raiseErrorsFor(const c10::StorageImpl* storage) = 0;
+  virtual void onAccess(StorageHook& hook) BIDE_NEEDS_LOCK = 0;
+  virtual void raiseErrorsFor(const c10::StorageImpl* storage) BIDE_NEEDS_LOCK = 0;
 
  protected:
   ~StorageObserver() = default;
@@ -51,12 +51,12 @@ class StorageHook : public c10::Allocator {
   /// The storage must have given up its memory. It shows `address` instead.
   void attach(c10::StorageImpl& storage, c10::Device device, void* address);
   /// Gives the memory to the storage, if that is live, and leads to `reuse`.
-  void detach(c10::DataPtr& memory, bool isLost);
+  void detach(c10::DataPtr& memory, bool isLost) BIDE_NEEDS_LOCK;
 
   const void* context() const { return context_; }
 
   /// Called once PyTorch is done with this hook.
-  virtual void reuse() = 0;
+  virtual void reuse() BIDE_NEEDS_LOCK = 0;
 
   c10::DeviceType type_;
 
@@ -65,7 +65,7 @@ class StorageHook : public c10::Allocator {
   /// What the storage's pointer owns. Its count tells when the storage lets go.
   void* newContext();
   std::atomic<int64_t>& count() const;
-  void recycle();
+  void recycle() BIDE_NEEDS_LOCK;
   static void arm(c10::StorageImpl& storage);
   static void disarm(c10::StorageImpl& storage);
 

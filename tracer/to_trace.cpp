@@ -65,7 +65,7 @@ bool keepsEagerKernel(const Signature& signature, const Settings& settings) {
   const OpInfo& op = *signature.op;
   // Generated scatters use atomics, whose order is not fixed.
   if (op.scatters && settings.device == c10::kCUDA && signature.eager->ambient.isDeterministic()) return true;
-  return settings.fallbacks.contains(op.family) || settings.fallbacks.contains(op.name) ||
+  return settings.fallbacks.contains(op.baseName) || settings.fallbacks.contains(op.name) ||
          settings.fallbacks.contains(op.name.substr(0, op.name.find('.')));
 }
 

@@ -2,38 +2,15 @@
 
 #include <ATen/Parallel.h>
 #include <ATen/ops/_local_scalar_dense_native.h>
+#include <absl/container/flat_hash_map.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include "tracer/interpret.h"
 
 namespace bide {
-namespace {
-
-/// Such ops cost less than recording them, and their results are often read at once, as Adam's step counts are.
-/// A backward pass, though, can be replayed only if all its ops wait.
-bool isSmallAndReady(const Invocation& call) {
-  return call.device.is_cpu() && !runsBackwardNodes() &&
-         std::ranges::all_of(call.operands, [](const at::Tensor* operand) {
-           if (operand->dim() != 0) return false;
-           const Buffer* buffer = Buffer::of(storageOf(*operand));
-           return buffer == nullptr || buffer->index < 0;
-         });
-}
-
-/// Such as a data loader's batch. It has nothing to fuse with, and would take a kernel for each piece.
-bool joinsManyReadyPieces(const Invocation& call) {
-  constexpr size_t kManyPieces = 16;
-  return call.operands.size() >= kManyPieces && call.op.family == "cat" &&
-         std::ranges::all_of(call.operands, [](const at::Tensor* operand) {
-           const Buffer* buffer = Buffer::of(storageOf(*operand));
-           return buffer == nullptr || (buffer->input && !buffer->written);
-         });
-}
-
-}  // namespace
 
 bool mayDefer(c10::DeviceType type) {
-  return modeOfCaller() == ThreadMode::Record && Tracer::get().defersOn(type) && !at::in_parallel_region();
+  return modeOfCaller() == ThreadMode::Record && Tracer::defersOn(type) && !at::in_parallel_region();
 }
 
 Tracer& Tracer::get() {
@@ -44,7 +21,7 @@ Tracer& Tracer::get() {
 void Tracer::configure(const Settings* settings) {
   deferredType_ = c10::kMeta;
   settleAll({"a scope opened or closed"});
-  rhythm_ = {};
+  readAfterEachOp_ = {};
   if (settings == nullptr) return;
   if (settings->simulateGpu != settings_.simulateGpu || settings->fallbacks != settings_.fallbacks) {
     executor_ = std::make_unique<Executor>();
@@ -60,6 +37,13 @@ void Tracer::forgetPaths(const char* reason) {
   executor_->forgetPaths();
   regions_.forget();
   builder_.forgetPaths();
+}
+
+void Tracer::forgetLearned() {
+  forgetPaths("the record of earlier graphs was emptied");
+  readAfterEachOp_ = {};
+  backwardHistories_.clear();
+  attentionLengths_ = {};
 }
 
 bool Tracer::makeRoom() {
@@ -84,14 +68,15 @@ Tracer::Verdict Tracer::record(const Invocation& call, std::span<c10::IValue> ar
   if (!signature->deferrable || (settings_.policy == Policy::Auto && joinsManyReadyPieces(call)))
     return Verdict::AtOnce;
   // Only a recorded op has its indices checked.
-  if (settings_.policy == Policy::Auto && graph().nodes.empty() && !call.op.indexes && rhythm_.runsAtOnce())
+  if (settings_.policy == Policy::Auto && graph().nodes.empty() && !call.op.indexes && readAfterEachOp_.holds())
     return Verdict::Pointless;
   enterStream(call.device);
   if (signature->resizes) return resizeOutputs(call, *signature) ? Verdict::TryAgain : Verdict::AtOnce;
   auto buildsAutogradGraph = [&] { return call.buildsAutogradGraph(); };
   regions_.noteRecordedOp();
   if (!regions_.isUnderWay(graph())) {
-    if (const char* reason = cuts_.reasonBefore(graph(), call.device, signature, buildsAutogradGraph)) flush({reason});
+    if (const char* reason = flushPolicy_.reasonBefore(graph(), call.device, signature, buildsAutogradGraph))
+      flush({reason});
   }
   if (graph().nodes.empty() && makeRoom()) return Verdict::TryAgain;
   if (errors_.hasErrors()) {
@@ -102,7 +87,7 @@ Tracer::Verdict Tracer::record(const Invocation& call, std::span<c10::IValue> ar
   for (const at::Tensor* operand : call.operands)
     operands.push_back({.tensor = operand, .offset = operand->storage_offset()});
   Tensors made;
-  auto makeResult = [&](const Signature::Result& result) -> Buffer& {
+  auto makeResult = [&](const Signature::Result& result) BIDE_NEEDS_LOCK -> Buffer& {
     made.push_back(tensorOver(emptyStorage(call.device), result.layout, result.offset));
     return Buffer::promise(storageOf(made.back()), result.bytes);
   };
@@ -116,7 +101,7 @@ Tracer::Verdict Tracer::record(const Invocation& call, std::span<c10::IValue> ar
 
   TrieNode* place = graph().nodes.back().place;
   if (call.op.indexes || call.op.alwaysFallsBack) place->source = language().currentLine();
-  cuts_.note(buildsAutogradGraph, inputBytes);
+  flushPolicy_.note(buildsAutogradGraph, inputBytes);
   returns = signature->buildReturns(arguments, made, draws);
   executor_->follow(graph());
   // Python runs long enough between ops to push these out of the cache, and for them to come back meanwhile.
@@ -135,15 +120,15 @@ std::optional<Regions::Outputs> Tracer::replayRegion(const Regions::Inputs& inpu
   const Regions::Recording* recording = regions_.find(*key);
   auto tracksGradients = [&] { return inputs.tracksGradients; };
   const Signature* first = recording != nullptr ? recording->nodes.front() : nullptr;
-  if (const char* reason = cuts_.reasonBefore(graph(), device, first, tracksGradients)) flush({reason});
-  cuts_.note(tracksGradients, 0);
+  if (const char* reason = flushPolicy_.reasonBefore(graph(), device, first, tracksGradients)) flush({reason});
+  flushPolicy_.note(tracksGradients, 0);
   if (graph().nodes.empty() && makeRoom()) recording = nullptr;
   if (recording == nullptr || errors_.hasErrors() || !Regions::canReplay(*recording, inputs)) {
     regions_.beginCapture(std::move(*key), graph());
     return std::nullopt;
   }
-  return Regions::replay(*recording, inputs, builder_, [&](int64_t inputBytes) {
-    cuts_.note([] { return false; }, inputBytes);
+  return Regions::replay(*recording, inputs, builder_, [&](int64_t inputBytes) BIDE_NEEDS_LOCK {
+    flushPolicy_.note([] { return false; }, inputBytes);
     executor_->follow(graph());
   });
 }
@@ -198,11 +183,11 @@ void Tracer::flush(Cause cause) {
   RECORD_FUNCTION("bide::flush", c10::ArrayRef<const c10::IValue>());
   count(Metric::Flushes);
   regions_.noteFlush(graph());
-  rhythm_.noteFlush(graph().nodes.size());
-  builder_.setHasBackward(cuts_.sawBackward());
+  readAfterEachOp_.noteFlush(graph().nodes.size());
+  builder_.setHasBackward(flushPolicy_.sawBackward());
   executor_->execute(graph(), settings_, cause, errors_);
   builder_.finishGraph();
-  cuts_ = {};
+  flushPolicy_ = {};
   launchedOnStream_ = graph().stream.device_type() != c10::kCPU;
 }
 

@@ -1,6 +1,8 @@
 // Every recording so far, as paths from one root. A repeated step only follows a path, whatever its sizes.
 #pragma once
 
+#include <absl/container/flat_hash_map.h>
+
 #include <deque>
 
 #include "tracer/language.h"
@@ -13,7 +15,7 @@ struct alignas(64) TrieNode {
   static constexpr int64_t kNewBlank = -1;
   static constexpr int64_t kNewInput = -2;
 
-  /// The one that came here last. All that come here are of one family.
+  /// The one that came here last. All that come here are of one shape class.
   const Signature* signature = nullptr;
   /// For each operand: its buffer's number or, if the graph has not used it before, one of the constants above.
   c10::SmallVector<int64_t, 2> wiring;
@@ -37,7 +39,7 @@ class Trie {
   SignatureTable& signatures() { return signatures_; }
 
   /// `after` is only a hint.
-  const Signature* findSignature(const TrieNode& after, c10::IntArrayRef key) const;
+  const Signature* findSignature(const TrieNode& after, const CallKey& key) const;
   TrieNode* findChild(TrieNode& parent, const Signature& signature, c10::IntArrayRef wiring);
   TrieNode* addChild(TrieNode& parent, TrieNode child);
 
@@ -47,7 +49,7 @@ class Trie {
 
  private:
   using Words = absl::Span<const int64_t>;
-  using Edge = std::tuple<const TrieNode*, const Family*, Words>;
+  using Edge = std::tuple<const TrieNode*, const ShapeClass*, Words>;
 
   TrieNode root_;
   std::deque<TrieNode> nodes_;

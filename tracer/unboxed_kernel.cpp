@@ -1,5 +1,7 @@
 #include "tracer/unboxed_kernel.h"
 
+#include <absl/container/flat_hash_map.h>
+
 namespace bide {
 namespace {
 

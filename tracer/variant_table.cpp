@@ -1,42 +1,24 @@
 #include "tracer/variant_table.h"
 
+#include "tracer/compile_policy.h"
+
 namespace bide {
 namespace {
 
+// These bound the table's memory, and the time of a search in it.
 constexpr size_t kMostLineagesOfPath = 16;
 constexpr size_t kMostShapesOfLineage = 16;
 constexpr size_t kMostStoredOperands = 2'000'000;
-constexpr int kMostCompilesOfVariant = 8;
+/// The first fit of sizes takes this many shapes. More seldom tell more sizes apart.
 constexpr size_t kMostSamples = 4;
-
-/// Kernels for fixed sizes are faster, which repays a compile if one heavy shape comes again and again.
-bool deservesOwnProgram(const Graph& graph, const Variant& variant, int64_t sightingsOfPath) {
-  constexpr double kHeavy = 16 << 20;
-  return variant.sightings >= std::max<int64_t>(4, std::ssize(graph.nodes) / 16) &&
-         variant.sightings * 4 > sightingsOfPath - variant.firstSeen && bytesMovedBy(graph) >= kHeavy;
-}
 
 void outgrow(Variant& variant, const char* novelty) {
   variant.program.reset();
-  variant.hopeless |= variant.compiles >= kMostCompilesOfVariant;
+  variant.hopeless |= variant.compiles >= compile_policy::kMostCompilesOfVariant;
   if (variant.compiles != 0) variant.novelty = novelty;
 }
 
 }  // namespace
-
-double bytesMovedBy(const Graph& graph) {
-  double bytes = 0;
-  for (const Graph::Node& node : graph.nodes) {
-    if (!node.signature().op->library) bytes += static_cast<double>(node.signature().bytesMoved);
-  }
-  return bytes;
-}
-
-int sightingsToCompile(const Graph& graph) {
-  constexpr size_t kManyNodes = 8;
-  constexpr double kManyBytes = 1 << 20;
-  return graph.nodes.size() >= kManyNodes || bytesMovedBy(graph) >= kManyBytes ? 2 : 3;
-}
 
 VariantTable::Lineage& VariantTable::lineageOf(const Graph& graph, const std::vector<bool>& live) {
   if (storedOperands_ > kMostStoredOperands) *this = {};
@@ -76,15 +58,12 @@ Variant& VariantTable::fixedVariantOf(const Graph& graph, Lineage& lineage, int6
 bool VariantTable::wantsGeneral(const Graph& graph, const Lineage& lineage, Policy policy, bool interrupted) {
   const Variant& fixed = *lineage.fixed.front();
   if (policy == Policy::Never || !fixed.program.expired()) return false;
-  if (lineage.general) return !lineage.general->hopeless && !deservesOwnProgram(graph, fixed, lineage.sightings);
+  if (lineage.general)
+    return !lineage.general->hopeless && !compile_policy::deservesOwnProgram(graph, fixed, lineage.sightings);
   if (fixed.sightings > 1 || lineage.fixed.size() < 2) return false;
-  if (policy == Policy::Always) return lineage.shapesInScope >= 2 || lineage.shapes >= 4;
-  // The layers of a network pass such fragments by while their ops are learned.
-  constexpr int kShapesOfFragment = 32;
-  if (interrupted) return graph.nodes.size() >= 2 && lineage.shapes >= kShapesOfFragment;
-  // A loop that has its program is not held up for one short batch.
-  bool isServed = std::ranges::any_of(lineage.fixed, &Variant::compiles);
-  return graph.nodes.size() >= 2 && lineage.shapes >= (isServed ? 3 : sightingsToCompile(graph));
+  bool hasProgram = std::ranges::any_of(lineage.fixed, &Variant::compiles);
+  return compile_policy::wantsGeneralSizes(graph, {lineage.shapes, lineage.shapesInScope, hasProgram, interrupted},
+                                           policy);
 }
 
 void VariantTable::generalize(const Graph& graph, Lineage& lineage) {

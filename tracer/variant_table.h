@@ -1,6 +1,8 @@
 // Finds the variant for a recording, and decides when sizes and offsets become symbols.
 #pragma once
 
+#include <absl/container/flat_hash_map.h>
+
 #include "tracer/settings.h"
 #include "tracer/signature_table.h"
 #include "tracer/variant.h"
@@ -37,10 +39,5 @@ class VariantTable {
   size_t storedOperands_ = 0;
   int64_t clock_ = 0;
 };
-
-/// The bytes that eager's kernels would move, library calls apart.
-double bytesMovedBy(const Graph& graph);
-/// At which sighting a graph is compiled under `auto`.
-int sightingsToCompile(const Graph& graph);
 
 }  // namespace bide
