@@ -1,11 +1,17 @@
 target_sources(bide_compiler_objects PRIVATE
-  batching.cpp build_plan.cpp compilation.cpp cpu_emitter.cpp disk_cache.cpp elements.cpp gpu_block.cpp
-  gpu_emitter.cpp gpu_schedule.cpp host_jit.cpp import_trace.cpp inspect.cpp kernel_analysis.cpp kernel_set.cpp
-  lanes.cpp llvm_backend.cpp lower.cpp lower_atomics.cpp lower_math.cpp memory_access.cpp opt_main.cpp origins.cpp
-  philox.cpp pipeline.cpp plan_cache.cpp plan_report.cpp progress.cpp ptxas.cpp
-  saved_graph.cpp simulator.cpp sizes.cpp sliding_window.cpp)
+  compilation.cpp pipeline.cpp
+  backend/host_jit.cpp backend/llvm_backend.cpp backend/ptxas.cpp backend/simulator.cpp
+  cache/disk_cache.cpp
+  emitters/element_emitter.cpp emitters/kernel_analysis.cpp emitters/memory_access.cpp emitters/philox.cpp
+  emitters/sliding_window.cpp emitters/vector_builder.cpp
+  emitters/cpu/cpu_emitter.cpp
+  emitters/gpu/gpu_block.cpp emitters/gpu/gpu_emitter.cpp emitters/gpu/gpu_schedule.cpp
+  import/import_trace.cpp import/origins.cpp import/type_conversion.cpp
+  inspect/inspect.cpp inspect/opt_main.cpp inspect/plan_report.cpp inspect/saved_graph.cpp
+  lowering/lower.cpp lowering/lower_atomics.cpp lowering/lower_math.cpp
+  plan/batching.cpp plan/build_plan.cpp plan/kernel_set.cpp plan/plan_cache.cpp plan/progress.cpp)
 
 if(BIDE_LIBDEVICE)
-  set_source_files_properties(llvm_backend.cpp TARGET_DIRECTORY bide_compiler_objects
+  set_source_files_properties(backend/llvm_backend.cpp TARGET_DIRECTORY bide_compiler_objects
                               PROPERTIES COMPILE_DEFINITIONS BIDE_LIBDEVICE="${BIDE_LIBDEVICE}")
 endif()

@@ -1,11 +1,11 @@
 #include "codegen/pipeline.h"
 
-#include "codegen/build_plan.h"
 #include "codegen/compilation.h"
-#include "codegen/import_trace.h"
-#include "codegen/kernel_set.h"
-#include "codegen/origins.h"
-#include "codegen/plan_cache.h"
+#include "codegen/import/import_trace.h"
+#include "codegen/import/origins.h"
+#include "codegen/plan/build_plan.h"
+#include "codegen/plan/kernel_set.h"
+#include "codegen/plan/plan_cache.h"
 #include "passes/decompose/rule.h"
 #include "passes/passes.h"
 

@@ -7,7 +7,7 @@
 #include "device/backing.h"
 #include "device/registration.h"
 #include "device/storage.h"
-#include "runtime/thread_mode.h"
+#include "runtime/base/thread_mode.h"
 #include "tracer/scope.h"
 
 namespace bide::device {

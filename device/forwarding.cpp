@@ -2,9 +2,9 @@
 #include "device/backing.h"
 #include "device/registration.h"
 #include "device/storage.h"
-#include "runtime/memory.h"
-#include "runtime/thread_mode.h"
-#include "tracer/op_table.h"
+#include "runtime/base/memory.h"
+#include "runtime/base/thread_mode.h"
+#include "tracer/ops/op_info.h"
 
 namespace bide::device {
 namespace {

@@ -5,8 +5,8 @@
 
 #include "device/backing.h"
 #include "device/registration.h"
-#include "runtime/memory.h"
-#include "runtime/thread_mode.h"
+#include "runtime/base/memory.h"
+#include "runtime/base/thread_mode.h"
 
 namespace bide::device {
 namespace {

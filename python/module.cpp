@@ -5,7 +5,7 @@
 
 #include "codegen/inspect.h"
 #include "device/device.h"
-#include "python/interpreter.h"
+#include "python/frontend.h"
 #include "tracer/scope.h"
 
 namespace bide::python {

@@ -1,12 +1,16 @@
-target_sources(bide_torch PRIVATE ambient.cpp capacity.cpp eager_op.cpp find_ptxas.cpp guarded_copy.cpp host_pool.cpp memory.cpp
-                                  metrics.cpp program.cpp random.cpp replicate.cpp run.cpp thread_mode.cpp)
+target_sources(bide_torch PRIVATE
+  capacity.cpp guarded_copy.cpp program.cpp run.cpp
+  base/eager_op.cpp base/global_op_state.cpp base/host_pool.cpp base/memory.cpp base/metrics.cpp base/random.cpp
+  base/thread_mode.cpp
+  cuda/find_ptxas.cpp
+  replicate/replicate.cpp)
 
 # Only the toolkit's headers are used: the libraries are opened at run time.
 if(BIDE_LIBDEVICE)
-  target_sources(bide_torch PRIVATE gpu.cpp matmul.cpp)
+  target_sources(bide_torch PRIVATE cuda/cublaslt.cpp cuda/driver.cpp)
   target_include_directories(bide_torch SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 else()
-  target_sources(bide_torch PRIVATE no_cuda.cpp)
+  target_sources(bide_torch PRIVATE cuda/no_cuda.cpp)
 endif()
 
 # As PTX, which the driver compiles for whatever card there is, so that no CUDA library is linked.
@@ -15,7 +19,7 @@ list(TRANSFORM cub PREPEND -isystem)
 set(compile_kernels
     ${CMAKE_CXX_COMPILER} -x cuda --cuda-path=${CUDAToolkit_BIN_DIR}/.. --cuda-device-only --cuda-gpu-arch=sm_80
     --cuda-feature=+ptx81 -std=c++20 -O3 -Wall -Wno-unknown-cuda-version -I${PROJECT_SOURCE_DIR} ${cub}
-    ${CMAKE_CURRENT_SOURCE_DIR}/replicate_kernels.cu)
+    ${CMAKE_CURRENT_SOURCE_DIR}/replicate/replicate_kernels.cu)
 if(BIDE_LIBDEVICE AND NOT BIDE_CUDA_SOURCE)
   execute_process(COMMAND ${compile_kernels} -fsyntax-only RESULT_VARIABLE failed ERROR_VARIABLE reason)
   if(failed)
@@ -26,9 +30,10 @@ if(BIDE_LIBDEVICE AND NOT BIDE_CUDA_SOURCE)
 endif()
 if(BIDE_CUDA_SOURCE)
   set(ptx ${CMAKE_CURRENT_BINARY_DIR}/replicate_kernels.ptx)
-  add_custom_command(OUTPUT ${ptx} DEPENDS replicate_kernels.cu replicate_kernels.h COMMAND ${compile_kernels} -S -o ${ptx})
+  add_custom_command(OUTPUT ${ptx} DEPENDS replicate/replicate_kernels.cu replicate/replicate_kernels.h
+                     COMMAND ${compile_kernels} -S -o ${ptx})
   add_custom_target(replicate_ptx DEPENDS ${ptx})
   add_dependencies(bide_torch replicate_ptx)
-  set_source_files_properties(replicate.cpp TARGET_DIRECTORY bide_torch PROPERTIES OBJECT_DEPENDS ${ptx}
+  set_source_files_properties(replicate/replicate.cpp TARGET_DIRECTORY bide_torch PROPERTIES OBJECT_DEPENDS ${ptx}
                               COMPILE_DEFINITIONS BIDE_REPLICATE_PTX="${ptx}")
 endif()

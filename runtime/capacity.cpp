@@ -2,7 +2,7 @@
 
 #include <unistd.h>
 
-#include "runtime/gpu.h"
+#include "runtime/cuda/driver.h"
 
 namespace bide {
 

@@ -1,6 +1,6 @@
 #include "runtime/guarded_copy.h"
 
-#include "runtime/memory.h"
+#include "runtime/base/memory.h"
 
 namespace bide {
 namespace {

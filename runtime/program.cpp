@@ -2,7 +2,7 @@
 
 #include <absl/container/flat_hash_map.h>
 
-#include "runtime/matmul.h"
+#include "runtime/cuda/cublaslt.h"
 
 namespace bide {
 

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "codegen/interface.h"
-#include "runtime/eager_op.h"
-#include "runtime/gpu.h"
+#include "runtime/base/eager_op.h"
+#include "runtime/cuda/driver.h"
 
 namespace bide {
 

@@ -5,9 +5,9 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include "runtime/base/memory.h"
+#include "runtime/cuda/cublaslt.h"
 #include "runtime/guarded_copy.h"
-#include "runtime/matmul.h"
-#include "runtime/memory.h"
 
 namespace bide {
 

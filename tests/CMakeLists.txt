@@ -8,14 +8,15 @@ if(BIDE_LIBDEVICE AND BIDE_PTXAS)
 endif()
 
 add_executable(bide_compiler_tests
-  unit/expr_test.cpp unit/graph_test.cpp unit/indexing_test.cpp unit/interpreter.cpp unit/pointwise_test.cpp
-  unit/ptxas_test.cpp unit/random_graph_test.cpp unit/reduction_test.cpp unit/views_test.cpp)
+  unit/ir/expr_test.cpp unit/codegen/graph_test.cpp unit/codegen/indexing_test.cpp unit/codegen/interpreter.cpp
+  unit/codegen/pointwise_test.cpp unit/codegen/ptxas_test.cpp unit/codegen/random_graph_test.cpp
+  unit/codegen/reduction_test.cpp unit/codegen/views_test.cpp)
 target_compile_definitions(bide_compiler_tests PRIVATE BIDE_PTXAS="${ptxas}")
 # The tests' time goes into the kernels that they generate, so optimizing them would only slow the build.
 target_compile_options(bide_compiler_tests PRIVATE -O0)
 target_link_libraries(bide_compiler_tests PRIVATE bide_compiler_objects GTest::gtest_main)
 
-add_executable(bide_runtime_tests unit/program_test.cpp)
+add_executable(bide_runtime_tests unit/runtime/program_test.cpp)
 target_compile_options(bide_runtime_tests PRIVATE -O0)
 target_link_libraries(bide_runtime_tests PRIVATE bide_torch bide_compiler GTest::gtest_main)
 

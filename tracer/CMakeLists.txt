@@ -1,7 +1,16 @@
 target_sources(bide_torch PRIVATE
-  attention_choice.cpp backward_graph.cpp backward_pass.cpp backward_stages.cpp bins.cpp buffer.cpp check.cpp
-  convolution_parts.cpp cuts.cpp dump.cpp executor.cpp factories.cpp forecast.cpp graph.cpp index_guard.cpp intercept.cpp
-  interpret.cpp invocation.cpp journal.cpp language.cpp late_errors.cpp launcher.cpp lookahead.cpp offsets.cpp
-  op_table.cpp outline.cpp overlap.cpp program_cache.cpp region_ops.cpp regions.cpp registration.cpp runaway_guard.cpp
-  scope.cpp settings.cpp shape_rule.cpp signature.cpp signature_table.cpp sizes.cpp storage_hook.cpp stray_reads.cpp
-  decompositions.cpp graph_builder.cpp lock.cpp backward_history.cpp call_key.cpp compile_policy.cpp probe_policy.cpp to_trace.cpp tracer.cpp trie.cpp unboxed_kernel.cpp variant_table.cpp)
+  scope.cpp
+  autograd/backward_graph.cpp autograd/backward_replay.cpp autograd/engine_bridge.cpp
+  cache/compile_policy.cpp cache/program_cache.cpp cache/recompile_limit.cpp cache/specialization_table.cpp
+  cache/symbolic_offsets.cpp cache/symbolic_sizes.cpp cache/to_trace.cpp
+  dispatch/decompose_bins.cpp dispatch/decompose_convolution.cpp dispatch/decompositions.cpp dispatch/factories.cpp
+  dispatch/intercept.cpp dispatch/probe_policy.cpp dispatch/region_ops.cpp dispatch/registration.cpp
+  dispatch/sdpa_backend.cpp dispatch/unboxed_kernel.cpp
+  execute/deferred_errors.cpp execute/early_launch.cpp execute/executor.cpp execute/index_guard.cpp
+  execute/launch_thread.cpp execute/op_by_op.cpp execute/prefix_matcher.cpp execute/self_check.cpp
+  graph/graph.cpp graph/graph_builder.cpp graph/guard_page.cpp graph/lazy_storage.cpp graph/storage_hook.cpp
+  graph/trie.cpp
+  ops/call_key.cpp ops/op_call.cpp ops/op_info.cpp ops/op_meta.cpp ops/op_meta_cache.cpp ops/overlap.cpp
+  ops/shape_pattern.cpp ops/shape_rule.cpp
+  record/backward_history.cpp record/flush_policy.cpp record/region_cache.cpp record/tracer.cpp
+  support/event_log.cpp support/frontend.cpp support/lock.cpp support/settings.cpp support/trace_dump.cpp)

@@ -2,9 +2,9 @@
 
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include "runtime/host_pool.h"
-#include "tracer/registration.h"
-#include "tracer/tracer.h"
+#include "runtime/base/host_pool.h"
+#include "tracer/dispatch/registration.h"
+#include "tracer/record/tracer.h"
 
 namespace bide {
 namespace {

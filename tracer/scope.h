@@ -3,14 +3,14 @@
 
 #include <c10/core/TensorImpl.h>
 
-#include "runtime/host_pool.h"
-#include "runtime/metrics.h"
-#include "runtime/thread_mode.h"
-#include "tracer/backward_stages.h"
-#include "tracer/buffer.h"
-#include "tracer/journal.h"
-#include "tracer/op_table.h"
-#include "tracer/settings.h"
+#include "runtime/base/host_pool.h"
+#include "runtime/base/metrics.h"
+#include "runtime/base/thread_mode.h"
+#include "tracer/autograd/engine_bridge.h"
+#include "tracer/graph/lazy_storage.h"
+#include "tracer/ops/op_info.h"
+#include "tracer/support/event_log.h"
+#include "tracer/support/settings.h"
 
 namespace bide {
 

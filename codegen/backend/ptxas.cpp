@@ -1,0 +1,29 @@
+#include "codegen/backend/ptxas.h"
+
+#include "llvm/Support/FileSystem.h"
+#include "llvm/Support/FileUtilities.h"
+#include "llvm/Support/MemoryBuffer.h"
+#include "llvm/Support/Program.h"
+
+namespace bide {
+
+std::string assemble(const std::string& ptx, const compiler::Target& target) {
+  llvm::SmallString<128> input;
+  llvm::SmallString<128> output;
+  if (target.ptxas.empty() || llvm::sys::fs::createTemporaryFile("bide", "ptx", input)) return {};
+  llvm::FileRemover removeInput(input);
+  if (llvm::sys::fs::createTemporaryFile("bide", "cubin", output)) return {};
+  llvm::FileRemover removeOutput(output);
+  if (llvm::sys::writeFileWithEncoding(input, ptx)) return {};
+
+  std::string chip = "-arch=sm_" + std::to_string(target.architecture);
+  llvm::StringRef nowhere = "";
+  if (llvm::sys::ExecuteAndWait(target.ptxas, {target.ptxas, chip, input, "-o", output}, /*Env=*/std::nullopt,
+                                {nowhere, nowhere, nowhere}) != 0) {
+    return {};
+  }
+  auto cubin = llvm::MemoryBuffer::getFile(output);
+  return cubin ? (*cubin)->getBuffer().str() : std::string();
+}
+
+}  // namespace bide

@@ -1,0 +1,247 @@
+// A task is a tile of columns in one row, or in one chunk of rows if there are column reductions.
+// A row that is reduced is one tile, and is passed over once for each stage, while it is in the cache.
+#include "codegen/emitters/element_emitter.h"
+#include "codegen/emitters/emit.h"
+#include "codegen/import/type_conversion.h"
+
+using namespace mlir;
+
+namespace bide {
+namespace {
+
+constexpr int64_t kTileColumns = 4096;
+/// A square of this side uses all of each cache line that it reads across.
+constexpr int64_t kTransposedTile = 32;
+/// A sum starts afresh after this many vectors, so that its rounding errors stay small.
+constexpr int64_t kVectorsPerPartialSum = 64;
+constexpr int64_t kElementsPerThread = 32768;
+constexpr int64_t kMostScratchBytes = int64_t{512} << 10;
+
+class CpuEmitter {
+ public:
+  CpuEmitter(const KernelAnalysis& analysis, Lanes& lanes, Value words)
+      : analysis_(analysis),
+        lanes_(lanes),
+        builder_(lanes.builder()),
+        elements_(analysis, lanes, /*gpu=*/false, words) {
+    auto isTransposed = [](Operation* access) {
+      return KernelAnalysis::stepOf(access, 0) == 1 && KernelAnalysis::stepOf(access, 1) >= kTransposedTile;
+    };
+    if (!analysis.columnReductions.empty()) {
+      rowsPerTask_ = analysis.chunk;
+    } else if (analysis.stages.empty() && !analysis.hasIndirectStores &&
+               llvm::any_of(analysis.accesses, isTransposed)) {
+      rowsPerTask_ = tileColumns_ = kTransposedTile;
+    }
+    bool tiled = analysis.stages.empty() && !Ranges().isLess(analysis.columns, tileColumns_ + 1);
+    tiles_ = tiled ? Ranges().ceilDiv(analysis.columns, tileColumns_) : 1;
+    rowBlocks_ = Ranges().ceilDiv(analysis.rows, rowsPerTask_);
+    keepExpensiveValues();
+  }
+
+  Expr tasks() const { return rowBlocks_ * tiles_; }
+  int64_t elementsPerTask() const { return rowsPerTask_ * (tiles_ == 1 ? analysis_.columns.estimate() : tileColumns_); }
+
+  void emit(Value firstTask, Value endTask) {
+    lanes_.loop(lanes_.toIndex(firstTask), lanes_.toIndex(endTask), {}, [&](Value number, ValueRange) {
+      Expr task = lanes_.variable(number, tasks());
+      tile_ = lanes_.ranges().mod(task, tiles_);
+      Expr block = lanes_.ranges().div(task, tiles_);
+      if (analysis_.columnReductions.empty() && rowsPerTask_ == 1) {
+        emitRow(block, 0);
+      } else {
+        emitChunk(block);
+      }
+      return Lanes::Carried();
+    });
+  }
+
+ private:
+  using Visitor = function_ref<Lanes::Carried(Position&, ValueRange)>;
+  /// A value that is computed in pass `stage`, and kept on the stack for the later passes.
+  struct Kept {
+    Value value;
+    size_t stage;
+    Value scratch;
+  };
+
+  Value least(const Expr& a, const Expr& b) { return lanes_.apply<arith::MinSIOp>(lanes_.index(a), lanes_.index(b)); }
+
+  void keepExpensiveValues() {
+    if (!analysis_.columns.isConstant()) return;
+    DenseMap<Value, std::pair<size_t, size_t>> passes;
+    auto need = [&](Value value, std::pair<size_t, size_t> span) {
+      auto& known = passes.try_emplace(value, span).first->second;
+      known = {std::min(known.first, span.first), std::max(known.second, span.second)};
+    };
+    int64_t bytes = 0;
+    for (Operation& op : llvm::reverse(*analysis_.kernel.getBody())) {
+      size_t pass = isa<RowReduceOp>(op) ? analysis_.stageOf(op.getResult(0)) - 1 : analysis_.stages.size();
+      std::pair span(pass, pass);
+      if (op.getNumResults() == 1 && !isa<RowReduceOp>(op)) span = passes.lookup(op.getResult(0));
+      bool expensive = isa<math::MathDialect>(op.getDialect()) && !isa<math::FmaOp, math::AbsFOp>(op);
+      if (expensive && span.first != span.second && analysis_.variesByColumn(op.getResult(0))) {
+        Value value = op.getResult(0);
+        bytes += analysis_.columns.constantPart() * bytesPerElement(value.getType());
+        if (bytes > kMostScratchBytes) return;
+        Value scratch = LLVM::AllocaOp::create(builder_, LLVM::LLVMPointerType::get(builder_.getContext()),
+                                               value.getType(), lanes_.index(analysis_.columns), 64);
+        kept_.push_back({.value = value, .stage = span.first, .scratch = scratch});
+        span.second = span.first;
+      }
+      for (Value operand : op.getOperands()) need(operand, span);
+    }
+  }
+
+  /// Visits the whole vectors of this task's tile, and then the masked rest.
+  Lanes::Carried forEachColumn(RowPosition& row, ValueRange initial, Visitor visit,
+                               ArrayRef<RowReduceOp> reductions = {}) {
+    int64_t width = lanes_.count();
+    Expr whole = Ranges().div(analysis_.columns, width);
+    Expr perTile = tiles_ == 1 ? whole + 1 : tileColumns_ / width;
+    Value begin = lanes_.index(tile_ * perTile);
+    Lanes::Carried carried(initial);
+    auto sweep = [&](Value first, Value end) {
+      return lanes_.loop(first, end, initial, [&](Value vector, ValueRange inner) {
+        Position position{.row = &row, .column = lanes_.variable(vector, whole) * width + lanes_.lane()};
+        return visit(position, inner);
+      });
+    };
+    if (!reductions.empty() && whole.estimate() > 2 * kVectorsPerPartialSum) {
+      Expr parts = Ranges().ceilDiv(whole, kVectorsPerPartialSum);
+      carried = lanes_.loop(begin, lanes_.index(parts), initial, [&](Value part, ValueRange totals) {
+        Expr first = lanes_.variable(part, parts) * kVectorsPerPartialSum;
+        Value start = lanes_.index(first);
+        Lanes::Carried sums = sweep(start, least(first + kVectorsPerPartialSum, whole));
+        for (auto [op, total, sum] : llvm::zip(reductions, totals, sums))
+          sum = combine(builder_, RowReduceOp(op).getKind(), total, sum);
+        return sums;
+      });
+    } else if (whole != 0) {
+      carried = sweep(begin, least((tile_ + 1) * perTile, whole));
+    }
+    if (whole * width == analysis_.columns) return carried;
+    Value rest = lanes_.index(whole);
+    Value end = least((tile_ + 1) * perTile, Ranges().ceilDiv(analysis_.columns, width));
+    return lanes_.loop(rest, end, carried, [&](Value, ValueRange inner) {
+      Expr column = whole * width + lanes_.lane();
+      Position position{.row = &row, .column = column, .inside = lanes_.inRange(column, analysis_.columns)};
+      return visit(position, inner);
+    });
+  }
+
+  Lanes::Carried pass(RowPosition& row, size_t stage, ValueRange initial, Visitor visit) {
+    elements_.prepareRow(row, stage);
+    return forEachColumn(
+        row, initial,
+        [&](Position& position, ValueRange carried) {
+          auto access = [&](const Kept& kept) {
+            return Access{.base = kept.scratch,
+                          .type = kept.value.getType(),
+                          .address = position.column,
+                          .mask = position.inside};
+          };
+          for (const Kept& kept : kept_) {
+            if (kept.stage < stage) position.values[kept.value] = elements_.memory().load(access(kept));
+          }
+          for (const Kept& kept : kept_) {
+            if (kept.stage == stage) elements_.memory().store(access(kept), elements_.at(position, kept.value));
+          }
+          return visit(position, carried);
+        },
+        stage < analysis_.stages.size() ? ArrayRef(analysis_.stages[stage]) : ArrayRef<RowReduceOp>());
+  }
+
+  void emitRow(const Expr& index, const Expr& chunk) {
+    RowPosition row{.row = index};
+    for (auto [stage, reductions] : llvm::enumerate(analysis_.stages)) {
+      auto initial = llvm::map_to_vector(
+          reductions, [&](RowReduceOp op) { return lanes_.spread(elements_.identity(op.getKind(), op.getType())); });
+      Lanes::Carried totals = pass(row, stage, initial, [&](Position& position, ValueRange sums) {
+        Lanes::Carried next;
+        for (auto [reduction, sum] : llvm::zip(reductions, sums)) {
+          RowReduceOp op = reduction;
+          next.push_back(
+              combine(builder_, op.getKind(), sum, elements_.contribution(position, op.getKind(), op.getValue())));
+        }
+        return next;
+      });
+      for (auto [reduction, total] : llvm::zip(reductions, totals)) {
+        RowReduceOp op = reduction;
+        row.values[op] = lanes_.reduce(op.getKind(), total);
+      }
+    }
+    elements_.prepareRow(row, analysis_.stages.size());
+    if (!analysis_.stores.empty() || !analysis_.columnReductions.empty()) {
+      pass(row, analysis_.stages.size(), {}, [&](Position& position, ValueRange) {
+        for (ColumnReduceOp op : analysis_.columnReductions) {
+          Access partial = elements_.partial(op, chunk, position.column, position.inside);
+          Value addend = lanes_.spread(elements_.at(position, op.getValue()));
+          elements_.memory().store(
+              partial, combine(builder_, op.getKind(), lanes_.spread(elements_.memory().load(partial)), addend));
+        }
+        elements_.store(position);
+        return Lanes::Carried();
+      });
+    }
+    elements_.storeRow(row, {});
+  }
+
+  void emitChunk(const Expr& chunk) {
+    RowPosition none;
+    forEachColumn(none, {}, [&](Position& position, ValueRange) {
+      for (ColumnReduceOp op : analysis_.columnReductions) {
+        elements_.memory().store(elements_.partial(op, chunk, position.column, position.inside),
+                                 elements_.identity(op.getKind(), op.getValue().getType()));
+      }
+      return Lanes::Carried();
+    });
+    Value begin = lanes_.index(chunk * rowsPerTask_);
+    lanes_.loop(begin, least((chunk + 1) * rowsPerTask_, analysis_.rows), {}, [&](Value row, ValueRange) {
+      emitRow(lanes_.variable(row, analysis_.rows), chunk);
+      return Lanes::Carried();
+    });
+  }
+
+  const KernelAnalysis& analysis_;
+  Lanes& lanes_;
+  ImplicitLocOpBuilder& builder_;
+  Elements elements_;
+  int64_t rowsPerTask_ = 1;
+  int64_t tileColumns_ = kTileColumns;
+  Expr tiles_;
+  Expr rowBlocks_;
+  Expr tile_;
+  SmallVector<Kept> kept_;
+};
+
+}  // namespace
+
+void emitForCpu(const KernelAnalysis& analysis, int64_t vectorBytes, ModuleOp module, compiler::Kernel& kernel) {
+  auto builder = ImplicitLocOpBuilder::atBlockEnd(analysis.kernel.getLoc(), module.getBody());
+  MLIRContext* context = module.getContext();
+  Type i64 = builder.getI64Type();
+  auto function = LLVM::LLVMFuncOp::create(
+      builder, kernel.name,
+      LLVM::LLVMFunctionType::get(LLVM::LLVMVoidType::get(context), {LLVM::LLVMPointerType::get(context), i64, i64}));
+  Block* entry = function.addEntryBlock(builder);
+  builder.setInsertionPointToStart(entry);
+
+  auto width =
+      std::min<int64_t>(vectorBytes / 4, static_cast<int64_t>(llvm::PowerOf2Ceil(analysis.columns.estimate())));
+  // Narrow indices pay only in vectors; as addresses they would each need widening.
+  bool gathers =
+      llvm::any_of(analysis.accesses, [](Operation* access) { return KernelAnalysis::stepOf(access, 1) != 1; });
+  Lanes lanes(builder, std::max<int64_t>(width, 1),
+              builder.getIntegerType(analysis.narrowIndices && gathers ? 32 : 64));
+  CpuEmitter emitter(analysis, lanes, entry->getArgument(0));
+  emitter.emit(entry->getArgument(1), entry->getArgument(2));
+  LLVM::ReturnOp::create(builder, ValueRange());
+
+  kernel.tasks = toSize(emitter.tasks());
+  kernel.grain = analysis.hasIndirectStores
+                     ? 0
+                     : llvm::divideCeilSigned(kElementsPerThread, std::max<int64_t>(1, emitter.elementsPerTask()));
+}
+
+}  // namespace bide

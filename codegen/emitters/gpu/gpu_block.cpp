@@ -1,0 +1,140 @@
+#include "codegen/emitters/gpu/gpu_block.h"
+
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
+
+using namespace mlir;
+
+namespace bide {
+namespace {
+
+constexpr unsigned kSharedMemory = 3;
+
+}  // namespace
+
+GpuBlock::GpuBlock(const GpuSchedule& schedule, Lanes& lanes, ModuleOp module, StringRef kernelName)
+    : schedule_(schedule),
+      lanes_(lanes),
+      builder_(lanes.builder()),
+      memory_(lanes, /*gpu=*/true),
+      module_(module),
+      kernelName_(kernelName) {
+  Type i32 = builder_.getI32Type();
+  block = lanes.variable(NVVM::BlockIdXOp::create(builder_, i32), schedule.blocks);
+  thread = lanes.variable(NVVM::ThreadIdXOp::create(builder_, i32), schedule.threads());
+  int64_t inner = schedule.rowsAdjacent ? schedule.rowsPerBlock : schedule.threadsPerRow;
+  rowInBlock = lanes.ranges().div(thread, inner);
+  threadInRow = lanes.ranges().mod(thread, inner);
+  if (schedule.rowsAdjacent) std::swap(rowInBlock, threadInRow);
+}
+
+void GpuBlock::barrier() { NVVM::Barrier0Op::create(builder_); }
+
+Value GpuBlock::sharedMemory(int64_t bytes) {
+  auto outer = ImplicitLocOpBuilder::atBlockBegin(builder_.getLoc(), module_.getBody());
+  auto global = LLVM::GlobalOp::create(
+      outer, LLVM::LLVMArrayType::get(builder_.getI8Type(), bytes), /*isConstant=*/false, LLVM::Linkage::Internal,
+      kernelName_ + "_shared" + std::to_string(sharedArrays_++), Attribute(), /*alignment=*/16, kSharedMemory);
+  return LLVM::AddressOfOp::create(builder_, global);
+}
+
+/// The value of the thread whose number differs in the bit `distance`.
+Value GpuBlock::shuffle(Value value, int64_t distance) {
+  Type i32 = builder_.getI32Type();
+  Type bits = builder_.getIntegerType(value.getType().getIntOrFloatBitWidth());
+  auto exchange = [&](Value word) -> Value {
+    Value all = lanes_.constant(i32, -1);
+    Value offset = lanes_.constant(i32, distance);
+    Value narrow = lanes_.resize(word, i32);
+    return NVVM::ShflOp::create(builder_, i32, all, narrow, offset, lanes_.constant(i32, kWarpSize - 1),
+                                NVVM::ShflKind::bfly, UnitAttr());
+  };
+  Value word = builder_.createOrFold<arith::BitcastOp>(bits, value);
+  Value result = exchange(word);
+  if (bits.isInteger(64)) {
+    Value half = lanes_.constant(bits, 32);
+    Value high =
+        lanes_.apply<arith::ShLIOp>(lanes_.resize(exchange(lanes_.apply<arith::ShRUIOp>(word, half)), bits), half);
+    result = lanes_.apply<arith::OrIOp>(high, arith::ExtUIOp::create(builder_, bits, result));
+  }
+  return builder_.createOrFold<arith::BitcastOp>(value.getType(), lanes_.resize(result, bits));
+}
+
+Value GpuBlock::butterfly(ReduceKind kind, Value value, int64_t first, int64_t end) {
+  for (int64_t distance = first; distance < end; distance *= 2)
+    value = combine(builder_, kind, value, shuffle(value, distance));
+  return value;
+}
+
+Lanes::Carried GpuBlock::reduceRow(ArrayRef<ReduceKind> kinds, ValueRange values, bool again) {
+  int64_t spacing = schedule_.rowsAdjacent ? schedule_.rowsPerBlock : 1;
+  int64_t inWarp = std::min(schedule_.threadsPerRow, kWarpSize / spacing);
+  int64_t warps = schedule_.threadsPerRow / inWarp;
+  Lanes::Carried results;
+  for (auto [kind, value] : llvm::zip(kinds, values))
+    results.push_back(butterfly(kind, value, spacing, spacing * inWarp));
+  if (warps == 1) return results;
+
+  const Ranges& ranges = lanes_.ranges();
+  Expr place = ranges.mod(threadInRow, inWarp);
+  Value leader = lanes_.inRange(place, 1);
+  auto slot = [&](Value shared, Value value, const Expr& warp, Value mask) {
+    return Access{
+        .base = shared, .type = value.getType(), .address = warp * schedule_.rowsPerBlock + rowInBlock, .mask = mask};
+  };
+  if (again) barrier();
+  SmallVector<Value> arrays;
+  for (Value result : results) {
+    arrays.push_back(sharedMemory(warps * schedule_.rowsPerBlock * bytesPerElement(result.getType())));
+    memory_.store(slot(arrays.back(), result, ranges.div(threadInRow, inWarp), leader), result);
+  }
+  barrier();
+  // The row's threads in each warp share out the warps' results, and combine them as before.
+  int64_t readers = std::min(inWarp, static_cast<int64_t>(llvm::PowerOf2Ceil(warps)));
+  for (auto [kind, shared, result] : llvm::zip(kinds, arrays, results)) {
+    Value identity = arith::ConstantOp::create(builder_, identityOf(kind, result.getType()));
+    Value total;
+    for (int64_t first = 0; first < warps; first += readers) {
+      Expr warp = ranges.mod(place, readers) + first;
+      Value exists = lanes_.inRange(warp, warps);
+      Value part = lanes_.select(exists, memory_.load(slot(shared, result, warp, exists)), identity);
+      total = total ? combine(builder_, kind, total, part) : part;
+    }
+    result = butterfly(kind, total, spacing, spacing * readers);
+  }
+  return results;
+}
+
+Value GpuBlock::reduceColumn(ReduceKind kind, Value value) {
+  if (schedule_.rowsPerBlock == 1) return value;
+  Type type = getElementTypeOrSelf(value);
+  if (columnScratch_) {
+    barrier();
+  } else {
+    columnScratch_ = sharedMemory(schedule_.threads() * lanes_.count() * static_cast<int64_t>(sizeof(double)));
+  }
+  auto slot = [&](const Expr& row, Value mask) {
+    Expr address = (row * schedule_.threadsPerRow + threadInRow) * lanes_.count() + lanes_.lane();
+    return Access{.base = columnScratch_, .type = type, .address = address, .mask = mask};
+  };
+  // A tree with few, wide levels: each level's survivors read their partners.
+  constexpr int64_t kFanIn = 8;
+  for (int64_t rows = schedule_.rowsPerBlock; rows > 1;) {
+    int64_t survivors = std::max<int64_t>(1, rows / kFanIn);
+    memory_.store(slot(rowInBlock, lanes_.inRange(rowInBlock - survivors, rows - survivors)), value);
+    barrier();
+    // A loop of one trip or none, so that the other threads leave shared memory alone.
+    Value trips = lanes_.toIndex(lanes_.inRange(rowInBlock, survivors));
+    value = lanes_.loop(lanes_.index(0), trips, value, [&](Value, ValueRange own) {
+      Value total = own[0];
+      for (int64_t partner = survivors; partner < rows; partner += survivors) {
+        total = combine(builder_, kind, total,
+                        memory_.load(slot(lanes_.ranges().mod(rowInBlock, survivors) + partner, {})));
+      }
+      return Lanes::Carried{total};
+    })[0];
+    rows = survivors;
+  }
+  return value;
+}
+
+}  // namespace bide

@@ -1,0 +1,41 @@
+// What the threads of a block do together: barriers, and reductions through shuffles and shared memory.
+#pragma once
+
+#include "codegen/emitters/gpu/gpu_schedule.h"
+#include "codegen/emitters/memory_access.h"
+#include "codegen/emitters/vector_builder.h"
+
+namespace bide {
+
+class GpuBlock {
+ public:
+  GpuBlock(const GpuSchedule& schedule, Lanes& lanes, mlir::ModuleOp module, llvm::StringRef kernelName);
+
+  void barrier();
+  /// Combines one number from each thread of a row, for each of `kinds`. Every thread gets the results.
+  /// `again` says that an earlier row may still be reading the shared memory.
+  Lanes::Carried reduceRow(llvm::ArrayRef<ReduceKind> kinds, mlir::ValueRange values, bool again);
+  /// Combines the lanes of the threads that share a column. The threads of the block's first row get the result.
+  mlir::Value reduceColumn(ReduceKind kind, mlir::Value value);
+
+  Expr block;
+  Expr thread;
+  Expr rowInBlock;
+  Expr threadInRow;
+
+ private:
+  mlir::Value sharedMemory(int64_t bytes);
+  mlir::Value shuffle(mlir::Value value, int64_t distance);
+  mlir::Value butterfly(ReduceKind kind, mlir::Value value, int64_t first, int64_t end);
+
+  const GpuSchedule& schedule_;
+  Lanes& lanes_;
+  mlir::ImplicitLocOpBuilder& builder_;
+  MemoryAccess memory_;
+  mlir::ModuleOp module_;
+  std::string kernelName_;
+  int sharedArrays_ = 0;
+  mlir::Value columnScratch_;
+};
+
+}  // namespace bide

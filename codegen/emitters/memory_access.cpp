@@ -1,0 +1,184 @@
+#include "codegen/emitters/memory_access.h"
+
+using namespace mlir;
+
+namespace bide {
+namespace {
+
+/// PyTorch's allocators align every buffer to at least this.
+constexpr int64_t kWidestAccess = 16;
+
+}  // namespace
+
+/// Booleans take a byte, and 16-bit floats move as integers, which every target can mask and shuffle.
+Type MemoryAccess::storedType(Type type) const {
+  if (type.isInteger(1)) return builder_.getI8Type();
+  return bytesPerElement(type) == 2 && !gpu_ ? builder_.getI16Type() : type;
+}
+
+Value MemoryAccess::toStored(Value value) {
+  Type type = getElementTypeOrSelf(value);
+  if (type.isInteger(1)) return lanes_.resize(value, storedType(type));
+  return builder_.createOrFold<arith::BitcastOp>(lanes_.shaped(storedType(type), value), value);
+}
+
+Value MemoryAccess::fromStored(Value value, Type type) {
+  if (type.isInteger(1)) return lanes_.compare(arith::CmpIPredicate::ne, value, lanes_.constant(storedType(type), 0));
+  return builder_.createOrFold<arith::BitcastOp>(lanes_.shaped(type, value), value);
+}
+
+Value MemoryAccess::pointer(const Access& access, Value index) {
+  return LLVM::GEPOp::create(builder_, lanes_.shaped(access.base.getType(), index), storedType(access.type),
+                             access.base, ValueRange(index));
+}
+
+int64_t MemoryAccess::alignedElements(const Access& access) const {
+  Expr first = access.address - lanes_.lane();
+  int64_t elements = lanes_.count();
+  while (elements > 1 && !first.exactDiv(elements)) elements /= 2;
+  return elements;
+}
+
+unsigned MemoryAccess::alignment(const Access& access) const {
+  return std::min(kWidestAccess, (gpu_ ? alignedElements(access) : 1) * bytesPerElement(access.type));
+}
+
+/// LLVM 22 miscompiles masks whose lanes it knows: for AVX2 it drops that of a half-masked load, and for AVX-512 it
+/// widens the store of a lone byte. So each lane is made to depend on a zero that it cannot see.
+Value MemoryAccess::hostMask(Value mask) {
+  Value zero = lanes_.constant(builder_.getI32Type(), 0);
+  auto hidden = LLVM::InlineAsmOp::create(builder_, zero.getType(), zero, "", "=r,0", /*has_side_effects=*/false,
+                                          /*is_align_stack=*/false, LLVM::TailCallKind::None, LLVM::AsmDialectAttr(),
+                                          ArrayAttr());
+  return lanes_.apply<arith::OrIOp>(lanes_.spread(mask),
+                                    lanes_.compare(arith::CmpIPredicate::ne, hidden.getRes(), zero));
+}
+
+/// Loads the two aligned runs that the lanes lie across, and shifts those.
+Value MemoryAccess::loadUnaligned(const Access& access, function_ref<Value(Type, Value)> loadAligned) {
+  int64_t count = lanes_.count();
+  int64_t size = bytesPerElement(access.type);
+  auto words = static_cast<int32_t>(count * size / 4);
+  Type i32 = builder_.getI32Type();
+  Expr first = access.address - lanes_.lane();
+  SmallVector<Value> window;
+  for (const Expr& element : {first, first + (count - 1)}) {
+    Value start = lanes_.apply<arith::AndIOp>(lanes_.index(element), lanes_.index(-count));
+    Value run = loadAligned(VectorType::get(words, i32), start);
+    for (int32_t word = 0; word < words; ++word) window.push_back(lanes_.extract(run, word));
+  }
+  Value shift = lanes_.resize(lanes_.index(lanes_.ranges().mod(first, count) * size), i32);
+  for (int32_t step = words / 2; step > 0; step /= 2) {
+    Value bit = lanes_.apply<arith::AndIOp>(shift, lanes_.constant(i32, int64_t{4} * step));
+    Value moves = lanes_.compare(arith::CmpIPredicate::ne, bit, lanes_.constant(i32, 0));
+    for (int32_t word = 0; word < words + step; ++word)
+      window[word] = lanes_.select(moves, window[word + step], window[word]);
+  }
+  Value bits = lanes_.apply<arith::ShLIOp>(shift, lanes_.constant(i32, 3));
+  Value result = LLVM::PoisonOp::create(builder_, VectorType::get(words, i32));
+  for (int32_t word = 0; word < words; ++word) {
+    Value shifted = size < 4 ? LLVM::FshrOp::create(builder_, i32, window[word + 1], window[word], bits) : window[word];
+    result = LLVM::InsertElementOp::create(builder_, result, shifted, lanes_.constant(i32, word));
+  }
+  return LLVM::BitcastOp::create(builder_, lanes_.vectorOf(storedType(access.type)), result);
+}
+
+Value MemoryAccess::loadStored(const Access& access, bool invariant) {
+  Type element = storedType(access.type);
+  Type vector = lanes_.vectorOf(element);
+  auto size = static_cast<unsigned>(bytesPerElement(element));
+  // A masked lane reads the start of the buffer, which needs no branch.
+  auto plain = [&](Type type, Value index, Value mask, unsigned align) -> Value {
+    Value safe = lanes_.select(mask, index, lanes_.constant(lanes_.indexType(), 0));
+    return LLVM::LoadOp::create(builder_, type, pointer(access, safe), align, false, false, invariant);
+  };
+  auto anyLane = [&] { return lanes_.reduce(ReduceKind::Max, access.mask); };
+  if (!lanes_.varies(access.address)) return plain(element, lanes_.index(access.address), anyLane(), size);
+  if (lanes_.isContiguous(access.address)) {
+    Value first = lanes_.index(access.address - lanes_.lane());
+    if (gpu_ && !Lanes::isVector(access.mask) && alignment(access) * 4 <= lanes_.count() * size &&
+        lanes_.count() * size >= kWidestAccess) {
+      return loadUnaligned(access,
+                           [&](Type type, Value index) { return plain(type, index, access.mask, kWidestAccess); });
+    }
+    // GPU allocations come in aligned units that are larger than any vector, so one lane inside puts all inside.
+    bool safe = gpu_ && (!Lanes::isVector(access.mask) || alignedElements(access) == lanes_.count());
+    if (!access.mask || safe) return plain(vector, first, anyLane(), alignment(access));
+    if (!gpu_) {
+      return LLVM::MaskedLoadOp::create(builder_, vector, pointer(access, first), hostMask(access.mask),
+                                        LLVM::ZeroOp::create(builder_, vector), size, false);
+    }
+  }
+  Value indices = lanes_.index(access.address);
+  if (!gpu_ && size >= 4) {
+    Value mask = access.mask ? hostMask(access.mask) : lanes_.spread(lanes_.constant(builder_.getI1Type(), 1));
+    return LLVM::masked_gather::create(builder_, vector, pointer(access, indices), mask,
+                                       ValueRange(LLVM::ZeroOp::create(builder_, vector)), size);
+  }
+  return lanes_.assemble([&](int64_t lane) {
+    Value index = lanes_.extract(indices, lane);
+    return plain(element, index, lanes_.extract(access.mask, lane), size);
+  });
+}
+
+Value MemoryAccess::load(const Access& access, bool invariant) {
+  return fromStored(loadStored(access, invariant), access.type);
+}
+
+void MemoryAccess::forEachLane(const Access& access, function_ref<void(Value, int64_t)> body) {
+  Value indices = lanes_.index(access.address);
+  bool maskEach = Lanes::isVector(access.mask);
+  lanes_.when(maskEach ? Value() : access.mask, [&] {
+    for (int64_t lane = 0; lane < lanes_.count(); ++lane) {
+      lanes_.when(maskEach ? lanes_.extract(access.mask, lane) : Value(),
+                  [&] { body(pointer(access, lanes_.extract(indices, lane)), lane); });
+    }
+  });
+}
+
+void MemoryAccess::store(const Access& access, Value value) {
+  Value stored = toStored(value);
+  auto size = static_cast<unsigned>(bytesPerElement(access.type));
+  if (!lanes_.varies(access.address) && !Lanes::isVector(value) && !Lanes::isVector(access.mask)) {
+    return lanes_.when(access.mask, [&] {
+      LLVM::StoreOp::create(builder_, stored, pointer(access, lanes_.index(access.address)), size);
+    });
+  }
+  auto byLane = [&] {
+    forEachLane(access, [&](Value to, int64_t lane) {
+      LLVM::StoreOp::create(builder_, lanes_.extract(stored, lane), to, size);
+    });
+  };
+  if (!lanes_.isContiguous(access.address)) return byLane();
+  stored = lanes_.spread(stored);
+  Value first = pointer(access, lanes_.index(access.address - lanes_.lane()));
+  auto whole = [&] { LLVM::StoreOp::create(builder_, stored, first, alignment(access)); };
+  if (!Lanes::isVector(access.mask)) return lanes_.when(access.mask, whole);
+  if (gpu_) return lanes_.when(lanes_.reduce(ReduceKind::Min, access.mask), whole, byLane);
+  LLVM::MaskedStoreOp::create(builder_, stored, first, hostMask(access.mask), size);
+}
+
+void MemoryAccess::accumulate(const Access& access, Value value) {
+  if (!gpu_ && lanes_.isContiguous(access.address)) {
+    return store(access, combine(builder_, ReduceKind::Sum, load(access), lanes_.spread(value)));
+  }
+  if (lanes_.isContiguous(access.address) && alignment(access) == kWidestAccess && !Lanes::isVector(access.mask)) {
+    return lanes_.when(access.mask, [&] {
+      LLVM::AtomicRMWOp::create(builder_, LLVM::AtomicBinOp::fadd,
+                                pointer(access, lanes_.index(access.address - lanes_.lane())), lanes_.spread(value),
+                                LLVM::AtomicOrdering::monotonic, "device");
+    });
+  }
+  forEachLane(access, [&](Value to, int64_t lane) {
+    Value addend = lanes_.extract(value, lane);
+    if (gpu_) {
+      auto operation = isa<FloatType>(access.type) ? LLVM::AtomicBinOp::fadd : LLVM::AtomicBinOp::add;
+      LLVM::AtomicRMWOp::create(builder_, operation, to, addend, LLVM::AtomicOrdering::monotonic, "device");
+    } else {
+      Value before = LLVM::LoadOp::create(builder_, access.type, to);
+      LLVM::StoreOp::create(builder_, combine(builder_, ReduceKind::Sum, before, addend), to);
+    }
+  });
+}
+
+}  // namespace bide

@@ -1,0 +1,90 @@
+#include "codegen/inspect/saved_graph.h"
+
+#include "mlir/Parser/Parser.h"
+
+using namespace mlir;
+
+namespace bide {
+namespace {
+
+/// A change to the syntax or meaning of the trace's ops needs a new version, and a migration in `readSavedGraph`.
+constexpr int kFormat = 1;
+constexpr StringLiteral kHeader = "// bide graph, format ";
+constexpr int kMostNesting = 256;
+
+[[noreturn]] void refuse(const std::string& name, StringRef text, size_t position, const Twine& cause) {
+  throw std::runtime_error((name + ":" + Twine(text.take_front(position).count('\n') + 1) + ": " + cause).str());
+}
+
+/// A graph with no header was written by hand, in the current format.
+void checkFormat(StringRef text, const std::string& name) {
+  size_t start = text.find(kHeader);
+  if (start == StringRef::npos || (start != 0 && text[start - 1] != '\n')) return;
+  StringRef version = text.drop_front(start + kHeader.size()).split('\n').first.trim();
+  uint64_t format = 0;
+  if (version.getAsInteger(10, format) || format == 0) refuse(name, text, start, "the format version is damaged");
+  if (format > kFormat) {
+    refuse(name, text, start,
+           "a newer Bide saved this in format " + version + ", and this one reads up to format " + Twine(kFormat));
+  }
+}
+
+/// The length of the string or comment that `text` starts with, or else 1.
+size_t tokenLength(StringRef text) {
+  if (text.starts_with("//")) return std::min(text.find('\n'), text.size());
+  if (text[0] != '"') return 1;
+  size_t end = 1;
+  while (end < text.size() && text[end] != '"' && text[end] != '\n') end += text[end] == '\\' ? 2 : 1;
+  return std::min(end + 1, text.size());
+}
+
+/// MLIR's parser recurses, so nesting is measured before it runs.
+void checkNesting(StringRef text, const std::string& name) {
+  int depth = 0;
+  for (size_t i = 0; i < text.size(); i += tokenLength(text.drop_front(i))) {
+    if (StringRef("([{<").contains(text[i]) && ++depth > kMostNesting)
+      refuse(name, text, i, "nests deeper than " + Twine(kMostNesting));
+    bool isArrow = text[i] == '>' && i != 0 && text[i - 1] == '-';
+    if (StringRef(")]}>").contains(text[i]) && !isArrow) depth = std::max(0, depth - 1);
+  }
+}
+
+}  // namespace
+
+std::string toText(Operation* op, bool withLocations) {
+  std::string text;
+  llvm::raw_string_ostream stream(text);
+  op->print(stream, OpPrintingFlags().useLocalScope().enableDebugInfo(withLocations));
+  return text + "\n";
+}
+
+std::string writeSavedGraph(ModuleOp trace) {
+  return kHeader.str() + std::to_string(kFormat) + "\n" + toText(trace, /*withLocations=*/true);
+}
+
+OwningOpRef<ModuleOp> readSavedGraph(Compilation& compilation, StringRef text, const std::string& name) {
+  text.consume_front("\xEF\xBB\xBF");
+  if (size_t zero = text.find('\0'); zero != StringRef::npos)
+    refuse(name, text, zero, "has a zero byte, and so is not UTF-8 text");
+  checkFormat(text, name);
+  checkNesting(text, name);
+  OwningOpRef<ModuleOp> module = parseSourceString<ModuleOp>(text, &compilation.context, name);
+  compilation.check(success(static_cast<bool>(module)));
+  auto isGraph = [](func::FuncOp function) { return !function.isExternal(); };
+  if (llvm::none_of(module->getOps<func::FuncOp>(), isGraph)) refuse(name, text, text.size(), "holds no graph");
+  return module;
+}
+
+std::string withoutLocations(StringRef text) {
+  std::string result;
+  bool inLocation = false;
+  for (size_t length = 0; !text.empty(); text = text.drop_front(length)) {
+    length = tokenLength(text);
+    inLocation = (inLocation && text[0] != '\n') || text.starts_with(" loc(\"") || text.starts_with(" loc(unknown)");
+    if (!inLocation) result += text.take_front(length);
+    if (text[0] == ')') inLocation = false;
+  }
+  return result;
+}
+
+}  // namespace bide

@@ -1,0 +1,148 @@
+// MLIR's own polynomial approximations are wrong on large and denormal inputs, so they are not used.
+#include <numbers>
+
+#include "codegen/backend/host_jit.h"
+#include "codegen/emitters/vector_builder.h"
+#include "codegen/lowering/lower.h"
+
+using namespace mlir;
+
+namespace bide {
+namespace {
+
+/// The C name of a function that has no instruction, or nothing.
+std::string libraryName(Operation* op) {
+  if (!isa<math::MathDialect>(op->getDialect()) && !isa<arith::RemFOp>(op)) return {};
+  if (isa<math::FmaOp, math::AbsFOp, math::AbsIOp, math::CopySignOp, math::SqrtOp, math::FloorOp, math::CeilOp,
+          math::TruncOp, math::RoundEvenOp>(op)) {
+    return {};
+  }
+  std::string name = op->getName().stripDialect().str();
+  if (isa<math::PowFOp>(op)) name = "pow";
+  if (isa<arith::RemFOp>(op)) name = "fmod";
+  return getElementTypeOrSelf(op->getResult(0)).isF32() ? name + "f" : name;
+}
+
+int64_t laneCount(Type type) { return isa<VectorType>(type) ? cast<VectorType>(type).getNumElements() : 1; }
+
+/// Replaces each op for which `rewrite` gives a value.
+void rewriteAll(ModuleOp module, function_ref<Value(Lanes&, Operation*)> rewrite) {
+  module.walk([&](Operation* op) {
+    if (op->getNumResults() != 1 || !op->hasTrait<OpTrait::Elementwise>()) return;
+    ImplicitLocOpBuilder builder(op->getLoc(), op);
+    Lanes lanes(builder, laneCount(op->getResult(0).getType()), builder.getI32Type());
+    if (Value replacement = rewrite(lanes, op)) {
+      op->getResult(0).replaceAllUsesWith(replacement);
+      op->erase();
+    }
+  });
+}
+
+Value callPerLane(Lanes& lanes, ModuleOp module, StringRef name, Operation* op) {
+  return lanes.assemble([&](int64_t lane) {
+    auto arguments =
+        llvm::map_to_vector(op->getOperands(), [&](Value operand) { return lanes.extract(operand, lane); });
+    return callExternal(lanes.builder(), module, name, arguments[0].getType(), arguments);
+  });
+}
+
+/// Calls glibc's vector form of a function, a register at a time. Null if there is none.
+Value callPerRegister(Lanes& lanes, ModuleOp module, StringRef name, Operation* op, int64_t vectorBytes) {
+  ImplicitLocOpBuilder& builder = lanes.builder();
+  auto width = static_cast<int32_t>(vectorBytes / bytesPerElement(op->getResult(0).getType()));
+  auto count = static_cast<int32_t>(lanes.count());
+  // The vector function ABI names SSE, AVX2 and AVX-512 by the letters b, d and e.
+  std::string symbol = std::string("_ZGV") + "bde"[llvm::Log2_64(vectorBytes / 16)] + "N" + std::to_string(width) +
+                       std::string(op->getNumOperands(), 'v') + "_" + name.str();
+  if (count < 4 || !hostHasSymbol(symbol)) return {};
+  SmallVector<Value> parts;
+  for (int32_t first = 0; first < count; first += width) {
+    auto picked = llvm::map_to_vector(llvm::seq(width), [&](int32_t lane) { return (first + lane) % count; });
+    auto arguments = llvm::map_to_vector(op->getOperands(), [&](Value operand) -> Value {
+      return LLVM::ShuffleVectorOp::create(builder, operand, operand, picked);
+    });
+    parts.push_back(callExternal(builder, module, symbol, arguments[0].getType(), arguments));
+  }
+  return LLVM::ShuffleVectorOp::create(builder, parts.front(), parts.back(), llvm::to_vector(llvm::seq(count)));
+}
+
+/// e^x in float32, within one unit in the last place. Inline, since softmax is full of it, and of minus infinity,
+/// for which the library leaves its fast path.
+Value inlineExp(Lanes& lanes, Value x) {
+  ImplicitLocOpBuilder& builder = lanes.builder();
+  Type i32 = builder.getI32Type();
+  auto number = [&](double value) {
+    return lanes.spread(arith::ConstantOp::create(builder, builder.getF32FloatAttr(static_cast<float>(value))));
+  };
+  auto fma = [&](Value a, Value b, Value c) -> Value { return math::FmaOp::create(builder, a, b, c); };
+  auto less = [&](Value a, Value b) -> Value {
+    return arith::CmpFOp::create(builder, arith::CmpFPredicate::OLT, a, b);
+  };
+  Value vanishes = less(x, number(-104));
+  x = lanes.select(vanishes, number(0), lanes.select(less(number(89), x), number(89), x));
+  // x = n ln 2 + r. Adding 1.5 * 2^23 rounds n to a whole number, and leaves it in the low bits.
+  Value shifted = fma(x, number(std::numbers::log2e), number(0x1.8p23));
+  Value n = lanes.apply<arith::SubFOp>(shifted, number(0x1.8p23));
+  constexpr double kLn2High = 0x1.62e4p-1;
+  Value r = fma(n, number(kLn2High - std::numbers::ln2), fma(n, number(-kLn2High), x));
+  Value series = number(1.0 / 5040);
+  for (double factorial : {720, 120, 24, 6, 2, 1, 1}) series = fma(series, r, number(1 / factorial));
+  // Scaling by 2^n in two halves reaches the denormals and infinity.
+  Value bits = arith::BitcastOp::create(builder, lanes.vectorOf(i32), shifted);
+  Value exponent = lanes.apply<arith::SubIOp>(bits, lanes.constant(i32, 0x4B400000));
+  Value half = lanes.apply<arith::ShRSIOp>(exponent, lanes.constant(i32, 1));
+  for (Value part : {half, lanes.apply<arith::SubIOp>(exponent, half)}) {
+    Value power =
+        lanes.apply<arith::ShLIOp>(lanes.apply<arith::AddIOp>(part, lanes.constant(i32, 127)), lanes.constant(i32, 23));
+    series = lanes.apply<arith::MulFOp>(series, arith::BitcastOp::create(builder, x.getType(), power));
+  }
+  return lanes.select(vanishes, number(0), series);
+}
+
+/// Passes NaN on, but unlike LLVM's does not order the two zeros, which would double its cost.
+Value extreme(Lanes& lanes, Operation* op) {
+  auto predicate = isa<arith::MaximumFOp>(op) ? arith::CmpFPredicate::OGT : arith::CmpFPredicate::OLT;
+  Value a = op->getOperand(0);
+  Value b = op->getOperand(1);
+  Value better = lanes.select(arith::CmpFOp::create(lanes.builder(), predicate, b, a), b, a);
+  return lanes.select(arith::CmpFOp::create(lanes.builder(), arith::CmpFPredicate::UNO, b, b), b, better);
+}
+
+/// x86 would select 16-bit floats by converting each to float32 and back.
+Value selectAsIntegers(Lanes& lanes, arith::SelectOp op) {
+  ImplicitLocOpBuilder& builder = lanes.builder();
+  auto bits = [&](Value value) {
+    return arith::BitcastOp::create(builder, lanes.vectorOf(builder.getI16Type()), value);
+  };
+  Value yes = bits(op.getTrueValue());
+  Value chosen = arith::SelectOp::create(builder, op.getCondition(), yes, bits(op.getFalseValue()));
+  return arith::BitcastOp::create(builder, op.getType(), chosen);
+}
+
+}  // namespace
+
+void lowerMathForGpu(ModuleOp module) {
+  rewriteAll(module, [&](Lanes& lanes, Operation* op) {
+    std::string name = libraryName(op);
+    if (name.empty()) return Value();
+    auto flags = dyn_cast<arith::ArithFastMathInterface>(op);
+    bool approximate = flags && bitEnumContainsAll(flags.getFastMathFlagsAttr().getValue(), arith::FastMathFlags::afn);
+    return callPerLane(lanes, module, (approximate ? "__nv_fast_" : "__nv_") + name, op);
+  });
+}
+
+void lowerMathForCpu(ModuleOp module, int64_t vectorBytes) {
+  rewriteAll(module, [&](Lanes& lanes, Operation* op) -> Value {
+    if (isa<arith::MaximumFOp, arith::MinimumFOp>(op)) return extreme(lanes, op);
+    if (isa<arith::SelectOp>(op) && isa<BFloat16Type, Float16Type>(getElementTypeOrSelf(op->getResult(0)))) {
+      return selectAsIntegers(lanes, cast<arith::SelectOp>(op));
+    }
+    std::string name = libraryName(op);
+    if (name.empty() || isa<math::RsqrtOp>(op)) return {};
+    if (name == "expf") return inlineExp(lanes, op->getOperand(0));
+    Value result = callPerRegister(lanes, module, name, op, vectorBytes);
+    return result ? result : callPerLane(lanes, module, name, op);
+  });
+}
+
+}  // namespace bide

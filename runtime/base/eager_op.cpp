@@ -1,0 +1,70 @@
+#include "runtime/base/eager_op.h"
+
+#include <ATen/ScalarOps.h>
+
+#include <bit>
+
+#include "runtime/base/random.h"
+
+namespace bide {
+namespace {
+
+c10::Scalar fromWord(int64_t word, c10::ScalarType dtype) {
+  return c10::isFloatingType(dtype) ? c10::Scalar(std::bit_cast<double>(word)) : c10::Scalar(word);
+}
+
+c10::IValue scalarFor(const Hole& hole, int64_t word) {
+  if (hole.kind == Hole::Kind::Number) return fromWord(word, hole.dtype);
+  at::Tensor tensor = hostTensorFrom(word, hole.dtype);
+  if (hole.kind == Hole::Kind::WrappedNumber) tensor.unsafeGetTensorImpl()->set_wrapped_number(true);
+  return tensor;
+}
+
+}  // namespace
+
+int64_t toWord(const c10::Scalar& value) {
+  return value.isFloatingPoint() ? std::bit_cast<int64_t>(value.toDouble()) : value.toLong();
+}
+
+at::Tensor hostTensorFrom(int64_t word, c10::ScalarType dtype) {
+  return at::detail::scalar_tensor_static(fromWord(word, dtype), dtype, c10::kCPU);
+}
+
+Tensors tensorsIn(c10::ArrayRef<c10::IValue> values) {
+  Tensors tensors;
+  for (const c10::IValue& value : values) {
+    if (value.isTensor()) tensors.push_back(value.toTensor());
+    if (value.isList()) tensors.append(tensorsIn(value.toListRef()));
+  }
+  return tensors;
+}
+
+Tensors EagerOp::call(std::span<at::Tensor> operands, const int64_t* scalars, c10::Device device) const {
+  torch::jit::Stack stack = arguments;
+  auto operand = operands.begin();
+  for (const Hole& hole : holes) {
+    c10::IValue value = hole.kind == Hole::Kind::Operand ? std::move(*operand++) : scalarFor(hole, *scalars++);
+    c10::IValue& argument = stack[hole.argument];
+    if (hole.item == Hole::kWhole) {
+      argument = std::move(value);
+      continue;
+    }
+    if (argument.isSameIdentity(arguments[hole.argument])) argument = argument.toList().copy();
+    argument.toList().set(hole.item, std::move(value));
+  }
+  {
+    AmbientGuard settings(ambient);
+    std::optional<PhiloxGuard> draws;
+    if (drawsRandomly) {
+      draws.emplace(at::globalContext().defaultGenerator(device),
+                    PhiloxState{static_cast<uint64_t>(scalars[0]), static_cast<uint64_t>(scalars[1])});
+    }
+    handle.callBoxed(stack);
+  }
+  Tensors returned = tensorsIn(stack);
+  Tensors fresh;
+  for (int index : results) fresh.push_back(std::move(returned[index]));
+  return fresh;
+}
+
+}  // namespace bide

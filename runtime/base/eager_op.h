@@ -1,0 +1,60 @@
+// An ATen call that can be made again with other tensors and numbers.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <span>
+
+#include "runtime/base/global_op_state.h"
+#include "runtime/base/metrics.h"
+#include "runtime/base/thread_mode.h"
+
+namespace bide {
+
+using Tensors = c10::SmallVector<at::Tensor, 4>;
+
+/// An argument, or an item of a list argument, that each call supplies. Operands and scalars fill holes in order.
+struct Hole {
+  enum class Kind : uint8_t {
+    Operand,
+    Number,
+    /// A Python number that PyTorch passes as a tensor.
+    WrappedNumber,
+    /// A 0-dim CPU tensor among CUDA operands, kept by value.
+    HostTensor,
+  };
+  static constexpr int kWhole = -1;
+
+  Kind kind;
+  c10::ScalarType dtype;
+  int argument;
+  int item = kWhole;
+};
+
+/// A run-time scalar is one word: a double's bits for a floating dtype, and an integer otherwise.
+int64_t toWord(const c10::Scalar& value);
+at::Tensor hostTensorFrom(int64_t word, c10::ScalarType dtype);
+
+/// The tensors among boxed values, with lists spread out.
+Tensors tensorsIn(c10::ArrayRef<c10::IValue> values);
+
+struct EagerOp {
+  /// Returns the new results.
+  Tensors call(std::span<at::Tensor> operands, const int64_t* scalars, c10::Device device) const;
+
+  c10::OperatorHandle handle;
+  /// None stands in the holes.
+  torch::jit::Stack arguments;
+  std::vector<Hole> holes;
+  /// Which of the returned tensors are new results.
+  std::vector<int> results;
+  Ambient ambient;
+  /// The last two scalars are then the Philox seed and offset.
+  bool drawsRandomly = false;
+  /// It calls cuBLAS, cuDNN, CUB or the like, and so is no fallback for want of a generated kernel.
+  bool callsLibrary = false;
+  /// Library calls, or this op's fallbacks.
+  Counter* counter = nullptr;
+};
+
+}  // namespace bide

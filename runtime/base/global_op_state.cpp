@@ -1,0 +1,129 @@
+#include "runtime/base/global_op_state.h"
+
+#include <ATen/Context.h>
+#include <c10/core/GradMode.h>
+
+#include <array>
+
+namespace bide {
+namespace {
+
+using at::Float32Backend;
+using at::Float32Op;
+
+constexpr unsigned kBitsPerSetting = 4;
+constexpr uint64_t kSettingMask = (1U << kBitsPerSetting) - 1;
+
+struct Setting {
+  uint64_t (*get)();
+  void (*set)(uint64_t);
+};
+
+template <auto Get, auto Set>
+constexpr Setting flag() {
+  return {[] { return uint64_t{(at::globalContext().*Get)()}; }, [](uint64_t on) { (at::globalContext().*Set)(on); }};
+}
+
+template <auto Get, auto Set>
+constexpr Setting reduction() {
+  return {[] { return static_cast<uint64_t>((at::globalContext().*Get)()); },
+          [](uint64_t level) { (at::globalContext().*Set)(level == 0, level <= 1); }};
+}
+
+template <Float32Backend Backend, Float32Op Op>
+constexpr Setting precision() {
+  return {[] { return static_cast<uint64_t>(at::globalContext().float32Precision(Backend, Op)); },
+          [](uint64_t value) {
+            // Inheriting is the usual state, so it is the one to return to where it gives the same result.
+            auto wanted = static_cast<at::Float32Precision>(value);
+            at::Context& context = at::globalContext();
+            context.setFloat32Precision(Backend, Op, at::Float32Precision::NONE);
+            if (context.float32Precision(Backend, Op) != wanted) context.setFloat32Precision(Backend, Op, wanted);
+          }};
+}
+
+constexpr size_t kCommonSettings = 3;
+constexpr std::array kSettings{
+    Setting{
+        [] { return static_cast<uint64_t>(c10::get_default_dtype_as_scalartype()); },
+        [](uint64_t dtype) { c10::set_default_dtype(c10::scalarTypeToTypeMeta(static_cast<c10::ScalarType>(dtype))); }},
+    Setting{[] { return uint64_t{c10::GradMode::is_enabled()}; }, [](uint64_t on) { c10::GradMode::set_enabled(on); }},
+    Setting{[] {
+              at::Context& context = at::globalContext();
+              return context.deterministicAlgorithms() ? 1 + uint64_t{context.deterministicAlgorithmsWarnOnly()} : 0;
+            },
+            [](uint64_t level) { at::globalContext().setDeterministicAlgorithms(level != 0, level == 2); }},
+    flag<&at::Context::userEnabledCuDNN, &at::Context::setUserEnabledCuDNN>(),
+    flag<&at::Context::benchmarkCuDNN, &at::Context::setBenchmarkCuDNN>(),
+    flag<&at::Context::deterministicCuDNN, &at::Context::setDeterministicCuDNN>(),
+    flag<&at::Context::userEnabledMkldnn, &at::Context::setUserEnabledMkldnn>(),
+    flag<&at::Context::allowFP16AccumulationCuBLAS, &at::Context::setAllowFP16AccumulationCuBLAS>(),
+    reduction<&at::Context::allowFP16ReductionCuBLAS, &at::Context::setAllowFP16ReductionCuBLAS>(),
+    reduction<&at::Context::allowBF16ReductionCuBLAS, &at::Context::setAllowBF16ReductionCuBLAS>(),
+    precision<Float32Backend::CUDA, Float32Op::MATMUL>(),
+    precision<Float32Backend::CUDA, Float32Op::CONV>(),
+    precision<Float32Backend::MKLDNN, Float32Op::MATMUL>(),
+    precision<Float32Backend::MKLDNN, Float32Op::CONV>(),
+};
+static_assert(kSettings.size() * kBitsPerSetting <= 64 && static_cast<uint64_t>(c10::kBFloat16) <= kSettingMask);
+
+/// Places among those.
+constexpr size_t kDeterminism = 2;
+constexpr size_t kCudnn = 3;
+constexpr std::array<size_t, 3> kProductSums{7, 8, 9};
+constexpr size_t kProductPrecision = 10;
+constexpr size_t kConvolutionPrecision = 11;
+
+uint64_t settingOf(uint64_t bits, size_t place) { return (bits >> (place * kBitsPerSetting)) & kSettingMask; }
+
+void change(uint64_t from, uint64_t to) {
+  for (const Setting* setting = kSettings.data(); from != to;
+       from >>= kBitsPerSetting, to >>= kBitsPerSetting, ++setting) {
+    if (((from ^ to) & kSettingMask) != 0) setting->set(to & kSettingMask);
+  }
+}
+
+}  // namespace
+
+Ambient Ambient::capture(bool withLibraries) {
+  Ambient ambient;
+  ambient.withLibraries_ = withLibraries;
+  for (size_t i = 0; i < (withLibraries ? kSettings.size() : kCommonSettings); ++i) {
+    ambient.bits_ |= kSettings[i].get() << (i * kBitsPerSetting);
+  }
+  return ambient;
+}
+
+c10::ScalarType Ambient::defaultDtype() const { return static_cast<c10::ScalarType>(bits_ & kSettingMask); }
+
+bool Ambient::isDeterministic() const { return settingOf(bits_, kDeterminism) != 0; }
+
+bool Ambient::sumsProductsAsUsual() const {
+  return std::ranges::all_of(kProductSums, [&](size_t setting) { return settingOf(bits_, setting) == 0; }) &&
+         settingOf(bits_, kProductPrecision) <= static_cast<uint64_t>(at::Float32Precision::TF32);
+}
+
+bool Ambient::allowsTf32Products() const {
+  return settingOf(bits_, kProductPrecision) == static_cast<uint64_t>(at::Float32Precision::TF32);
+}
+
+bool Ambient::convolvesOnTensorCores(c10::ScalarType dtype) const {
+  bool allowsTf32 = settingOf(bits_, kConvolutionPrecision) == static_cast<uint64_t>(at::Float32Precision::TF32);
+  return settingOf(bits_, kCudnn) != 0 &&
+         (dtype == c10::kHalf || dtype == c10::kBFloat16 || (dtype == c10::kFloat && allowsTf32));
+}
+
+bool Ambient::agreesWith(const Ambient& other) const {
+  constexpr uint64_t kGradMode = kSettingMask << kBitsPerSetting;
+  uint64_t covered = withLibraries_ ? ~uint64_t{0} : (uint64_t{1} << (kCommonSettings * kBitsPerSetting)) - 1;
+  return ((bits_ ^ other.bits_) & covered & ~kGradMode) == 0;
+}
+
+AmbientGuard::AmbientGuard(const Ambient& wanted)
+    : wanted_(wanted.bits_), before_(Ambient::capture(wanted.withLibraries_).bits_) {
+  change(before_, wanted_);
+}
+
+AmbientGuard::~AmbientGuard() { change(wanted_, before_); }
+
+}  // namespace bide

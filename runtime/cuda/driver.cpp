@@ -1,0 +1,157 @@
+#include "runtime/cuda/driver.h"
+
+#include <absl/container/flat_hash_map.h>
+#include <cuda.h>
+
+#include <array>
+#include <mutex>
+
+#include "runtime/cuda/shared_library.h"
+
+namespace bide::gpu {
+namespace {
+
+struct Driver {
+  void* library = dlopen("libcuda.so.1", RTLD_NOW);
+  BIDE_IMPORT(library, cuGetErrorString);
+  BIDE_IMPORT(library, cuDeviceGetAttribute);
+  BIDE_IMPORT(library, cuDeviceTotalMem);
+  BIDE_IMPORT(library, cuDevicePrimaryCtxRetain);
+  BIDE_IMPORT(library, cuCtxSetCurrent);
+  BIDE_IMPORT(library, cuCtxPushCurrent);
+  BIDE_IMPORT(library, cuCtxPopCurrent);
+  BIDE_IMPORT(library, cuCtxSynchronize);
+  BIDE_IMPORT(library, cuModuleLoadDataEx);
+  BIDE_IMPORT(library, cuModuleUnload);
+  BIDE_IMPORT(library, cuModuleGetFunction);
+  BIDE_IMPORT(library, cuLaunchKernelEx);
+  BIDE_IMPORT(library, cuMemcpyDtoDAsync);
+};
+
+const Driver& driver() {
+  static const Driver kDriver;
+  return kDriver;
+}
+
+void check(CUresult status, const char* action) {
+  if (status == CUDA_SUCCESS) return;
+  const char* text = nullptr;
+  driver().cuGetErrorString(status, &text);
+  TORCH_CHECK(false, "CUDA error: ", text != nullptr ? text : "unknown error", " (when bide tried to ", action, ")");
+}
+
+CUcontext contextOf(c10::DeviceIndex device) {
+  static std::array<std::atomic<CUcontext>, std::numeric_limits<c10::DeviceIndex>::max()> contexts;
+  CUcontext context = contexts.at(device);
+  if (context == nullptr) {
+    check(driver().cuDevicePrimaryCtxRetain(&context, device), "get the device's context");
+    contexts.at(device) = context;
+  }
+  return context;
+}
+
+void enterContext(c10::DeviceIndex device) {
+  check(driver().cuCtxSetCurrent(contextOf(device)), "enter the device's context");
+}
+
+}  // namespace
+
+struct Function {
+  Function(const compiler::Kernel& kernel, c10::DeviceIndex device)
+      : context(contextOf(device)), waitsForPredecessor(kernel.waitsForPredecessor) {
+    enterContext(device);
+    std::array<char, 1024> log{};
+    std::array options{CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES};
+    std::array values{static_cast<void*>(log.data()), std::bit_cast<void*>(log.size() - 1)};
+    auto load = [&](const std::string& code) {
+      return driver().cuModuleLoadDataEx(&module, code.c_str(), options.size(), options.data(), values.data());
+    };
+    CUresult status = !kernel.cubin.empty() && load(kernel.cubin) == CUDA_SUCCESS ? CUDA_SUCCESS : load(kernel.ptx);
+    TORCH_CHECK(status == CUDA_SUCCESS, "the CUDA driver refused ", kernel.name, " with error ", status, ": ",
+                log.data());
+    check(driver().cuModuleGetFunction(&handle, module, kernel.name.c_str()), "find a kernel");
+  }
+
+  ~Function() {
+    // Errors mean that the context is gone, and the module with it.
+    if (driver().cuCtxPushCurrent(context) != CUDA_SUCCESS) return;
+    driver().cuCtxSynchronize();
+    driver().cuModuleUnload(module);
+    driver().cuCtxPopCurrent(&context);
+  }
+
+  Function(const Function&) = delete;
+  Function& operator=(const Function&) = delete;
+
+  CUcontext context;
+  bool waitsForPredecessor;
+  CUmodule module = nullptr;
+  CUfunction handle = nullptr;
+};
+
+compiler::Target describe(c10::DeviceIndex device) {
+  auto read = [&](CUdevice_attribute attribute) {
+    int value = 0;
+    check(driver().cuDeviceGetAttribute(&value, attribute, device), "describe the device");
+    return value;
+  };
+  return {.kind = compiler::Target::Kind::Cuda,
+          .architecture = (read(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) * 10) +
+                          read(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
+          .processors = read(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+          .threadsPerProcessor = read(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR),
+          .ptxas = findPtxas()};
+}
+
+int64_t totalMemory(c10::DeviceIndex device) {
+  static std::array<std::atomic<size_t>, std::numeric_limits<c10::DeviceIndex>::max()> known;
+  size_t bytes = known.at(device);
+  if (bytes == 0) {
+    check(driver().cuDeviceTotalMem(&bytes, device), "measure the device's memory");
+    known.at(device) = bytes;
+  }
+  return static_cast<int64_t>(bytes);
+}
+
+std::vector<std::shared_ptr<Function>> load(std::span<const compiler::Kernel* const> kernels, c10::DeviceIndex device) {
+  using Loaded = absl::flat_hash_map<std::pair<std::string, c10::DeviceIndex>, std::weak_ptr<Function>>;
+  static std::mutex mutex;
+  static auto* const kLoaded = new Loaded;
+  std::scoped_lock lock(mutex);
+
+  absl::erase_if(*kLoaded, [](const auto& entry) { return entry.second.expired(); });
+  std::vector<std::shared_ptr<Function>> result;
+  for (const compiler::Kernel* kernel : kernels) {
+    std::weak_ptr<Function>& known = (*kLoaded)[{kernel->name, device}];
+    result.push_back(known.lock());
+    if (!result.back()) known = result.back() = std::make_shared<Function>(*kernel, device);
+  }
+  return result;
+}
+
+Queue::Queue(c10::Stream stream) : stream_(stream.native_handle()), device_(stream.device_index()) {
+  enterContext(device_);
+}
+
+void Queue::launch(const Function& function, int64_t blocks, int count, int threads, void* parameters) const {
+  CUlaunchAttribute overlap{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
+  overlap.value.programmaticStreamSerializationAllowed = 1;
+  CUlaunchConfig config{.gridDimX = static_cast<unsigned>(blocks),
+                        .gridDimY = static_cast<unsigned>(count),
+                        .gridDimZ = 1,
+                        .blockDimX = static_cast<unsigned>(threads),
+                        .blockDimY = 1,
+                        .blockDimZ = 1,
+                        .hStream = static_cast<CUstream>(stream_),
+                        .attrs = &overlap,
+                        .numAttrs = function.waitsForPredecessor ? 1U : 0U};
+  check(driver().cuLaunchKernelEx(&config, function.handle, &parameters, nullptr), "launch a kernel");
+}
+
+void Queue::copy(void* to, const void* from, int64_t bytes) const {
+  check(driver().cuMemcpyDtoDAsync(std::bit_cast<CUdeviceptr>(to), std::bit_cast<CUdeviceptr>(from), bytes,
+                                   static_cast<CUstream>(stream_)),
+        "copy a buffer");
+}
+
+}  // namespace bide::gpu

@@ -1,0 +1,35 @@
+// Takes the place of the driver and cuBLASLt in a build without the CUDA toolkit, where no scope can be on CUDA.
+#include "runtime/cuda/cublaslt.h"
+#include "runtime/cuda/driver.h"
+
+namespace bide {
+namespace {
+
+[[noreturn]] void refuse() {
+  TORCH_CHECK(false, "this Bide was built without CUDA: install the CUDA toolkit and build it again");
+}
+
+}  // namespace
+
+compiler::Target gpu::describe(c10::DeviceIndex) { refuse(); }
+
+int64_t gpu::totalMemory(c10::DeviceIndex) { refuse(); }
+
+std::vector<std::shared_ptr<gpu::Function>> gpu::load(std::span<const compiler::Kernel* const>, c10::DeviceIndex) {
+  refuse();
+}
+
+gpu::Queue::Queue(c10::Stream) { refuse(); }
+
+void gpu::Queue::launch(const Function&, int64_t, int, int, void*) const { refuse(); }
+
+void gpu::Queue::copy(void*, const void*, int64_t) const { refuse(); }
+
+bool isPlainProduct(const EagerOp&) { return false; }
+
+c10::DataPtr multiply(const compiler::Plan::Call&, const Ambient&, std::span<void* const>, std::span<const int64_t>,
+                      const gpu::Queue&) {
+  refuse();
+}
+
+}  // namespace bide

@@ -1,0 +1,164 @@
+#include "tracer/autograd/backward_graph.h"
+
+#include <absl/container/flat_hash_map.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+#include <torch/csrc/autograd/functions/tensor.h>
+
+#include <queue>
+
+namespace bide {
+namespace {
+
+using torch::autograd::AccumulateGrad;
+using torch::autograd::CopyBackwards;
+using torch::autograd::CopySlices;
+using torch::autograd::Edge;
+using torch::autograd::InputMetadata;
+using torch::autograd::Node;
+
+/// A replay is never cut, so it must be shorter than the longest graph.
+constexpr size_t kMostNodes = 16384;
+
+enum class NodeKind : uint8_t { Foreign, Formula, Leaf, Slices };
+
+NodeKind kindOf(const Node& node) {
+  thread_local absl::flat_hash_map<const std::type_info*, NodeKind> kinds;
+  const std::type_info& type = typeid(node);
+  auto [entry, isNew] = kinds.try_emplace(&type, NodeKind::Foreign);
+  if (!isNew) return entry->second;
+  if (type == typeid(CopyBackwards) || c10::demangle(type.name()).starts_with("torch::autograd::generated::"))
+    entry->second = NodeKind::Formula;
+  if (type == typeid(AccumulateGrad)) entry->second = NodeKind::Leaf;
+  if (type == typeid(CopySlices)) entry->second = NodeKind::Slices;
+  return entry->second;
+}
+
+bool hasHooks(Node& node) {
+  return !node.tensor_pre_hooks().empty() || !node.pre_hooks().empty() || !node.post_hooks().empty() ||
+         !node.retains_grad_hooks().empty() || node.tensor_post_acc_grad_hooks() != nullptr;
+}
+
+bool describe(const InputMetadata& input, c10::Stream stream, std::vector<int64_t>& words) {
+  if (input.was_default_constructed()) {
+    words.push_back(-1);
+    return true;
+  }
+  if (input.stream() != stream || input.layout() != c10::kStrided || input.is_tensor_subclass() ||
+      input.is_nested_tensor()) {
+    return false;
+  }
+  c10::SymIntArrayRef sizes = input.shape_as_dim_vector();
+  auto gradientType = static_cast<int64_t>(input.grad_dtype().value_or(c10::ScalarType::Undefined));
+  words.push_back((std::ssize(sizes) << 16) | (gradientType << 8) | static_cast<int64_t>(input.dtype().toScalarType()));
+  for (const c10::SymInt& size : sizes) {
+    if (size.is_heap_allocated()) return false;
+    words.push_back(size.as_int_unchecked());
+  }
+  return true;
+}
+
+/// Numbers the nodes as it finds them.
+class Explorer {
+ public:
+  explicit Explorer(c10::Stream stream) : stream_(stream) {}
+
+  std::optional<BackwardGraph> explore(const Edge& root) {
+    numberOf(root);
+    graph_.structure.push_back(root.input_nr);
+    for (size_t i = 0; i < found_.size(); ++i) {
+      if (i == kMostNodes || !visit(i)) return std::nullopt;
+    }
+    if (found_[0].step.isLeaf) return std::nullopt;
+    order();
+    return std::move(graph_);
+  }
+
+ private:
+  struct Found {
+    BackwardGraph::Step step;
+    uint64_t sequence = 0;
+    int inputs = 0;
+    int outputs = 0;
+    int waitsFor = 0;
+  };
+  struct Link {
+    int node;
+    int input;
+  };
+
+  int numberOf(const Edge& edge) {
+    auto [entry, isNew] = numbers_.try_emplace(edge.function.get(), static_cast<int>(found_.size()));
+    if (isNew) {
+      found_.push_back({.step = {.pointer = &edge.function}});
+      __builtin_prefetch(edge.function.get());
+    }
+    return entry->second;
+  }
+
+  bool describeKind(Node& node, BackwardGraph::Step& step) {
+    NodeKind kind = kindOf(node);
+    step.isLeaf = kind == NodeKind::Leaf;
+    step.hasHooks = hasHooks(node);
+    graph_.structure.insert(graph_.structure.end(), {reinterpret_cast<int64_t>(&typeid(node)), int64_t{step.hasHooks}});
+    if (step.isLeaf) return static_cast<AccumulateGrad&>(node).variable.is_leaf();
+    if (kind == NodeKind::Foreign || step.hasHooks) return false;
+    if (kind == NodeKind::Formula) return true;
+    Node* inner = static_cast<CopySlices&>(node).fn.get();
+    return inner != nullptr && describeKind(*inner, step);
+  }
+
+  bool visit(size_t number) {
+    Found& found = found_[number];
+    Node& node = found.step.node();
+    if (!describeKind(node, found.step)) return false;
+    found.sequence = node.sequence_nr();
+    found.inputs = static_cast<int>(node.num_inputs());
+    found.outputs = static_cast<int>(node.num_outputs());
+    found.step.firstTarget = static_cast<int>(links_.size());
+    graph_.structure.push_back((int64_t{found.inputs} << 32) | found.outputs);
+    for (int i = 0; i < found.inputs; ++i) {
+      if (!describe(node.input_metadata(i), stream_, graph_.structure)) return false;
+    }
+    for (const Edge& edge : node.next_edges()) {
+      links_.push_back({edge.is_valid() ? numberOf(edge) : BackwardGraph::kNowhere, static_cast<int>(edge.input_nr)});
+      if (edge.is_valid()) ++found_[links_.back().node].waitsFor;
+    }
+    return true;
+  }
+
+  /// The engine's queue is such a heap too, so even leaves, which tie, come in its order. Other ranks may rely on that.
+  void order() {
+    auto isLater = [&](int a, int b) { return found_[a].sequence < found_[b].sequence; };
+    std::priority_queue<int, std::vector<int>, decltype(isLater)> ready(isLater);
+    graph_.steps.reserve(found_.size());
+    for (ready.push(0); !ready.empty();) {
+      Found& found = found_[ready.top()];
+      graph_.structure.push_back(ready.top());
+      ready.pop();
+      found.step.firstGradient = graph_.gradients;
+      graph_.gradients += found.inputs;
+      graph_.steps.push_back(found.step);
+      for (Link link : std::span(links_).subspan(found.step.firstTarget, found.outputs)) {
+        if (link.node != BackwardGraph::kNowhere && --found_[link.node].waitsFor == 0) ready.push(link.node);
+      }
+    }
+    graph_.targets.reserve(links_.size());
+    for (auto [node, input] : links_)
+      graph_.targets.push_back(node == BackwardGraph::kNowhere ? node : found_[node].step.firstGradient + input);
+    graph_.structure.insert(graph_.structure.end(), graph_.targets.begin(), graph_.targets.end());
+  }
+
+  c10::Stream stream_;
+  BackwardGraph graph_;
+  std::vector<Found> found_;
+  std::vector<Link> links_;
+  absl::flat_hash_map<const Node*, int> numbers_;
+};
+
+}  // namespace
+
+std::optional<BackwardGraph> BackwardGraph::of(const Edge& root, c10::Stream stream) {
+  return Explorer(stream).explore(root);
+}
+
+}  // namespace bide

@@ -1,0 +1,38 @@
+// The compiled programs, and the choice of what to compile.
+#pragma once
+
+#include <absl/container/flat_hash_map.h>
+
+#include "tracer/cache/recompile_limit.h"
+#include "tracer/support/settings.h"
+
+namespace bide {
+
+class ProgramCache {
+ public:
+  /// Null if the graph is to run op by op.
+  std::shared_ptr<const Program> programFor(const Graph& graph, const std::shared_ptr<Variant>& variant,
+                                            const Settings& settings);
+  void forgetPaths() {
+    runaways_ = {};
+    ventures_ = 0;
+  }
+
+ private:
+  /// Whether to compile a graph that may never come again.
+  bool ventures(const Graph& graph, const Variant& variant);
+  std::shared_ptr<const Program> compile(const Graph& graph, Variant& variant, const Settings& settings);
+
+  /// By structure, which paths that differ only in the classes of their numbers share.
+  absl::flat_hash_map<std::vector<int64_t>, std::shared_ptr<const Program>> programs_;
+  absl::flat_hash_map<const Program*, int64_t> lastUse_;
+  RunawayGuard runaways_;
+  int64_t clock_ = 0;
+  /// Since a training loop was last steady.
+  int ventures_ = 0;
+  bool warned_ = false;
+};
+
+std::shared_ptr<const Program> compileGraph(const Graph& graph, const compiler::Trace& trace, const Settings& settings);
+
+}  // namespace bide

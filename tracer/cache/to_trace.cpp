@@ -1,0 +1,109 @@
+#include "tracer/cache/to_trace.h"
+
+namespace bide {
+
+using compiler::Argument;
+using compiler::DType;
+using compiler::Trace;
+
+namespace {
+
+DType typeOf(c10::ScalarType dtype) { return toCompilerType(dtype).value(); }
+
+compiler::View viewOf(int buffer, const Layout& layout, compiler::Size offset) {
+  return {buffer,
+          typeOf(layout.dtype),
+          {layout.sizes.begin(), layout.sizes.end()},
+          {layout.strides.begin(), layout.strides.end()},
+          std::move(offset)};
+}
+
+Argument constantOf(const c10::IValue& value) {
+  if (value.isBool()) return {.kind = Argument::Kind::Bool, .integer = int64_t{value.toBool()}};
+  if (value.isInt()) return {.kind = Argument::Kind::Int, .integer = value.toInt()};
+  if (value.isDouble()) return {.kind = Argument::Kind::Float, .real = value.toDouble()};
+  if (value.isString()) return {.kind = Argument::Kind::String, .text = value.toStringRef()};
+  // The only tensor that is not a hole is a wrapped True or False.
+  if (value.isTensor() && value.toTensor().defined()) return constantOf(*value.toTensor().const_data_ptr<bool>());
+  if (!value.isList()) return {};
+  Argument list{.kind = Argument::Kind::List};
+  for (const c10::IValue& item : value.toListRef()) list.items.push_back(constantOf(item));
+  return list;
+}
+
+void addArguments(const EagerOp& op, Trace::Node& node, std::vector<DType>& scalars) {
+  for (size_t i = 0; i < op.arguments.size(); ++i) {
+    node.arguments.emplace_back(op.handle.schema().arguments()[i].name(), constantOf(op.arguments[i]));
+  }
+  auto newScalar = [&](Argument::Kind kind, c10::ScalarType dtype) {
+    scalars.push_back(c10::isFloatingType(dtype) ? DType::Float64 : DType::Int64);
+    return Argument{.kind = kind, .dtype = typeOf(dtype), .integer = std::ssize(scalars) - 1 - node.firstScalar};
+  };
+  int64_t operands = 0;
+  for (const Hole& hole : op.holes) {
+    Argument& whole = node.arguments[hole.argument].second;
+    Argument& argument = hole.item == Hole::kWhole ? whole : whole.items[hole.item];
+    if (hole.kind == Hole::Kind::Operand) {
+      argument = {.kind = Argument::Kind::Tensor, .integer = operands++};
+    } else {
+      argument = newScalar(hole.kind == Hole::Kind::HostTensor ? Argument::Kind::HostTensor : Argument::Kind::Scalar,
+                           hole.dtype);
+    }
+  }
+  if (op.drawsRandomly) {
+    for (const char* name : {"philox_seed", "philox_offset"}) {
+      node.arguments.emplace_back(name, newScalar(Argument::Kind::Scalar, c10::kLong));
+    }
+  }
+  if (op.ambient.defaultDtype() != c10::kFloat) {
+    node.arguments.emplace_back("default_dtype",
+                                Argument{.kind = Argument::Kind::DType, .dtype = typeOf(op.ambient.defaultDtype())});
+  }
+}
+
+bool keepsEagerKernel(const Signature& signature, const Settings& settings) {
+  const OpInfo& op = *signature.op;
+  // Generated scatters use atomics, whose order is not fixed.
+  if (op.scatters && settings.device == c10::kCUDA && signature.eager->ambient.isDeterministic()) return true;
+  return settings.fallbacks.contains(op.baseName) || settings.fallbacks.contains(op.name) ||
+         settings.fallbacks.contains(op.name.substr(0, op.name.find('.')));
+}
+
+}  // namespace
+
+Trace toTrace(const Graph& graph, const std::vector<bool>& live, const Variant& variant, const Settings& settings) {
+  Trace trace;
+  for (const Buffer* buffer : graph.buffers) {
+    trace.buffers.push_back({.dtype = typeOf(buffer->dtype),
+                             .elements = buffer->elements(),
+                             .input = buffer->input,
+                             .written = buffer->written,
+                             .live = live[buffer->index]});
+  }
+  for (const Graph::Node& recorded : graph.nodes) {
+    const Signature& signature = recorded.signature();
+    Trace::Node& node = trace.nodes.emplace_back(Trace::Node{.op = signature.op->name,
+                                                             .firstScalar = recorded.firstScalar,
+                                                             .opaque = keepsEagerKernel(signature, settings)});
+    if (SourceLine source = recorded.place->source; source.file != nullptr) node.source = {*source.file, source.line};
+    addArguments(*signature.eager, node, trace.scalars);
+    if (settings.device == c10::kCUDA && signature.op->convolves &&
+        !signature.eager->ambient.convolvesOnTensorCores(signature.operands[0].layout.dtype)) {
+      node.arguments.emplace_back("no_tensor_cores", Argument{.kind = Argument::Kind::Bool, .integer = 1});
+    }
+    for (int i = 0; i < std::ssize(signature.operands); ++i) {
+      int place = recorded.firstOperand + i;
+      node.operands.push_back(
+          viewOf(graph.operands[place].buffer, signature.operands[i].layout, variant.offsets.of(place)));
+      if (signature.operands[i].written) node.mutated.push_back(i);
+    }
+    for (int i = 0; i < std::ssize(signature.results); ++i) {
+      node.results.push_back(
+          viewOf(recorded.firstResult + i, signature.results[i].layout, signature.results[i].offset));
+    }
+  }
+  variant.sizes.applyTo(trace);
+  return trace;
+}
+
+}  // namespace bide

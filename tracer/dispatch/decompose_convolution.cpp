@@ -1,0 +1,112 @@
+#include "tracer/dispatch/decompose_convolution.h"
+
+#include <ATen/ops/convolution.h>
+
+#include "tracer/record/tracer.h"
+
+namespace bide {
+namespace {
+
+bool isOnGpu(const at::Tensor& tensor) {
+  TracerLock lock;
+  const Settings& settings = Tracer::get().settings();
+  return isPlain(tensor) && tensor.is_floating_point() && tensor.numel() != 0 && settings.runsGpuKernels() &&
+         tensor.device().type() == settings.device;
+}
+
+/// The arguments of convolution_backward.
+struct Backward {
+  enum : uint8_t {
+    kGradient,
+    kInput,
+    kWeight,
+    kStride = 4,
+    kPadding,
+    kDilation,
+    kTransposed,
+    kGroups = 9,
+    kCount = 11
+  };
+
+  explicit Backward(const torch::jit::Stack& stack)
+      : arguments(stack.end() - kCount, stack.end()), gradient(arguments[kGradient].toTensor()) {}
+
+  /// Zero for a list that is no pair, or has symbolic sizes.
+  int64_t along(size_t argument, int64_t axis) const {
+    c10::ArrayRef<c10::IValue> items = arguments[argument].toListRef();
+    return items.size() == 2 && items[axis].isInt() ? items[axis].toInt() : 0;
+  }
+
+  /// With a padding that keeps the size, so that the gradient's convolution shares the plan of the forward one.
+  bool isDepthwiseWithUnitStride() const {
+    const at::Tensor& input = arguments[kInput].toTensor();
+    const at::Tensor& weight = arguments[kWeight].toTensor();
+    if (!isPlain(input) || !isPlain(weight) || input.dim() != 4 || weight.dim() != 4 ||
+        !input.sizes().equals(gradient.sizes()) || arguments[kTransposed].toBool() || !arguments[kGroups].isInt()) {
+      return false;
+    }
+    int64_t groups = arguments[kGroups].toInt();
+    auto keepsSize = [&](int64_t axis) {
+      int64_t padding = along(kPadding, axis);
+      return along(kStride, axis) == 1 && padding > 0 &&
+             2 * padding == along(kDilation, axis) * (weight.size(2 + axis) - 1);
+    };
+    // Elsewhere, eager's gradient need not have the layout of the input or the weight.
+    bool keepsLayout = at::globalContext().userEnabledCuDNN() && input.scalar_type() != c10::kDouble;
+    return groups > 1 && groups == input.size(1) && keepsSize(0) && keepsSize(1) && keepsLayout;
+  }
+
+  at::Tensor convolveWithMirroredWeight() const {
+    const at::Tensor& weight = arguments[kWeight].toTensor();
+    c10::MemoryFormat format = arguments[kInput].toTensor().suggest_memory_format();
+    if (format == c10::MemoryFormat::Contiguous) format = weight.suggest_memory_format();
+    at::Tensor result = at::convolution(gradient.contiguous(format), weight.flip({2, 3}).contiguous(format), {}, {1, 1},
+                                        arguments[kPadding].toIntVector(), arguments[kDilation].toIntVector(),
+                                        /*transposed=*/false, {0, 0}, arguments[kGroups].toInt());
+    return result.contiguous(format);
+  }
+
+  torch::jit::Stack arguments;
+  at::Tensor gradient;
+};
+
+}  // namespace
+
+bool convolveThenAddBias(torch::jit::Stack& stack, RunKernel record) {
+  enum : uint8_t { kInput, kWeight, kBias, kTransposed = 6, kGroups = 8, kCount };
+  std::span<c10::IValue> arguments = std::span(stack).last(kCount);
+  if (!arguments[kBias].isTensor() || !arguments[kGroups].isInt()) return false;
+  at::Tensor bias = arguments[kBias].toTensor();
+  const at::Tensor& input = arguments[kInput].toTensor();
+  const at::Tensor& weight = arguments[kWeight].toTensor();
+  if (!bias.defined() || !isOnGpu(input) || !isPlain(bias) || weight.dim() < 3) return false;
+  int64_t channels = arguments[kTransposed].toBool() ? weight.size(1) * arguments[kGroups].toInt() : weight.size(0);
+  // Any mistake is for the convolution to report.
+  if (!bias.sizes().equals(channels) || bias.dtype() != input.dtype() || bias.device() != input.device()) return false;
+  c10::DimVector shape(weight.dim() - 1, 1);
+  shape[0] = channels;
+  arguments[kBias] = {};
+  record(stack);
+  stack.back().toTensor().add_(bias.view(shape));
+  return true;
+}
+
+bool takeConvolutionBackwardApart(torch::jit::Stack& stack, RunKernel record) {
+  Backward call(stack);
+  c10::List<bool> wanted = stack.back().toBoolList();
+  if (!call.gradient.defined() || !isOnGpu(call.gradient)) return false;
+  // Eager's own call stays, for the weight's gradient or the input's, and reports any mistake.
+  bool mirrors = wanted.get(0) && wanted.get(1) && call.isDepthwiseWithUnitStride();
+  bool sums = wanted.get(2) && (wanted.get(0) || wanted.get(1));
+  if (!mirrors && !sums) return false;
+  stack.back() = c10::List<bool>{wanted.get(0) && !mirrors, wanted.get(1), false};
+  record(stack);
+  if (mirrors) stack.end()[-3] = call.convolveWithMirroredWeight();
+  if (!sums) return true;
+  c10::DimVector dims{0};
+  for (int64_t dim = 2; dim < call.gradient.dim(); ++dim) dims.push_back(dim);
+  stack.back() = call.gradient.sum(dims);
+  return true;
+}
+
+}  // namespace bide

@@ -1,0 +1,16 @@
+#include "tracer/dispatch/decompositions.h"
+
+#include "tracer/dispatch/decompose_bins.h"
+#include "tracer/dispatch/decompose_convolution.h"
+
+namespace bide {
+
+Decomposition decompositionOf(const OpInfo& op) {
+  if (op.foreign) return nullptr;
+  if (op.name == "repeat_interleave.Tensor")
+    return [](torch::jit::Stack& stack, RunKernel) { return repeatAsBins(stack); };
+  if (op.name == "convolution") return convolveThenAddBias;
+  return op.name == "convolution_backward" ? takeConvolutionBackwardApart : nullptr;
+}
+
+}  // namespace bide

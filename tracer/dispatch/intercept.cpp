@@ -1,0 +1,200 @@
+#include "tracer/dispatch/intercept.h"
+
+#include <ATen/Parallel.h>
+#include <c10/util/ScopeExit.h>
+
+#include "tracer/dispatch/probe_policy.h"
+#include "tracer/record/tracer.h"
+
+namespace bide {
+namespace {
+
+using torch::jit::Stack;
+
+/// The tensors among an op's arguments.
+struct Touched {
+  void add(const c10::IValue& value, bool written) {
+    if (value.isList()) {
+      for (const c10::IValue& item : value.toListRef()) add(item, written);
+    }
+    // Objects, dictionaries and tuples may hold tensors too.
+    hidden |= value.isObject() || value.isGenericDict() || value.isTuple() || value.isPyObject() || value.isStorage();
+    if (!value.isTensor() || !value.toTensor().defined()) return;
+    const at::Tensor& tensor = value.toTensor();
+    bool hasMemory = tensor.has_storage() && !tensor.is_nested();
+    hidden |= !hasMemory;
+    if (tensor.is_cuda()) gpu = tensor.device();
+    onHost |= tensor.is_cpu();
+    small &= hasMemory && tensor.dim() == 0;
+    if (hasMemory) storages.emplace_back(tensor.storage().unsafeGetStorageImpl(), written);
+  }
+
+  c10::SmallVector<std::pair<c10::StorageImpl*, bool>, 8> storages;
+  std::optional<c10::Device> gpu;
+  bool onHost = false;
+  bool small = true;
+  /// Some memory that the op may reach is not in `storages`.
+  bool hidden = false;
+};
+
+bool isRelevant(c10::DispatchKeySet keys) {
+  // Fake tensors carry the key of the device that they stand for, too.
+  if (keys.has_backend(c10::BackendComponent::MetaBit)) return false;
+  // An op of the `bide` device comes again, with the backing tensors.
+  if (keys.has_backend(c10::BackendComponent::PrivateUse1Bit) && hasBideDevice()) return false;
+  return (Tracer::defersOn(c10::kCUDA) && keys.has_backend(c10::BackendComponent::CUDABit)) ||
+         (Tracer::defersOn(c10::kCPU) && keys.has_backend(c10::BackendComponent::CPUBit));
+}
+
+c10::DeviceType deferredType() { return Tracer::defersOn(c10::kCPU) ? c10::kCPU : c10::kCUDA; }
+
+const char* describe(EagerReason reason) {
+  switch (reason) {
+    case EagerReason::NotDeferrable: return "is not an op that can wait";
+    case EagerReason::Arguments: return "cannot wait with these arguments";
+    case EagerReason::Operands: return "cannot wait with these operands";
+    case EagerReason::ReadAfterEachOp: return "was not deferred, since a value is read after every op";
+    case EagerReason::NewShapes: return "was new for these shapes";
+    case EagerReason::ReadsHostMemory: break;
+  }
+  return "reads host memory";
+}
+
+std::unique_ptr<Signature> probe(const Invocation& call, RunKernel run) {
+  if (!call.op.convolves) return learnByProbing(call, run);
+  return learnByProbing(call, [&](Stack& stack) {
+    TracerLock lock;
+    if (!Tracer::get().settings().runsGpuKernels()) return run(stack);
+    Launcher::get().runErrand([&] { run(stack); }, call.device);
+  });
+}
+
+/// Returns the reason if the op has to run at once after all.
+std::optional<EagerReason> defer(const OpInfo& op, Stack& stack, RunKernel run) {
+  std::span<c10::IValue> arguments = std::span(stack).last(op.arguments.size());
+
+  for (bool isRetry = false;; isRetry = true) {
+    Invocation call(op, torch::jit::last(stack, arguments.size()), deferredType());
+    if (!call.deferrable) return EagerReason::Arguments;
+    Signature::Values returns;
+    Tracer::Verdict verdict{};
+    std::optional<Outline> outline;
+    bool probes = false;
+    {
+      RECORD_FUNCTION("bide::record", c10::ArrayRef<const c10::IValue>());
+      TracerLock lock;
+      Tracer& tracer = Tracer::get();
+      verdict = tracer.record(call, arguments, returns);
+      if (verdict == Tracer::Verdict::Unknown) {
+        if (tracer.signatures().foretell(call, outline.emplace(call))) continue;
+        probes = tracer.settings().policy != Policy::Auto || isRetry ||
+                 needsProbe(call, {tracer.signatures().timesLearned(*outline), tracer.isInTrainingStep(),
+                                   tracer.hasPendingOps()});
+      }
+    }
+    if (verdict == Tracer::Verdict::AtOnce) return EagerReason::Operands;
+    if (verdict == Tracer::Verdict::Pointless) return EagerReason::ReadAfterEachOp;
+    if (verdict == Tracer::Verdict::TryAgain) continue;
+    if (!outline) {
+      torch::jit::drop(stack, arguments.size());
+      for (c10::IValue& value : returns) stack.push_back(std::move(value));
+      return std::nullopt;
+    }
+    auto runForReal = [&](Stack& real) { runAtOnce(op, real, run, EagerReason::NewShapes); };
+    std::unique_ptr<Signature> signature = probes ? probe(call, run) : nullptr;
+    bool probed = signature != nullptr;
+    if (!probed) signature = learnByRunning(call, stack, runForReal);
+    // What fails on zeros and not on the real values depends on values.
+    if (probes && !probed) signature->deferrable = false;
+    TracerLock lock;
+    Tracer::get().learn(std::move(signature), *outline);
+    if (!probed) return std::nullopt;
+  }
+}
+
+bool answerFromHost(Stack& stack) {
+  std::optional<c10::Scalar> value;
+  {
+    TracerLock lock;
+    Tracer::get().spoilRegion();
+    Tracer::get().noteRead();
+    value = Tracer::get().peek(stack.back().toTensor());
+  }
+  if (value) stack.back() = *value;
+  return value.has_value();
+}
+
+}  // namespace
+
+void runAtOnce(const OpInfo& op, Stack& stack, RunKernel run, EagerReason reason) {
+  Touched touched;
+  for (size_t i = 0; i < op.arguments.size(); ++i) {
+    touched.add(torch::jit::peek(stack, i, op.arguments.size()), op.arguments[i].written);
+  }
+  bool transfers = op.baseName == "copy" && touched.gpu && touched.onHost;
+  bool computes = op.counter != nullptr && !transfers;
+  bool isOutermost = modeOfCaller() == ThreadMode::Record;
+  bool watchesErrors = false;
+  {
+    TracerLock lock;
+    Tracer& tracer = Tracer::get();
+    tracer.spoilRegion();
+    if (touched.gpu && Tracer::defersOn(c10::kCUDA)) tracer.enterStream(*touched.gpu);
+    Cause cause{computes ? describe(reason) : "read a value", &op.handle.operator_name(),
+                reason == EagerReason::NewShapes};
+    if (touched.hidden) tracer.settleAll(cause);
+    for (auto [storage, written] : touched.storages) {
+      if (isPrivateFile(*storage)) tracer.settleAll(cause);
+      Buffer* buffer = Buffer::of(*storage);
+      if (buffer != nullptr && (written || buffer->written || !buffer->input)) tracer.settle(*buffer, cause);
+      if (op.collective || servesCollective()) markAsInCollective(*storage);
+    }
+    if (reason == EagerReason::ReadAfterEachOp) tracer.noteOpAtOnce();
+    watchesErrors = !tracer.errors().empty();
+    if (watchesErrors) {
+      for (auto [storage, written] : touched.storages) tracer.errors().raiseFor(storage);
+      if (computes) tracer.errors().noteUse();
+    }
+  }
+  std::optional<JournalEvent> event;
+  if (isOutermost && computes) {
+    bool hostWork = !touched.gpu && (op.random || touched.small);
+    count(hostWork ? counterOf(Metric::HostOps) : *op.counterOn(touched.gpu.has_value()));
+    if (!hostWork && !op.library)
+      event.emplace(EventKind::Fallback, Cause{describe(reason), &op.handle.operator_name()}.str());
+  }
+  {
+    ThreadModeGuard atOnce(ThreadMode::AtOnce);
+    bool served = std::exchange(servesCollective(), op.collective || servesCollective());
+    auto restore = c10::make_scope_exit([&] { servesCollective() = served; });
+    run(stack);
+  }
+  // A read has waited for the GPU, whose checks are known only now.
+  if (!watchesErrors || !touched.gpu) return;
+  TracerLock lock;
+  for (auto [storage, written] : touched.storages) Tracer::get().errors().raiseFor(storage);
+}
+
+bool recordIfKnown(const OpInfo& op, c10::DispatchKeySet keys, std::span<c10::IValue> arguments,
+                   Signature::Values& returns) {
+  if (modeOfCaller() != ThreadMode::Record || !isRelevant(keys) || at::in_parallel_region()) return false;
+  Invocation call(op, c10::ArrayRef<c10::IValue>(arguments.data(), arguments.size()), deferredType());
+  if (!call.deferrable) return false;
+  RECORD_FUNCTION("bide::record", c10::ArrayRef<const c10::IValue>());
+  TracerLock lock;
+  return Tracer::get().record(call, arguments, returns) == Tracer::Verdict::Recorded;
+}
+
+void intercept(const OpInfo& op, c10::DispatchKeySet keys, Stack& stack, RunKernel run) {
+  ThreadMode mode = modeOfCaller();
+  if (mode == ThreadMode::Bypass || !isRelevant(keys) || at::in_parallel_region()) return run(stack);
+  if (mode == ThreadMode::AtOnce) return runAtOnce(op, stack, run, EagerReason::NotDeferrable);
+  auto record = [&](Stack& arguments) {
+    if (std::optional<EagerReason> reason = op.deferrable ? defer(op, arguments, run) : EagerReason::NotDeferrable)
+      runAtOnce(op, arguments, run, *reason);
+  };
+  if (op.readsValue && answerFromHost(stack)) return;
+  if (op.takeApart == nullptr || !op.takeApart(stack, record)) record(stack);
+}
+
+}  // namespace bide

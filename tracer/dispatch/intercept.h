@@ -1,0 +1,21 @@
+// What happens to an op that reaches the tracer's kernels.
+#pragma once
+
+#include "tracer/ops/op_meta.h"
+#include "tracer/support/event_log.h"
+
+namespace bide {
+
+/// Why an op was not recorded.
+enum class EagerReason : uint8_t { NotDeferrable, Arguments, Operands, ReadAfterEachOp, NewShapes, ReadsHostMemory };
+
+/// Records the op, or has `run` run it once its operands are current.
+void intercept(const OpInfo& op, c10::DispatchKeySet keys, torch::jit::Stack& stack, RunKernel run);
+/// Has `run` run the op, and the ops that it calls, at once.
+void runAtOnce(const OpInfo& op, torch::jit::Stack& stack, RunKernel run, EagerReason reason);
+
+/// The usual case alone, which leaves the arguments as they are unless the op returns one. False if it did nothing.
+bool recordIfKnown(const OpInfo& op, c10::DispatchKeySet keys, std::span<c10::IValue> arguments,
+                   Signature::Values& returns);
+
+}  // namespace bide

@@ -1,0 +1,183 @@
+#include "tracer/execute/launch_thread.h"
+
+#include <c10/core/StreamGuard.h>
+#include <sched.h>
+#include <unistd.h>
+
+#include <thread>
+
+#include "tracer/support/frontend.h"
+
+namespace bide {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+/// Waking the thread costs the caller a system call, so it polls for this long before it sleeps.
+constexpr auto kPatience = std::chrono::milliseconds(2);
+/// Only a library that builds a kernel takes this long.
+constexpr auto kLongWait = std::chrono::milliseconds(200);
+/// Python and autograd take one each.
+constexpr int kFewestCores = 4;
+
+bool hasCoreToSpare() {
+  cpu_set_t cores;
+  return sched_getaffinity(0, sizeof(cores), &cores) == 0 && CPU_COUNT(&cores) >= kFewestCores;
+}
+
+/// For about a microsecond. A thread that polls harder slows the one that shares its core.
+void relax() {
+#if defined(__x86_64__)
+  constexpr int kPauses = 24;
+  for (int i = 0; i < kPauses; ++i) __builtin_ia32_pause();
+#endif
+}
+
+/// Without the GIL, which a profiler may make the thread ask for.
+void waitUntil(c10::function_ref<bool()> isDone) {
+  void* suspended = language().suspend();
+  for (Clock::time_point start = Clock::now(); !isDone(); relax()) {
+    Clock::duration waited = Clock::now() - start;
+    if (waited > kPatience) std::this_thread::yield();
+    if (waited > kLongWait) std::this_thread::sleep_for(kPatience);
+  }
+  language().resume(suspended);
+}
+
+}  // namespace
+
+Launcher& Launcher::get() {
+  // A forked child has no thread, and the parent's may have left the mutex locked.
+  static auto* instance = new Launcher;
+  if (instance->threadsProcess_ != 0 && instance->threadsProcess_ != getpid()) instance = new Launcher;
+  return *instance;
+}
+
+bool Launcher::startThread(c10::DeviceType type) {
+  static const bool kHasCore = hasCoreToSpare();
+  // The simulator is there for tests, which must reach the thread on any machine.
+  if (!kHasCore && type != c10::kCPU) return false;
+  // A profiler sees only the threads that PyTorch knows.
+  if (at::hasCallbacks()) return false;
+  if (threadsProcess_ == 0) {
+    threadsProcess_ = getpid();
+    std::thread([this] { serve(); }).detach();
+  }
+  return true;
+}
+
+void Launcher::start(Run& run, c10::Stream stream) {
+  run_ = &run;
+  stream_ = stream;
+  allowed_ = 0;
+  handedBack_ = SIZE_MAX;
+  failed_ = false;
+  usesThread_ = !run.program().mixesSettings && startThread(stream.device_type());
+  if (usesThread_) state_ = State::Working;
+}
+
+void Launcher::wake() {
+  std::scoped_lock lock(mutex_);
+  asleep_ = false;
+  wake_.notify_one();
+}
+
+void Launcher::runErrand(c10::function_ref<void()> errand, c10::Device device) {
+  if (!startThread(device.type())) return errand();
+  c10::Stream stream = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+  std::exception_ptr failure;
+  const std::function<void()> guarded = [&] {
+    try {
+      c10::StreamGuard guard(stream);
+      errand();
+    } catch (const std::exception&) {
+      failure = std::current_exception();
+    }
+  };
+  errand_ = &guarded;
+  waitUntil([&] {
+    if (asleep_) wake();
+    return errand_ == nullptr;
+  });
+  if (failure) std::rethrow_exception(failure);
+}
+
+void Launcher::attempt(size_t step) {
+  try {
+    run_->advance(step + 1, *stream_);
+  } catch (const std::exception&) {
+    failure_ = std::current_exception();
+    failed_ = true;
+  }
+}
+
+void Launcher::allow(size_t end) {
+  if (allowed_ != end) allowed_ = end;
+  size_t own = usesThread_ ? std::min(end, handedBack_ == SIZE_MAX ? 0 : handedBack_ + 1) : end;
+  if (!failed_ && run_->stepsTaken() < own) {
+    CleanDispatch clean;
+    c10::StreamGuard stream(*stream_);
+    attempt(own - 1);
+    handedBack_ = SIZE_MAX;
+  }
+  if (asleep_ && !failed_ && run_->stepsTaken() < end) wake();
+}
+
+bool Launcher::stop() {
+  if (usesThread_) {
+    std::unique_lock lock(mutex_);
+    state_ = asleep_ ? State::Idle : State::Stopping;
+    lock.unlock();
+    waitUntil([&] { return state_ == State::Idle; });
+  }
+  run_ = nullptr;
+  return !failed_;
+}
+
+void Launcher::finish(Run& run, c10::Stream stream) {
+  std::span<const compiler::Plan::Step> steps = run.program().plan.steps;
+  size_t end = steps.size();
+  while (end > run.stepsTaken() && !std::holds_alternative<compiler::Plan::Call>(steps[end - 1].action)) --end;
+  if (end > run.stepsTaken()) {
+    start(run, stream);
+    waitUntil([&] {
+      allow(end);
+      return failed_ || run.stepsTaken() >= end;
+    });
+    if (!stop()) std::rethrow_exception(std::exchange(failure_, {}));
+  }
+  run.advance(steps.size(), stream);
+}
+
+void Launcher::serve() {
+  CleanDispatch clean;
+  while (true) {
+    for (Clock::time_point busy = Clock::now(); Clock::now() - busy < kPatience; relax()) {
+      if (state_ == State::Stopping) state_ = State::Idle;
+      while (state_ == State::Working && takeStep()) busy = Clock::now();
+      if (const std::function<void()>* errand = errand_) {
+        (*errand)();
+        errand_ = nullptr;
+        busy = Clock::now();
+      }
+    }
+    std::unique_lock lock(mutex_);
+    if (state_ == State::Stopping) state_ = State::Idle;
+    asleep_ = true;
+    wake_.wait(lock, [&] { return !asleep_; });
+  }
+}
+
+bool Launcher::takeStep() {
+  size_t next = handedBack_ == SIZE_MAX && !failed_ ? run_->stepsTaken() : SIZE_MAX;
+  if (next >= allowed_) return false;
+  if (run_->program().touchesGlobalState(next)) {
+    handedBack_ = next;
+  } else {
+    c10::StreamGuard stream(*stream_);
+    attempt(next);
+  }
+  return true;
+}
+
+}  // namespace bide

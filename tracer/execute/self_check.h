@@ -1,0 +1,12 @@
+// `check=True`: compares a compiled graph with the same graph run op by op.
+#pragma once
+
+#include "tracer/cache/program_cache.h"
+
+namespace bide {
+
+/// Runs both on copies of the inputs, and warns of the first value that differs.
+void checkProgram(const Graph& graph, const Variant& variant, std::shared_ptr<const Program> program,
+                  const Settings& settings) BIDE_NEEDS_LOCK;
+
+}  // namespace bide

@@ -1,0 +1,48 @@
+// The ops that have been recorded and not yet run.
+#pragma once
+
+#include "tracer/graph/lazy_storage.h"
+#include "tracer/graph/trie.h"
+
+namespace bide {
+
+struct Graph {
+  struct Operand {
+    int buffer;
+    int64_t offset;
+  };
+  struct Node {
+    const Signature& signature() const { return *recordedAs; }
+
+    TrieNode* place;
+    const Signature* recordedAs;
+    int firstOperand;
+    /// Results have buffers of their own, one after the other.
+    int firstResult;
+    int firstScalar;
+  };
+
+  std::span<const Operand> operandsOf(const Node& node) const {
+    return std::span(operands).subspan(node.firstOperand, node.signature().operands.size());
+  }
+  /// The buffers that a node makes or updates.
+  c10::SmallVector<int, 4> writtenBy(const Node& node) const;
+  /// Which buffers can still be read.
+  std::vector<bool> liveness() const;
+  /// Which nodes the final contents of the `wanted` buffers depend on.
+  std::vector<bool> nodesFor(std::vector<bool> wanted) const;
+  /// The most memory that the results would take at once, op by op.
+  int64_t peakBytes(const std::vector<bool>& live) const;
+  void clear();
+
+  c10::Stream stream{c10::Stream::DEFAULT, c10::Device(c10::kCPU)};
+  std::vector<Node> nodes;
+  std::vector<Operand> operands;
+  std::vector<int64_t> scalars;
+  std::vector<Buffer*> buffers;
+  /// The nodes that check indices.
+  std::vector<int> checks;
+  bool hasBackward = false;
+};
+
+}  // namespace bide

@@ -1,0 +1,60 @@
+#include "tracer/graph/guard_page.h"
+
+#include <c10/util/Exception.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <string_view>
+
+namespace bide {
+namespace {
+
+constexpr size_t kLargestRange = size_t{64} << 30;
+constexpr size_t kSmallestRange = size_t{1} << 20;
+constexpr std::string_view kMessage =
+    "bide: the memory of a tensor was read while ops that write it were still pending. Code that keeps a raw pointer, "
+    "or reads const_data_ptr() outside any registered op, belongs in `with bide.eager():`.\n";
+
+struct Range {
+  char* start = nullptr;
+  size_t bytes = kLargestRange;
+  struct sigaction previous{};
+};
+
+constinit Range range;
+
+void onFault(int signal, siginfo_t* info, void* context) {
+  auto* address = static_cast<char*>(info->si_addr);
+  if (address >= range.start && address < range.start + range.bytes) {
+    std::ignore = write(STDERR_FILENO, kMessage.data(), kMessage.size());
+  }
+  if ((range.previous.sa_flags & SA_SIGINFO) != 0) return range.previous.sa_sigaction(signal, info, context);
+  // The signal comes again once this handler returns, and then meets the earlier one.
+  sigaction(signal, &range.previous, nullptr);
+  std::ignore = raise(signal);
+}
+
+void* reserve() {
+  // A limit on address space may refuse a large range.
+  for (; range.bytes >= kSmallestRange; range.bytes /= 4) {
+    void* start = mmap(nullptr, range.bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (start == MAP_FAILED) continue;
+    range.start = static_cast<char*>(start);
+    struct sigaction action{};
+    action.sa_sigaction = onFault;
+    action.sa_flags = SA_SIGINFO | SA_ONSTACK;
+    sigaction(SIGSEGV, &action, &range.previous);
+    return start;
+  }
+  TORCH_CHECK(false, "bide: out of address space");
+}
+
+}  // namespace
+
+void* pendingAddress() {
+  static void* const kAddress = reserve();
+  return kAddress;
+}
+
+}  // namespace bide

@@ -1,0 +1,139 @@
+#include "tracer/graph/lazy_storage.h"
+
+#include <absl/container/flat_hash_map.h>
+
+#include "tracer/graph/guard_page.h"
+
+namespace bide {
+
+namespace {
+
+/// Forgets a storage some time after it has gone.
+class StorageSet {
+ public:
+  bool contains(const void* storage) const { return !members_.empty() && members_.contains(storage); }
+
+  void insert(c10::StorageImpl& storage) {
+    members_.try_emplace(&storage, weakReference(storage));
+    if (members_.size() <= 2 * sizeAfterPruning_) return;
+    absl::erase_if(members_, [](const auto& entry) { return entry.second.expired(); });
+    sizeAfterPruning_ = members_.size();
+  }
+
+ private:
+  absl::flat_hash_map<const void*, WeakStorage> members_;
+  size_t sizeAfterPruning_ = 0;
+};
+
+struct Registry {
+  std::vector<Buffer*> idleOnCpu;
+  std::vector<Buffer*> idleOnCuda;
+  StorageSet lent;
+  StorageSet inCollectives;
+  StorageSet privateFiles;
+
+  std::vector<Buffer*>& idle(c10::DeviceType type) { return type == c10::kCPU ? idleOnCpu : idleOnCuda; }
+};
+
+Registry& registry() BIDE_NEEDS_LOCK {
+  static auto* const kInstance = new Registry;
+  return *kInstance;
+}
+
+}  // namespace
+
+bool Buffer::canAdopt(c10::StorageImpl& storage) {
+  const c10::DataPtr& data = storage._mutable_data_ptr_no_checks();
+  if (isTaken(storage)) return false;
+  if (data.get() == nullptr && storage.nbytes() == 0) return storage.resizable();
+  // PyTorch marks memory that it lends to NumPy as not resizable, and wraps foreign and shared memory in a context.
+  constexpr uintptr_t kAlignment = 64;
+  return storage.resizable() && data.get() != nullptr && data.get() == data.get_context() &&
+         reinterpret_cast<uintptr_t>(data.get()) % kAlignment == 0 && !registry().lent.contains(&storage);
+}
+
+Buffer& Buffer::takeIdle(c10::DeviceType type) {
+  std::vector<Buffer*>& idle = registry().idle(type);
+  if (idle.empty()) idle.push_back(new Buffer(type));
+  Buffer& buffer = *idle.back();
+  idle.pop_back();
+  return buffer;
+}
+
+void Buffer::prefetchIdle(c10::DeviceType type) {
+  const std::vector<Buffer*>& idle = registry().idle(type);
+  if (idle.size() < 2) return;
+  __builtin_prefetch(idle.back()->context());
+  __builtin_prefetch(idle.end()[-2]);
+  __builtin_prefetch(&idle.end()[-2]->lingers);
+}
+
+Buffer& Buffer::temporary(c10::DeviceType type, int64_t bytes) {
+  Buffer& buffer = takeIdle(type);
+  buffer.bytes = bytes;
+  return buffer;
+}
+
+Buffer& Buffer::standFor(c10::StorageImpl& storage, void* shownAddress) {
+  c10::Device device = storage.device();
+  Buffer& buffer = takeIdle(device.type());
+  buffer.memory = std::move(storage._mutable_data_ptr_no_checks());
+  buffer.bytes = static_cast<int64_t>(storage.nbytes());
+  buffer.attach(storage, device, shownAddress);
+  return buffer;
+}
+
+Buffer& Buffer::adopt(c10::StorageImpl& storage) {
+  Buffer& buffer = standFor(storage, storage._mutable_data_ptr_no_checks().get());
+  buffer.input = true;
+  // No result may take over a file's memory.
+  buffer.lingers =
+      registry().inCollectives.contains(&storage) || registry().privateFiles.contains(buffer.memory.get_context());
+  return buffer;
+}
+
+Buffer& Buffer::promise(c10::StorageImpl& storage, int64_t bytes) {
+  storage.set_nbytes(static_cast<size_t>(bytes));
+  return standFor(storage, pendingAddress());
+}
+
+void Buffer::hide(c10::StorageImpl& storage) {
+  c10::DataPtr& shown = storage._mutable_data_ptr_no_checks();
+  c10::DeleterFnPtr deleter = shown.get_deleter();
+  if (shown.get() != pendingAddress()) shown = {pendingAddress(), shown.release_context(), deleter, shown.device()};
+}
+
+void Buffer::settle() {
+  // This may be the last slice of a file, whose storage must not go under the lock.
+  if (lingers && registry().privateFiles.contains(memory.get_context()))
+    TracerLock::dropLater(
+        c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(static_cast<c10::StorageImpl*>(memory.get_context())));
+  index = -1;
+  input = written = lingers = false;
+  detach(memory, /*isLost=*/!memory && bytes != 0);
+}
+
+void Buffer::reuse() { registry().idle(type_).push_back(this); }
+
+bool isPending(c10::TensorImpl& tensor) {
+  TracerLock lock;
+  const Buffer* buffer = tensor.has_storage() ? Buffer::of(*tensor.unsafe_storage().unsafeGetStorageImpl()) : nullptr;
+  return buffer != nullptr && buffer->written;
+}
+
+void markAsLent(c10::StorageImpl& storage) { registry().lent.insert(storage); }
+
+void markAsPrivateFile(c10::StorageImpl& storage) { registry().privateFiles.insert(storage); }
+
+bool isPrivateFile(const c10::StorageImpl& storage) { return registry().privateFiles.contains(&storage); }
+
+bool isSliceOfPrivateFile(c10::StorageImpl& storage) {
+  // A slice's context is the storage that it was cut from.
+  const void* whole = storage._mutable_data_ptr_no_checks().get_context();
+  const Registry& all = registry();
+  return all.privateFiles.contains(whole) && !all.lent.contains(whole) && !all.lent.contains(&storage);
+}
+
+void markAsInCollective(c10::StorageImpl& storage) { registry().inCollectives.insert(storage); }
+
+}  // namespace bide

@@ -1,0 +1,61 @@
+// Every recording so far, as paths from one root. A repeated step only follows a path, whatever its sizes.
+#pragma once
+
+#include <absl/container/flat_hash_map.h>
+
+#include <deque>
+
+#include "tracer/ops/op_meta_cache.h"
+#include "tracer/support/frontend.h"
+
+namespace bide {
+
+/// What a repeated step reads comes first, in one line of the cache.
+struct alignas(64) TrieNode {
+  static constexpr int64_t kNewBlank = -1;
+  static constexpr int64_t kNewInput = -2;
+
+  /// The one that came here last. All that come here are of one shape class.
+  const Signature* signature = nullptr;
+  /// For each operand: its buffer's number or, if the graph has not used it before, one of the constants above.
+  c10::SmallVector<int64_t, 2> wiring;
+  /// The child that came last.
+  TrieNode* predicted = nullptr;
+  /// The operands that share a buffer, one of them written.
+  std::vector<std::pair<int, int>> aliases;
+  /// Where the op was first recorded or, for the ops that errors and reports name, last.
+  SourceLine source;
+  TrieNode* parent = nullptr;
+  /// The last child that was compiled.
+  const TrieNode* compiled = nullptr;
+  bool wasCompiled = false;
+  /// The path up to here is one round of a loop, and worth a graph of its own.
+  bool endsRound = false;
+};
+
+class Trie {
+ public:
+  TrieNode* root() { return &root_; }
+  SignatureTable& signatures() { return signatures_; }
+
+  /// `after` is only a hint.
+  const Signature* findSignature(const TrieNode& after, const CallKey& key) const;
+  TrieNode* findChild(TrieNode& parent, const Signature& signature, c10::IntArrayRef wiring);
+  TrieNode* addChild(TrieNode& parent, TrieNode child);
+
+  /// Drops the signatures that neither a node nor `kept` holds.
+  void sweep(SignatureTable::Set kept);
+  bool isFull() const;
+
+ private:
+  using Words = absl::Span<const int64_t>;
+  using Edge = std::tuple<const TrieNode*, const ShapeClass*, Words>;
+
+  TrieNode root_;
+  std::deque<TrieNode> nodes_;
+  absl::flat_hash_map<Edge, TrieNode*> children_;
+  SignatureTable signatures_;
+  size_t words_ = 0;
+};
+
+}  // namespace bide

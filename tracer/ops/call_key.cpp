@@ -1,0 +1,113 @@
+#include "tracer/ops/call_key.h"
+
+#include <bit>
+#include <cfloat>
+
+namespace bide {
+namespace {
+
+/// The magnitudes at which a positive number stops fitting some dtype. Integers go one further below zero.
+constexpr std::array kLimits{127.0,      255.0,          32767.0, 65504.0, 2147483647.0, 0x1.fffffffffffffp62,
+                             0x1.fep127, double{FLT_MAX}};
+
+size_t firstLimitOf(c10::ScalarType dtype) {
+  switch (dtype) {
+    case c10::kHalf: return 3;
+    case c10::kInt: return 4;
+    case c10::kLong: return 5;
+    case c10::kBFloat16:
+    case c10::kFloat:
+    case c10::kDouble: return 6;
+    case c10::ScalarType::Undefined: return kLimits.size();
+    default: return 0;
+  }
+}
+
+}  // namespace
+
+NumberRange NumberRange::of(double value, c10::ScalarType narrowest) {
+  NumberRange range{.isNonFinite = !std::isfinite(value)};
+  for (double limit : std::span(kLimits).subspan(firstLimitOf(narrowest))) {
+    range.limitsExceeded += std::abs(value) > limit ? 1 : 0;
+    range.isLowestOfDtype |= -value == limit + 1;
+  }
+  return range;
+}
+
+c10::ScalarType NumberRange::narrower(c10::ScalarType a, c10::ScalarType b) {
+  return firstLimitOf(b) < firstLimitOf(a) ? b : a;
+}
+
+void NumberRange::merge(const NumberRange& other) {
+  limitsExceeded = std::max(limitsExceeded, other.limitsExceeded);
+  isLowestOfDtype |= other.isLowestOfDtype;
+  isNonFinite |= other.isNonFinite;
+  isNegative |= other.isNegative;
+  isZeroDivisor |= other.isZeroDivisor;
+}
+
+/// One word of the structure. It says what follows it, so different calls never have the same words.
+struct CallKey::Token {
+  enum class Kind : uint8_t { None, Text, List, Constant, WrappedBool, Size, RunTimeNumber, Operand, Device };
+
+  Kind kind;
+  c10::ScalarType dtype = c10::ScalarType::Undefined;
+  Hole::Kind passedAs = Hole::Kind::Operand;
+  uint8_t misalignment : 6 = 0;
+  bool isInference : 1 = false;
+  bool bumpsVersions : 1 = false;
+  /// A length, a rank, a truth value or a device's index.
+  int32_t number = 0;
+};
+
+void CallKey::add(const Token& token) { structure_.push_back(std::bit_cast<int64_t>(token)); }
+
+CallKey::CallKey(const OpInfo& op, const Ambient& ambient)
+    : structure_{std::bit_cast<int64_t>(&op), static_cast<int64_t>(ambient.bits())} {}
+
+void CallKey::addNone() { add({Token::Kind::None}); }
+
+void CallKey::addText(std::string_view text) {
+  add({.kind = Token::Kind::Text, .number = static_cast<int32_t>(text.size())});
+  structure_.append(text.begin(), text.end());
+}
+
+void CallKey::addList(size_t length) {
+  add({.kind = Token::Kind::List, .number = static_cast<int32_t>(length)});
+  structure_.reserve(structure_.size() + length);
+}
+
+void CallKey::addConstant(const c10::Scalar& number) {
+  add({Token::Kind::Constant, number.type()});
+  structure_.push_back(toWord(number));
+}
+
+void CallKey::addWrappedBool(bool value) { add({.kind = Token::Kind::WrappedBool, .number = value ? 1 : 0}); }
+
+void CallKey::addSize(int64_t size) {
+  add({Token::Kind::Size});
+  sizeArguments_.push_back(size);
+}
+
+void CallKey::addRunTimeNumber(const Hole& hole) { add({Token::Kind::RunTimeNumber, hole.dtype, hole.kind}); }
+
+void CallKey::addOperand(const c10::TensorImpl& tensor, int misalignment) {
+  add({.kind = Token::Kind::Operand,
+       .dtype = tensor.dtype().toScalarType(),
+       .misalignment = static_cast<uint8_t>(misalignment),
+       .isInference = const_cast<c10::TensorImpl&>(tensor).is_inference(),
+       .number = static_cast<int32_t>(tensor.dim())});
+  for (int64_t size : tensor.sizes()) extents_.push_back(size);
+  for (int64_t stride : tensor.strides()) extents_.push_back(stride);
+}
+
+void CallKey::addDevice(c10::DeviceIndex index, bool bumpsVersions) {
+  add({.kind = Token::Kind::Device, .bumpsVersions = bumpsVersions, .number = index});
+}
+
+void CallKey::addNumberRange(int argument, const NumberRange& range) {
+  numberRanges_.resize(argument + 1);
+  numberRanges_.back().merge(range);
+}
+
+}  // namespace bide

@@ -1,0 +1,156 @@
+#include "tracer/ops/op_call.h"
+
+#include <ATen/ops/_local_scalar_dense_native.h>
+
+#include <bit>
+
+#include "runtime/base/memory.h"
+
+namespace bide {
+namespace {
+
+bool isSize(NumberUse use) { return use == NumberUse::Size || use == NumberUse::SizeAndRunTime; }
+
+bool isConstant(NumberUse use, const c10::Scalar& number) {
+  if (use == NumberUse::Constant || isSize(use) || number.isBoolean()) return true;
+  double value = number.toDouble();
+  if (use == NumberUse::ConstantIfOne) return value == 1;
+  constexpr double kLargestRound = 8;
+  return use == NumberUse::ConstantIfRound &&
+         (std::isinf(value) || (std::abs(value) <= kLargestRound && std::fmod(value, 0.5) == 0));
+}
+
+}  // namespace
+
+bool isPlain(const at::Tensor& tensor) {
+  constexpr c10::DispatchKeySet kIrrelevant =
+      c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::default_excluded_set;
+  c10::DispatchKeySet keys = tensor.key_set() - kIrrelevant;
+  return keys == c10::DispatchKeySet(c10::DispatchKey::CPU) || keys == c10::DispatchKeySet(c10::DispatchKey::CUDA);
+}
+
+Invocation::Invocation(const OpInfo& op, c10::ArrayRef<c10::IValue> arguments, c10::DeviceType scope)
+    : op(op), arguments(arguments), ambient(Ambient::capture(op.library)), scope_(scope), key_(op, ambient) {
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (!add(arguments[i], static_cast<int>(i), Hole::kWhole)) return;
+  }
+  if (operands.empty() || mayFailByValue()) return;
+  addNumberRanges();
+  // Foreach kernels bump version counters through nested ops, unless the caller has turned that off.
+  key_.addDevice(device.index(), !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::ADInplaceOrView));
+  deferrable = !op.random || device.is_cuda();
+}
+
+bool Invocation::add(const c10::IValue& value, int argument, int item) {
+  if (value.isTensor() && value.toTensor().defined()) return addTensor(value.toTensor(), argument, item);
+  if (value.isNone() || value.isTensor() || value.isGenerator()) {
+    key_.addNone();
+  } else if (value.isInt() || value.isDouble() || value.isBool()) {
+    addNumber(value.toScalar(), argument, item);
+  } else if (value.isString()) {
+    key_.addText(value.toStringView());
+  } else if (value.isList() && item == Hole::kWhole) {
+    c10::ArrayRef<c10::IValue> items = value.toListRef();
+    key_.addList(items.size());
+    for (size_t i = 0; i < items.size(); ++i) {
+      if (!add(items[i], argument, static_cast<int>(i))) return false;
+    }
+  } else {
+    return false;
+  }
+  return !value.isGenerator() || value.toGenerator().device().type() == scope_;
+}
+
+bool Invocation::addTensor(const at::Tensor& tensor, int argument, int item) {
+  c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  c10::ScalarType dtype = tensor.scalar_type();
+  if (!isPlain(tensor) || !toCompilerType(dtype)) return false;
+  if (impl.is_wrapped_number() || (impl.device_type() != scope_ && impl.is_cpu() && impl.dim() == 0)) {
+    if (op.arguments[argument].written || dtype == c10::kUInt64) return false;
+    c10::Scalar value = at::native::_local_scalar_dense_cpu(tensor);
+    if (impl.is_wrapped_number() && dtype == c10::kBool) {
+      key_.addWrappedBool(value.toBool());
+      return true;
+    }
+    addScalar({impl.is_wrapped_number() ? Hole::Kind::WrappedNumber : Hole::Kind::HostTensor, dtype, argument, item},
+              toWord(value));
+    return true;
+  }
+  if (impl.device_type() != scope_ || (!operands.empty() && impl.device() != device)) return false;
+  device = impl.device();
+  operands.push_back(&tensor);
+  operandHoles.push_back({Hole::Kind::Operand, dtype, argument, item});
+  // How many numbers a random kernel draws can depend on whether it may use vectors.
+  constexpr int64_t kVectorBytes = 16;
+  int64_t misalignment = op.random ? impl.storage_offset() * static_cast<int64_t>(impl.itemsize()) % kVectorBytes : 0;
+  key_.addOperand(impl, static_cast<int>(misalignment));
+  return true;
+}
+
+void Invocation::addNumber(const c10::Scalar& number, int argument, int item) {
+  NumberUse use = op.arguments[argument].numbers;
+  if (isSize(use) && number.isIntegral(/*includeBool=*/false)) {
+    key_.addSize(number.toLong());
+    if (use == NumberUse::SizeAndRunTime) addScalar({Hole::Kind::Number, c10::kLong, argument, item}, number.toLong());
+    return;
+  }
+  if (!isConstant(use, number)) {
+    return addScalar({Hole::Kind::Number, number.type(), argument, item}, toWord(number));
+  }
+  key_.addConstant(number);
+}
+
+void Invocation::addScalar(const Hole& hole, int64_t word) {
+  key_.addRunTimeNumber(hole);
+  scalarHoles.push_back(hole);
+  scalars.push_back(word);
+}
+
+bool Invocation::mayFailByValue() const {
+  auto isInteger = [](const Hole& hole) { return !c10::isFloatingType(hole.dtype); };
+  if (op.divides && device.is_cpu() && std::ranges::all_of(operandHoles, isInteger)) {
+    bool byTensor = std::ranges::any_of(operandHoles, [](const Hole& hole) { return hole.argument == 1; });
+    bool rounds = op.baseName != "div" || (arguments.size() > 2 && arguments[2].isString());
+    if (byTensor && rounds) return true;
+  }
+  // With no range, it takes that of the values. Only the CUDA kernel has a rule.
+  if (op.baseName == "histc")
+    return device.is_cpu() || arguments[2].toScalar().toDouble() >= arguments[3].toScalar().toDouble();
+  // A mask among a list of indices selects as many elements as it has set, which is no matter if all get one value.
+  if (op.scatters && std::ranges::count(operandHoles, 1, &Hole::argument) == 1 && arguments[2].isTensor() &&
+      arguments[2].toTensor().dim() == 0) {
+    return false;
+  }
+  return op.indexes && std::ranges::any_of(operandHoles, [](const Hole& hole) {
+           return hole.item != Hole::kWhole && (hole.dtype == c10::kBool || hole.dtype == c10::kByte);
+         });
+}
+
+void Invocation::addNumberRanges() {
+  if (scalars.empty()) return;
+  c10::ScalarType narrowest = c10::ScalarType::Undefined;
+  bool hasIntegers = false;
+  for (const Hole& hole : operandHoles) {
+    // Masks and indices do not receive numbers.
+    if (hole.argument != 0 && (hole.dtype == c10::kBool || op.indexes)) continue;
+    narrowest = NumberRange::narrower(narrowest, hole.dtype);
+    hasIntegers |= !c10::isFloatingType(hole.dtype);
+  }
+  for (size_t i = 0; i < scalars.size(); ++i) {
+    // Attention's backward gets its random seed like this.
+    if (op.library && scalarHoles[i].kind == Hole::Kind::HostTensor) continue;
+    bool isFloat = c10::isFloatingType(scalarHoles[i].dtype);
+    double value = isFloat ? std::bit_cast<double>(scalars[i]) : static_cast<double>(scalars[i]);
+    NumberRange range = NumberRange::of(value, narrowest);
+    range.isNegative = hasIntegers && value < 0;
+    range.isZeroDivisor = hasIntegers && op.divides && value == 0;
+    key_.addNumberRange(scalarHoles[i].argument, range);
+  }
+}
+
+at::Generator Invocation::generator() const {
+  if (op.generator && arguments[*op.generator].isGenerator()) return arguments[*op.generator].toGenerator();
+  return at::globalContext().defaultGenerator(device);
+}
+
+}  // namespace bide

@@ -1,0 +1,46 @@
+// One call of an op, taken apart into what identifies it, its tensors and its run-time numbers.
+#pragma once
+
+#include "tracer/ops/call_key.h"
+
+namespace bide {
+
+/// Points into the boxed arguments, which must outlive it.
+class Invocation {
+ public:
+  Invocation(const OpInfo& op, c10::ArrayRef<c10::IValue> arguments, c10::DeviceType scope);
+
+  const CallKey& key() const { return key_; }
+  bool isWritten(size_t operand) const { return op.arguments[operandHoles[operand].argument].written; }
+  at::Generator generator() const;
+  bool buildsAutogradGraph() const {
+    return c10::GradMode::is_enabled() && std::ranges::any_of(operands, &at::Tensor::requires_grad);
+  }
+
+  const OpInfo& op;
+  c10::ArrayRef<c10::IValue> arguments;
+  /// False if an argument is of a kind that cannot wait, and then nothing below is complete.
+  bool deferrable = false;
+  c10::Device device{c10::kCPU};
+  Ambient ambient;
+  c10::SmallVector<const at::Tensor*, 8> operands;
+  c10::SmallVector<Hole, 8> operandHoles;
+  c10::SmallVector<int64_t, 4> scalars;
+  c10::SmallVector<Hole, 4> scalarHoles;
+
+ private:
+  bool add(const c10::IValue& value, int argument, int item);
+  bool addTensor(const at::Tensor& tensor, int argument, int item);
+  void addNumber(const c10::Scalar& number, int argument, int item);
+  void addScalar(const Hole& hole, int64_t word);
+  bool mayFailByValue() const;
+  void addNumberRanges();
+
+  c10::DeviceType scope_;
+  CallKey key_;
+};
+
+/// Whether a tensor is dense, with nothing between it and its memory.
+bool isPlain(const at::Tensor& tensor);
+
+}  // namespace bide

@@ -1,0 +1,86 @@
+// How the tracer treats each op. Schemas cannot be trusted to say that, so an op is deferred only if it is listed.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include "runtime/base/metrics.h"
+
+namespace bide {
+
+/// Whether a number is part of the program, or an argument of each run.
+enum class NumberUse : uint8_t {
+  Constant,
+  RunTime,
+  ConstantIfOne,
+  ConstantIfRound,
+  /// An integer decides the shape of a result, from which alone the compiler learns of it.
+  Size,
+  /// Likewise, but the kernel needs it too.
+  SizeAndRunTime,
+};
+
+inline constexpr const char* kBadBins = "replicate: bins must not decrease, nor end past the columns";
+inline constexpr const char* kBadRepeats =
+    "repeat_interleave: repeats must not be negative, and must add up to output_size";
+
+/// Calls an op on the arguments on a stack.
+using RunKernel = c10::function_ref<void(torch::jit::Stack&)>;
+/// Records an op as several others, or declines with false. It may `record` the op itself, with other arguments.
+using Decomposition = bool (*)(torch::jit::Stack&, RunKernel record);
+
+struct OpInfo {
+  struct Argument {
+    bool written;
+    NumberUse numbers;
+  };
+
+  explicit OpInfo(const c10::OperatorHandle& handle);
+
+  bool callsLibraryOn(bool cuda) const { return library || (cuda && usesCub); }
+  Counter* counterOn(bool cuda) const { return callsLibraryOn(cuda) ? &counterOf(Metric::LibraryCalls) : counter; }
+
+  c10::OperatorHandle handle;
+  /// Such as "add.Tensor", and "add" for both it and "add_.Scalar".
+  std::string name;
+  std::string baseName;
+  std::vector<Argument> arguments;
+  std::optional<int> generator;
+
+  /// Counts its eager kernel's runs. Null for ops that compute nothing.
+  Counter* counter = nullptr;
+
+  bool deferrable = false;
+  /// Neither PyTorch's nor Bide's, so it may write any argument.
+  bool foreign = false;
+  bool collective = false;
+  bool library = false;
+  bool convolves = false;
+  bool alwaysFallsBack = false;
+  /// On CUDA, its eager kernel is a call of CUB.
+  bool usesCub = false;
+  /// Each result depends on the same element of each operand, so a result may be an operand.
+  bool elementwise = false;
+  /// Its errors depend only on how its sizes compare, and each size of a result is an operand's or, for `cat`, a sum.
+  bool takesAnySizes = false;
+  bool random = false;
+  /// Reads or writes at positions that a tensor gives.
+  bool indexes = false;
+  bool scatters = false;
+  /// Fails on the CPU if an integer divisor is zero.
+  bool divides = false;
+  /// What `item()` comes down to.
+  bool readsValue = false;
+  /// What an index out of range stands for, in an op that exists only to report something else.
+  const char* badIndexMessage = nullptr;
+  Decomposition takeApart = nullptr;
+};
+
+/// The base names of ops that can wait, each as "generated", "library" or "eager".
+std::map<std::string, const char*> deferredOps();
+/// Whether an op only makes views or calls other ops, so that the tracer can leave it alone.
+bool isTransparent(const c10::OperatorHandle& op);
+/// Whether a composite op, which is not seen below autograd, reads memory itself: its arguments' or its own results'.
+/// These are the ones in libtorch whose code calls `const_data_ptr`, builds a TensorIterator or calls a dispatch stub.
+bool readsHostMemory(const c10::OperatorHandle& op);
+
+}  // namespace bide

@@ -1,0 +1,244 @@
+#include "tracer/ops/op_meta.h"
+
+#include <absl/container/flat_hash_set.h>
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/InferenceMode.h>
+
+#include "tracer/ops/overlap.h"
+
+namespace bide {
+namespace {
+
+using Returned = Signature::Returned;
+using torch::jit::Stack;
+
+void setArgument(Stack& arguments, const Hole& hole, c10::IValue value) {
+  if (hole.item == Hole::kWhole) {
+    arguments[hole.argument] = std::move(value);
+  } else {
+    arguments[hole.argument].toList().set(hole.item, std::move(value));
+  }
+}
+
+Stack copyArguments(const Invocation& call) {
+  Stack arguments = call.arguments.vec();
+  for (c10::IValue& argument : arguments) {
+    if (argument.isList()) argument = argument.toList().copy();
+  }
+  return arguments;
+}
+
+EagerOp describeCall(const Invocation& call) {
+  EagerOp eager{.handle = call.op.handle,
+                .arguments = copyArguments(call),
+                .ambient = call.ambient,
+                .callsLibrary = call.op.callsLibraryOn(call.device.is_cuda()),
+                .counter = call.op.counterOn(call.device.is_cuda())};
+  eager.holes.assign(call.operandHoles.begin(), call.operandHoles.end());
+  eager.holes.insert(eager.holes.end(), call.scalarHoles.begin(), call.scalarHoles.end());
+  for (const Hole& hole : eager.holes) setArgument(eager.arguments, hole, {});
+  if (call.op.generator) eager.arguments[*call.op.generator] = {};
+  return eager;
+}
+
+/// Generators read their state straight from host memory, and cannot be guarded.
+bool mayBeGeneratorState(const Layout& layout, c10::Device device) {
+  constexpr int64_t kCpuStateBytes = 5056;
+  constexpr int64_t kCudaStateBytes = 16;
+  return device.is_cpu() && layout.dtype == c10::kByte && layout.sizes.size() == 1 &&
+         (layout.numel() == kCpuStateBytes || layout.numel() == kCudaStateBytes);
+}
+
+/// Compares the state before a kernel runs with the state after.
+class Observer {
+ public:
+  Observer(const Invocation& call, Tensors operands)
+      : signature_(std::make_unique<Signature>(Signature{.op = &call.op, .key = call.key(), .deferrable = true})),
+        eager_(describeCall(call)),
+        operands_(std::move(operands)),
+        device_(call.device) {
+    for (size_t i = 0; i < operands_.size(); ++i) {
+      Layout layout = Layout::of(operands_[i]);
+      signature_->operands.push_back(
+          {layout, layout.span(), call.operandHoles[i].item, call.isWritten(i), versionOf(operands_[i])});
+      storages_.insert(&storageOf(operands_[i]));
+    }
+    if (call.op.random) generator_ = call.generator();
+    if (generator_.defined()) before_ = reserveDraws(generator_, 0);
+  }
+
+  std::unique_ptr<Signature> finish(c10::ArrayRef<c10::IValue> returned) {
+    for (size_t i = 0; i < operands_.size(); ++i) compare(signature_->operands[i], operands_[i]);
+    for (const c10::IValue& value : returned) signature_->returns.push_back(describe(value));
+    if (generator_.defined()) signature_->philoxIncrement = reserveDraws(generator_, 0).offset - before_.offset;
+    signature_->finishLayouts(device_);
+    eager_.drawsRandomly = signature_->philoxIncrement != 0;
+    signature_->eager = std::make_shared<EagerOp>(std::move(eager_));
+    return std::move(signature_);
+  }
+
+ private:
+  void compare(Signature::Operand& operand, const at::Tensor& after) {
+    operand.versionBumps = versionOf(after) - operand.versionBumps;
+    if (Layout::of(after) == operand.layout) return;
+    operand.resized = Layout::of(after);
+    signature_->resizes = true;
+    if (operand.span != 0 || after.storage_offset() != 0) signature_->deferrable = false;
+  }
+
+  Returned describe(const c10::IValue& value) {
+    if (value.isTensor()) return describeTensor(value.toTensor(), returnedTensors_++);
+    if (!value.isTensorList()) return {.kind = Returned::Kind::Value, .value = value};
+    Returned list{.kind = Returned::Kind::List};
+    for (const c10::IValue& item : value.toListRef()) list.items.push_back(describe(item));
+    return list;
+  }
+
+  Returned describeTensor(const at::Tensor& tensor, int position) {
+    if (!tensor.defined()) return {.kind = Returned::Kind::Value, .value = tensor};
+    for (size_t i = 0; i < operands_.size(); ++i) {
+      if (signature_->operands[i].written && signature_->operands[i].item == Hole::kWhole &&
+          tensor.is_same(operands_[i])) {
+        return {.kind = Returned::Kind::Argument, .index = eager_.holes[i].argument};
+      }
+    }
+    // Memory-efficient attention tells its backward where in the random stream it was.
+    if (generator_.defined() && tensor.is_cpu() && tensor.dim() == 0 && tensor.scalar_type() == c10::kLong) {
+      return {.kind = std::exchange(sawSeed_, true) ? Returned::Kind::Offset : Returned::Kind::Seed};
+    }
+    if (!isPlain(tensor) || tensor.device() != device_ || !toCompilerType(tensor.scalar_type()) ||
+        !storages_.insert(&storageOf(tensor)).second) {
+      signature_->deferrable = false;
+      return {};
+    }
+    auto bytes = static_cast<int64_t>(tensor.storage().nbytes());
+
+    signature_->results.push_back({Layout::of(tensor), tensor.storage_offset(), bytes});
+    eager_.results.push_back(position);
+    return {.kind = Returned::Kind::Result, .index = static_cast<int>(signature_->results.size() - 1)};
+  }
+
+  std::unique_ptr<Signature> signature_;
+  EagerOp eager_;
+  Tensors operands_;
+  c10::Device device_;
+  absl::flat_hash_set<const c10::StorageImpl*> storages_;
+  at::Generator generator_;
+  PhiloxState before_{};
+  int returnedTensors_ = 0;
+  bool sawSeed_ = false;
+};
+
+/// Stand-ins for the operands. All that are read share one block of zeros, and all that are written another.
+class Dummies {
+ public:
+  explicit Dummies(const Invocation& call) {
+    std::array<int64_t, 2> sizes{};
+    for (size_t i = 0; i < call.operands.size(); ++i) {
+      int64_t& size = sizes.at(call.isWritten(i) ? 1 : 0);
+      size = std::max(size, bytesFor(*call.operands[i]));
+    }
+    {
+      CleanDispatch clean;
+      for (size_t i = 0; i < blocks_.size(); ++i) {
+        blocks_.at(i) = allocate(call.device, sizes.at(i));
+        tensorOver(blocks_.at(i).get(), sizes.at(i), call.device, {c10::kByte, {sizes.at(i)}, {1}}, 0).zero_();
+      }
+    }
+    for (size_t i = 0; i < call.operands.size(); ++i) {
+      const at::Tensor& real = *call.operands[i];
+      c10::InferenceMode likeReal(real.is_inference());
+      void* block = real.numel() == 0 ? nullptr : blocks_.at(call.isWritten(i) ? 1 : 0).get();
+      c10::Allocator* grower = block == nullptr ? allocatorFor(call.device.type()) : nullptr;
+      tensors.push_back(
+          tensorOver(storageOver({block, call.device}, bytesFor(real), grower), Layout::of(real), offsetFor(real)));
+    }
+  }
+
+  Tensors tensors;
+
+ private:
+  /// As misaligned as the real one.
+  static int64_t offsetFor(const at::Tensor& real) { return real.numel() == 0 ? 0 : real.storage_offset() % 16; }
+  static int64_t bytesFor(const at::Tensor& real) {
+    return (offsetFor(real) + Layout::of(real).span()) * real.element_size();
+  }
+
+  std::array<c10::DataPtr, 2> blocks_;
+};
+
+c10::IValue build(const Returned& returned, std::span<c10::IValue> arguments, std::span<at::Tensor> made,
+                  PhiloxState draws) {
+  switch (returned.kind) {
+    case Returned::Kind::Value: return returned.value;
+    case Returned::Kind::Argument: return std::move(arguments[returned.index]);
+    case Returned::Kind::Result: return std::move(made[returned.index]);
+    case Returned::Kind::Seed: return hostTensorFrom(static_cast<int64_t>(draws.seed), c10::kLong);
+    case Returned::Kind::Offset: return hostTensorFrom(static_cast<int64_t>(draws.offset), c10::kLong);
+    case Returned::Kind::List: break;
+  }
+  c10::List<at::Tensor> list;
+  for (const Returned& item : returned.items) list.push_back(build(item, arguments, made, draws).toTensor());
+  return list;
+}
+
+}  // namespace
+
+Signature::Values Signature::buildReturns(std::span<c10::IValue> arguments, std::span<at::Tensor> made,
+                                          PhiloxState draws) const {
+  Values values;
+  for (const Returned& returned : returns) values.push_back(build(returned, arguments, made, draws));
+  return values;
+}
+
+void Signature::takeOperands(const Invocation& call) {
+  key = call.key();
+  for (size_t i = 0; i < operands.size(); ++i) {
+    operands[i].layout = Layout::of(*call.operands[i]);
+    operands[i].span = operands[i].layout.span();
+  }
+  if (std::ranges::count(op->arguments, NumberUse::Size, &OpInfo::Argument::numbers) == 0) return;
+  EagerOp resized = describeCall(call);
+  resized.results = eager->results;
+  eager = std::make_shared<EagerOp>(std::move(resized));
+}
+
+void Signature::finishLayouts(c10::Device device) {
+  bytesMoved = 0;
+  for (const auto& [layout, span, item, written, bumps, resized] : operands) {
+    if (written && (mayOverlapItself(layout) || mayBeGeneratorState(layout, device))) deferrable = false;
+    bytesMoved += std::min(layout.numel(), span) * layout.itemSize();
+  }
+  for (const Result& result : results) {
+    if (mayBeGeneratorState(result.layout, device)) deferrable = false;
+    bytesMoved += result.bytes;
+  }
+}
+
+std::unique_ptr<Signature> learnByRunning(const Invocation& call, Stack& stack, RunKernel run) {
+  Tensors operands;
+  for (const at::Tensor* operand : call.operands) operands.push_back(*operand);
+  Observer observer(call, std::move(operands));
+  size_t returnCount = call.op.handle.schema().returns().size();
+  run(stack);
+  return observer.finish(torch::jit::last(stack, returnCount));
+}
+
+std::unique_ptr<Signature> learnByProbing(const Invocation& call, RunKernel run) {
+  ThreadModeGuard bypass(ThreadMode::Bypass);
+  c10::DeviceGuard device(call.device);
+  std::optional<PhiloxGuard> draws;
+  if (call.op.random) draws.emplace(call.generator(), reserveDraws(call.generator(), 0));
+  try {
+    Dummies dummies(call);
+    Stack stack = copyArguments(call);
+    for (size_t i = 0; i < call.operands.size(); ++i) setArgument(stack, call.operandHoles[i], dummies.tensors[i]);
+    Observer observer(call, dummies.tensors);
+    run(stack);
+    return observer.finish(stack);
+  } catch (const std::exception&) {
+    return nullptr;
+  }
+}
+
+}  // namespace bide

@@ -1,0 +1,50 @@
+// Foretells an op's signature for new sizes, from one that was learned for other sizes of the same pattern.
+#pragma once
+
+#include "tracer/ops/op_meta.h"
+#include "tracer/ops/shape_pattern.h"
+
+namespace bide {
+
+class ShapeRule {
+ public:
+  /// Nothing if some result's layout is not made of the operands' sizes and strides.
+  static std::optional<ShapeRule> infer(const Signature& sample, const Outline& outline);
+
+  /// Whether the rule gives another sample's layouts too.
+  bool explains(const Signature& sample, const Outline& outline) const;
+  /// Null if this call is better left to the eager kernel.
+  std::unique_ptr<Signature> apply(const Invocation& call, const Outline& outline) const;
+
+ private:
+  struct Source {
+    enum class Kind : uint8_t {
+      Literal,
+      /// The outline's size number `value`.
+      Size,
+      /// The sum of the operands' sizes along this dimension.
+      Sum,
+      /// The stride times the size of the layout's own dimension `value`.
+      Inner,
+      /// The stride of operand `value` along this dimension.
+      Operand,
+    };
+    Kind kind;
+    int64_t value = 0;
+  };
+  struct Recipe {
+    c10::SmallVector<Source, 4> sizes;
+    c10::SmallVector<Source, 4> strides;
+    /// The dimensions by rising stride.
+    c10::SmallVector<size_t, 4> order;
+  };
+
+  static std::optional<Recipe> inferRecipe(const Layout& layout, const Signature& sample, const Outline& outline);
+  /// Fills in the layouts that the op makes. False if one is too large to count.
+  bool complete(Signature& signature, const Outline& outline) const;
+
+  Signature sample_;
+  std::vector<Recipe> recipes_;
+};
+
+}  // namespace bide

@@ -1,0 +1,47 @@
+// Where a graph ends when nothing reads it, and which ops are not worth deferring.
+#pragma once
+
+#include "tracer/graph/graph.h"
+
+namespace bide {
+
+/// Notices a program that reads a value after every op. It has nothing to fuse, so its ops had better run at once.
+class ReadAfterEachOp {
+ public:
+  void noteFlush(size_t nodes) { loneOps_ = nodes == 1 ? loneOps_ + 1 : 0; }
+  void noteRead() { awaitsRead_ = false; }
+  void noteOp() { awaitsRead_ = true; }
+  /// For the first op of a graph. A second op with no read between ends the pattern.
+  bool holds();
+
+ private:
+  int64_t loneOps_ = 0;
+  bool awaitsRead_ = false;
+};
+
+/// Whether an op on scalars that are all ready should run at once.
+bool isSmallAndReady(const Invocation& call);
+/// Whether it is a `cat` of many tensors that are all ready.
+bool joinsManyReadyPieces(const Invocation& call);
+
+/// Ends a graph between the iterations of a loop, or before it holds too much. It is reset at each flush.
+class Cuts {
+ public:
+  using Question = c10::function_ref<bool()>;
+
+  /// Why the graph should be flushed before this op, or null. The op's `signature` need not be known.
+  const char* reasonBefore(const Graph& graph, c10::Device device, const Signature* signature,
+                           Question buildsAutogradGraph);
+  /// Notes an op that has been recorded, and the bytes of the inputs that it brought.
+  void note(Question buildsAutogradGraph, int64_t inputBytes);
+
+  bool isInTrainingStep() const { return tracksGradients_; }
+  bool sawBackward() const { return sawBackward_; }
+
+ private:
+  bool tracksGradients_ = false;
+  bool sawBackward_ = false;
+  int64_t unscannedBytes_ = 0;
+};
+
+}  // namespace bide

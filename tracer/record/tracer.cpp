@@ -1,0 +1,208 @@
+#include "tracer/record/tracer.h"
+
+#include <ATen/Parallel.h>
+#include <ATen/ops/_local_scalar_dense_native.h>
+#include <absl/container/flat_hash_map.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include "tracer/execute/op_by_op.h"
+
+namespace bide {
+
+bool mayDefer(c10::DeviceType type) {
+  return modeOfCaller() == ThreadMode::Record && Tracer::defersOn(type) && !at::in_parallel_region();
+}
+
+Tracer& Tracer::get() {
+  static auto* const kInstance = new Tracer;
+  return *kInstance;
+}
+
+void Tracer::configure(const Settings* settings) {
+  deferredType_ = c10::kMeta;
+  settleAll({"a scope opened or closed"});
+  readAfterEachOp_ = {};
+  if (settings == nullptr) return;
+  if (settings->simulateGpu != settings_.simulateGpu || settings->fallbacks != settings_.fallbacks) {
+    executor_ = std::make_unique<Executor>();
+  }
+  settings_ = *settings;
+  builder_.setAdoptsFileSlices(!settings->simulateGpu);
+  forBideDevice_ = settings->forBideDevice;
+  deferredType_ = settings->device;
+}
+
+void Tracer::forgetPaths(const char* reason) {
+  flush({reason});
+  executor_->forgetPaths();
+  regions_.forget();
+  builder_.forgetPaths();
+}
+
+void Tracer::forgetLearned() {
+  forgetPaths("the record of earlier graphs was emptied");
+  readAfterEachOp_ = {};
+  backwardHistories_.clear();
+  attentionLengths_ = {};
+}
+
+bool Tracer::makeRoom() {
+  if (!builder_.trie().isFull() && !signatures().needsSweep()) return false;
+  builder_.trie().sweep(executor_->sweep());
+  regions_.forget();
+  if (builder_.trie().isFull()) forgetPaths("the record of earlier graphs was full");
+  return true;
+}
+
+void Tracer::learn(std::unique_ptr<Signature> signature, const Outline& outline) {
+  if (signatures().isFull()) flush({"the record of earlier graphs was full"});
+  if (graph().nodes.empty()) makeRoom();
+  signatures().learn(std::move(signature), outline);
+}
+
+Tracer::Verdict Tracer::record(const Invocation& call, std::span<c10::IValue> arguments, Signature::Values& returns) {
+  if (!defersOn(call.device.type()) || isSmallAndReady(call)) return Verdict::AtOnce;
+
+  const Signature* signature = builder_.findSignature(call.key());
+  if (signature == nullptr) return Verdict::Unknown;
+  if (!signature->deferrable || (settings_.policy == Policy::Auto && joinsManyReadyPieces(call)))
+    return Verdict::AtOnce;
+  // Only a recorded op has its indices checked.
+  if (settings_.policy == Policy::Auto && graph().nodes.empty() && !call.op.indexes && readAfterEachOp_.holds())
+    return Verdict::Pointless;
+  enterStream(call.device);
+  if (signature->resizes) return resizeOutputs(call, *signature) ? Verdict::TryAgain : Verdict::AtOnce;
+  auto buildsAutogradGraph = [&] { return call.buildsAutogradGraph(); };
+  regions_.noteRecordedOp();
+  if (!regions_.isUnderWay(graph())) {
+    if (const char* reason = flushPolicy_.reasonBefore(graph(), call.device, signature, buildsAutogradGraph))
+      flush({reason});
+  }
+  if (graph().nodes.empty() && makeRoom()) return Verdict::TryAgain;
+  if (errors_.hasErrors()) {
+    for (const at::Tensor* operand : call.operands) errors_.raiseFor(&storageOf(*operand));
+  }
+
+  c10::SmallVector<GraphBuilder::Operand, 8> operands;
+  for (const at::Tensor* operand : call.operands)
+    operands.push_back({.tensor = operand, .offset = operand->storage_offset()});
+  Tensors made;
+  auto makeResult = [&](const Signature::Result& result) BIDE_NEEDS_LOCK -> Buffer& {
+    made.push_back(tensorOver(emptyStorage(call.device), result.layout, result.offset));
+    return Buffer::promise(storageOf(made.back()), result.bytes);
+  };
+  auto [status, draws, inputBytes] =
+      builder_.append(*signature, operands, call.scalars, [&] { return call.generator(); }, makeResult);
+  if (status == GraphBuilder::Status::OtherDtype && hasPendingOps()) {
+    flush({"sees a storage as another dtype", &call.op.handle.operator_name()});
+    return Verdict::TryAgain;
+  }
+  if (status != GraphBuilder::Status::Appended) return Verdict::AtOnce;
+
+  TrieNode* place = graph().nodes.back().place;
+  if (call.op.indexes || call.op.alwaysFallsBack) place->source = language().currentLine();
+  flushPolicy_.note(buildsAutogradGraph, inputBytes);
+  returns = signature->buildReturns(arguments, made, draws);
+  executor_->follow(graph());
+  // Python runs long enough between ops to push these out of the cache, and for them to come back meanwhile.
+  __builtin_prefetch(place->predicted);
+  Buffer::prefetchIdle(call.device.type());
+  return Verdict::Recorded;
+}
+
+std::optional<Regions::Outputs> Tracer::replayRegion(const Regions::Inputs& inputs) {
+  regions_.spoil();
+  if (inputs.tensors.empty() || !mayDefer(inputs.tensors[0].device().type())) return std::nullopt;
+  std::optional<Regions::Key> key = Regions::keyOf(inputs);
+  if (!key) return std::nullopt;
+  c10::Device device = inputs.tensors[0].device();
+  enterStream(device);
+  const Regions::Recording* recording = regions_.find(*key);
+  auto tracksGradients = [&] { return inputs.tracksGradients; };
+  const Signature* first = recording != nullptr ? recording->nodes.front() : nullptr;
+  if (const char* reason = flushPolicy_.reasonBefore(graph(), device, first, tracksGradients)) flush({reason});
+  flushPolicy_.note(tracksGradients, 0);
+  if (graph().nodes.empty() && makeRoom()) recording = nullptr;
+  if (recording == nullptr || errors_.hasErrors() || !Regions::canReplay(*recording, inputs)) {
+    regions_.beginCapture(std::move(*key), graph());
+    return std::nullopt;
+  }
+  return Regions::replay(*recording, inputs, builder_, [&](int64_t inputBytes) BIDE_NEEDS_LOCK {
+    flushPolicy_.note([] { return false; }, inputBytes);
+    executor_->follow(graph());
+  });
+}
+
+bool Tracer::resizeOutputs(const Invocation& call, const Signature& signature) {
+  absl::flat_hash_map<const c10::StorageImpl*, int> uses;
+  for (const at::Tensor* operand : call.operands) ++uses[&storageOf(*operand)];
+  for (size_t i = 0; i < call.operands.size(); ++i) {
+    if (!signature.operands[i].resized) continue;
+    c10::StorageImpl& storage = storageOf(*call.operands[i]);
+    if (storage.nbytes() != 0 || uses[&storage] != 1 || Buffer::of(storage) != nullptr || !Buffer::canAdopt(storage) ||
+        call.operands[i]->storage_offset() != 0) {
+      return false;
+    }
+  }
+  for (size_t i = 0; i < call.operands.size(); ++i) {
+    const std::optional<Layout>& layout = signature.operands[i].resized;
+    if (!layout) continue;
+    promise(storageOf(*call.operands[i]), layout->span() * layout->itemSize());
+    call.operands[i]->unsafeGetTensorImpl()->set_sizes_and_strides(c10::IntArrayRef(layout->sizes), layout->strides);
+  }
+  return true;
+}
+
+Buffer& Tracer::promise(c10::StorageImpl& storage, int64_t bytes) {
+  enterStream(storage.device());
+  return builder_.promise(storage, bytes);
+}
+
+std::optional<c10::Scalar> Tracer::peek(const at::Tensor& tensor) const {
+  const Buffer* buffer = tensor.has_storage() ? Buffer::of(storageOf(tensor)) : nullptr;
+  if (graph().nodes.empty() && buffer == nullptr && errors_.empty() && tensor.is_cpu() && tensor.numel() == 1 &&
+      isPlain(tensor))
+    return at::native::_local_scalar_dense_cpu(tensor);
+  return buffer != nullptr ? evaluateOnHost(graph(), *buffer, tensor) : std::nullopt;
+}
+
+void Tracer::settle(Buffer& buffer, Cause cause) {
+  if (buffer.index < 0) return builder_.settleBlank(buffer);
+  flush(cause);
+  enterStream(graph().stream.device());
+}
+
+void Tracer::settleAll(Cause cause) {
+  flush(cause);
+  builder_.settleBlanks();
+}
+
+void Tracer::flush(Cause cause) {
+  if (graph().nodes.empty()) return;
+  JournalEvent event(EventKind::Flush, cause.str());
+  RECORD_FUNCTION("bide::flush", c10::ArrayRef<const c10::IValue>());
+  count(Metric::Flushes);
+  regions_.noteFlush(graph());
+  readAfterEachOp_.noteFlush(graph().nodes.size());
+  builder_.setHasBackward(flushPolicy_.sawBackward());
+  executor_->execute(graph(), settings_, cause, errors_);
+  builder_.finishGraph();
+  flushPolicy_ = {};
+  launchedOnStream_ = graph().stream.device_type() != c10::kCPU;
+}
+
+void Tracer::enterStream(c10::Device device) {
+  if (device.is_cpu() && graph().stream.device_type() == c10::kCPU) return;
+  c10::Stream current = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+  if (current == graph().stream) return;
+  settleAll({"the stream changed"});
+  // An event that C++ code recorded on the old stream came before the work that was pending then.
+  if (std::exchange(launchedOnStream_, false) && device.is_cuda()) {
+    c10::Event launched(device.type());
+    launched.record(graph().stream);
+    launched.block(current);
+  }
+  builder_.setStream(current);
+}
+
+}  // namespace bide

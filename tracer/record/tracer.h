@@ -1,0 +1,95 @@
+// Keeps the pending graph: adds ops to it, and flushes it when something needs their results.
+#pragma once
+
+#include "tracer/execute/executor.h"
+#include "tracer/record/attention_lengths.h"
+#include "tracer/record/backward_history.h"
+#include "tracer/record/flush_policy.h"
+#include "tracer/record/region_cache.h"
+#include "tracer/support/event_log.h"
+
+namespace bide {
+
+/// There is one for the process. It owns all that is learned about the program.
+class Tracer final : StorageObserver {
+ public:
+  enum class Verdict : uint8_t { Recorded, AtOnce, Pointless, Unknown, TryAgain };
+
+  static Tracer& get() BIDE_NEEDS_LOCK;
+
+  static bool defersOn(c10::DeviceType type) {
+    return deferredType_.load(std::memory_order_relaxed) == type &&
+           (!forBideDevice_.load(std::memory_order_relaxed) || InDeviceOp::isActive());
+  }
+  /// Flushes, then takes new settings or, given none, stops deferring.
+  void configure(const Settings* settings) BIDE_NEEDS_LOCK;
+  const Settings& settings() const { return settings_; }
+
+  /// If the op is recorded, `returns` gets what it returns.
+  Verdict record(const Invocation& call, std::span<c10::IValue> arguments, Signature::Values& returns) BIDE_NEEDS_LOCK;
+  void learn(std::unique_ptr<Signature> signature, const Outline& outline) BIDE_NEEDS_LOCK;
+  SignatureTable& signatures() { return builder_.trie().signatures(); }
+  bool hasPendingOps() const { return !graph().nodes.empty(); }
+  bool isInTrainingStep() const { return flushPolicy_.isInTrainingStep(); }
+  void noteRead() { readAfterEachOp_.noteRead(); }
+  void noteOpAtOnce() { readAfterEachOp_.noteOp(); }
+  /// Forgets all that has been learned about the program. Compiled programs stay.
+  void forgetLearned() BIDE_NEEDS_LOCK;
+  /// Puts off the allocation of a storage's memory, which fusion may make needless.
+  Buffer& promise(c10::StorageImpl& storage, int64_t bytes) BIDE_NEEDS_LOCK;
+  std::optional<c10::Scalar> peek(const at::Tensor& tensor) const BIDE_NEEDS_LOCK;
+
+  /// Makes the buffer's storage an ordinary one, with its contents.
+  void settle(Buffer& buffer, Cause cause) BIDE_NEEDS_LOCK;
+  void settleAll(Cause cause) BIDE_NEEDS_LOCK;
+  /// Orders what comes next on the device's current stream after all that was recorded on another.
+  void enterStream(c10::Device device) BIDE_NEEDS_LOCK;
+  c10::Stream stream() const { return graph().stream; }
+  LateErrors& errors() { return errors_; }
+  BackwardHistories& backwardHistories() { return backwardHistories_; }
+  AttentionLengths& attentionLengths() { return attentionLengths_; }
+
+  /// Adds the region's nodes if they are known. If not, the caller has to run its ops and then call `finishRegion`.
+  std::optional<Regions::Outputs> replayRegion(const Regions::Inputs& inputs) BIDE_NEEDS_LOCK;
+  /// Keeps the ops since `replayRegion` for the next time, if all were deferred. Null `outputs` say that one failed.
+  void finishRegion(const Regions::Inputs& inputs, const Regions::Outputs* outputs) {
+    regions_.finishCapture(graph(), inputs, outputs);
+  }
+  /// Something has happened that a replay would leave out.
+  void spoilRegion() { regions_.spoil(); }
+
+ private:
+  Tracer() { StorageHook::setObserver(*this); }
+  void onAccess(StorageHook& hook) override BIDE_NEEDS_LOCK {
+    settle(static_cast<Buffer&>(hook), {"raw memory was accessed"});
+  }
+  void raiseErrorsFor(const c10::StorageImpl* storage) override { errors_.raiseFor(storage); }
+
+  const Graph& graph() const { return builder_.graph(); }
+  void flush(Cause cause) BIDE_NEEDS_LOCK;
+  void forgetPaths(const char* reason) BIDE_NEEDS_LOCK;
+  bool resizeOutputs(const Invocation& call, const Signature& signature) BIDE_NEEDS_LOCK;
+  /// For an empty graph. True if signatures may have been dropped.
+  bool makeRoom() BIDE_NEEDS_LOCK;
+
+  // Every op reads these, without the lock.
+  static inline std::atomic<c10::DeviceType> deferredType_ = c10::kMeta;
+  static inline std::atomic<bool> forBideDevice_ = false;
+
+  Settings settings_;
+  GraphBuilder builder_;
+  Cuts flushPolicy_;
+  ReadAfterEachOp readAfterEachOp_;
+  std::unique_ptr<Executor> executor_ = std::make_unique<Executor>();
+  LateErrors errors_;
+  Regions regions_;
+  BackwardHistories backwardHistories_;
+  AttentionLengths attentionLengths_;
+  /// Whether a graph has been launched on the graph's stream since that became the stream.
+  bool launchedOnStream_ = false;
+};
+
+/// Whether this thread's ops on a device type may be deferred.
+bool mayDefer(c10::DeviceType type);
+
+}  // namespace bide

@@ -1,0 +1,12 @@
+#include "tracer/support/frontend.h"
+
+namespace bide {
+
+std::string SourceLine::str() const { return file != nullptr ? *file + ":" + std::to_string(line) : "an unknown line"; }
+
+Language& language() {
+  static Language instance;
+  return instance;
+}
+
+}  // namespace bide
