@@ -27,7 +27,7 @@ Scope::Scope(ScopeOptions options) : exceptions_(std::uncaught_exceptions()) {
   settings->check = options.check;
   // Python has hooks of its own, which must not run twice.
   static const bool kGuardsForks =
-      language().guardsForks || pthread_atfork(beforeFork, [] { afterFork(false); }, [] { afterFork(true); }) == 0;
+      frontend().guardsForks || pthread_atfork(beforeFork, [] { afterFork(false); }, [] { afterFork(true); }) == 0;
   TORCH_CHECK(kGuardsForks, "bide could not register its handlers for fork()");
   number_ = openScope(std::move(*settings));
 }
@@ -42,10 +42,10 @@ Scope::~Scope() noexcept(false) {
 
 Eager::Eager() {
   sync(false, "a bide::Eager was made");
-  wasEager_ = exchangeThreadMode(ThreadMode::AtOnce) != ThreadMode::Record;
+  wasEager_ = exchangeThreadMode(ThreadMode::Eager) != ThreadMode::Record;
 }
 
-Eager::~Eager() { exchangeThreadMode(wasEager_ ? ThreadMode::AtOnce : ThreadMode::Record); }
+Eager::~Eager() { exchangeThreadMode(wasEager_ ? ThreadMode::Eager : ThreadMode::Record); }
 
 void sync(bool wait) { sync(wait, "bide::sync() was called"); }
 

@@ -34,7 +34,7 @@ struct Size {
     Kind kind;
     int64_t value = 0;
     /// A symbol's usual value, for tuning, or 0.
-    int64_t typical = 0;
+    int64_t hint = 0;
   };
 
   Size(int64_t value = 0) : constant(value) {}
@@ -121,8 +121,8 @@ struct Target {
   enum class Kind : uint8_t { Cpu, Cuda, Simulator };
   Kind kind = Kind::Cpu;
   int architecture = 90;
-  int processors = 132;
-  int threadsPerProcessor = 2048;
+  int smCount = 132;
+  int threadsPerSm = 2048;
   /// Where kernels are kept between processes, if anywhere.
   std::string cacheFolder;
   /// The path of NVIDIA's assembler. Without it, kernels have no cubin.

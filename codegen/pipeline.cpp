@@ -19,13 +19,13 @@ void addFunctionalPasses(OpPassManager& passes, const Target& target) {
   passes.addPass(createFunctionalize());
   passes.addPass(createDecompose({.cuda = target.kind == Target::Kind::Cuda,
                                   .simulated = target.kind == Target::Kind::Simulator,
-                                  .residentThreads = int64_t{target.processors} * target.threadsPerProcessor}));
+                                  .residentThreads = int64_t{target.smCount} * target.threadsPerSm}));
   passes.addPass(createResolveViews());
   passes.addPass(createSimplify());
 }
 
 void addFusionPasses(OpPassManager& passes, const Target& target, bool explain) {
-  passes.addPass(createShapeReductions({.processors = target.isGpu() ? target.processors : 0}));
+  passes.addPass(createShapeReductions({.smCount = target.isGpu() ? target.smCount : 0}));
   passes.addPass(createSimplify());
   passes.addPass(createMaterialize());
   passes.addPass(createFormKernels());

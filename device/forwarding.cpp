@@ -95,8 +95,8 @@ class Forwarding {
 
   at::Tensor unwrap(const at::Tensor& tensor, const c10::Argument& argument) {
     // Kernels compare tensors by identity to allow x.op_(x). Long lists come only from foreach ops, which need not.
-    constexpr size_t kMostCompared = 8;
-    for (Pair& known : std::span(tensors_).first(std::min(kMostCompared, tensors_.size()))) {
+    constexpr size_t kMaxCompared = 8;
+    for (Pair& known : std::span(tensors_).first(std::min(kMaxCompared, tensors_.size()))) {
       if (!known.shown.is_same(tensor)) continue;
       known.written |= isWritten(argument);
       return known.backing;
@@ -119,7 +119,7 @@ class Forwarding {
     bool isRead = tensor.is_cpu() && !isWritten(argument) && op != "aten::set_";
     if (isRead && !isCopy && (isIndex || tensor.dim() == 0))
       return backingType() == c10::kCPU ? tensor.clone() : tensor;
-    // Of the ops that run at once anyway, some take lengths or seeds from the CPU.
+    // Of the ops that run eagerly anyway, some take lengths or seeds from the CPU.
     if (!isCopy && (!isRead || OpInfo(op_).deferrable)) refuse(tensor.device());
     reachesOutside_ = true;
     tensors_.push_back({tensor, tensor, isWritten(argument)});
@@ -169,7 +169,7 @@ void runOnBacking(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/, S
   if (op.hasKernelForDispatchKey(DispatchKey::BackendSelect)) keys = keys.add(DispatchKey::BackendSelect);
   {
     InDeviceOp inside;
-    ThreadModeGuard mode(call.reachesOutside() && threadMode() == ThreadMode::Record ? ThreadMode::AtOnce
+    ThreadModeGuard mode(call.reachesOutside() && threadMode() == ThreadMode::Record ? ThreadMode::Eager
                                                                                      : threadMode());
     op.redispatchBoxed(keys, stack);
   }

@@ -47,7 +47,7 @@ namespace bide {
 /// On a function argument: nothing outside the graph can read this buffer again.
 inline constexpr llvm::StringLiteral kDroppedAttr = "bide.dropped";
 /// On a function result: the argument in whose memory it must end up.
-inline constexpr llvm::StringLiteral kHomeAttr = "bide.home";
+inline constexpr llvm::StringLiteral kDestinationAttr = "bide.destination";
 
 mlir::RankedTensorType tensorType(ExprRange sizes, mlir::Type element);
 Exprs sizesOf(mlir::Type tensor);

@@ -18,7 +18,7 @@ int order(T a, T b) {
 
 int compare(const Atom& a, const Atom& b) {
   if (a.kind != b.kind) return order(a.kind, b.kind);
-  if (!a.isDivision()) return order(std::pair(a.index, a.typical), std::pair(b.index, b.typical));
+  if (!a.isDivision()) return order(std::pair(a.index, a.hint), std::pair(b.index, b.hint));
   int result = bide::compare(a.lhs, b.lhs);
   return result != 0 ? result : bide::compare(a.rhs, b.rhs);
 }
@@ -33,7 +33,7 @@ int compareFactors(const Term& a, const Term& b) {
 std::string str(const Atom& atom) {
   if (atom.kind == Atom::Kind::Dim) return "d" + std::to_string(atom.index);
   if (atom.kind == Atom::Kind::Symbol)
-    return "s" + std::to_string(atom.index) + (atom.typical != 0 ? "_" + std::to_string(atom.typical) : "");
+    return "s" + std::to_string(atom.index) + (atom.hint != 0 ? "_" + std::to_string(atom.hint) : "");
   auto operand = [](const Expr& e) {
     return e.isConstant() || (e.asAtom() && !e.asAtom()->isDivision()) ? e.str() : "(" + e.str() + ")";
   };
@@ -61,8 +61,8 @@ Expr::Expr(int64_t constant, std::vector<Term> terms) : constant_(constant) {
   if (!merged.empty()) terms_ = std::make_shared<const std::vector<Term>>(std::move(merged));
 }
 
-Expr Expr::symbol(int index, int64_t typical) {
-  return Expr(Atom{.kind = Atom::Kind::Symbol, .index = index, .typical = typical});
+Expr Expr::symbol(int index, int64_t hint) {
+  return Expr(Atom{.kind = Atom::Kind::Symbol, .index = index, .hint = hint});
 }
 Expr Expr::dim(int index) { return Expr(Atom{.kind = Atom::Kind::Dim, .index = index}); }
 
@@ -153,7 +153,7 @@ int64_t Expr::estimate(llvm::ArrayRef<int64_t> dims) const {
         int64_t rhs = std::max<int64_t>(1, atom.rhs.estimate(dims));
         value *= atom.kind == Atom::Kind::Div ? llvm::divideFloorSigned(lhs, rhs) : llvm::mod(lhs, rhs);
       } else if (atom.kind == Atom::Kind::Symbol) {
-        value *= atom.typical != 0 ? atom.typical : kTypicalSymbol;
+        value *= atom.hint != 0 ? atom.hint : kTypicalSymbol;
       } else {
         value *= std::cmp_less(atom.index, dims.size()) ? dims[atom.index] : 0;
       }

@@ -28,7 +28,7 @@ class Expr {
   Expr(int64_t constant = 0) : constant_(constant) {}
   explicit Expr(Atom atom);
   Expr(int64_t constant, std::vector<Term> terms);
-  static Expr symbol(int index, int64_t typical = 0);
+  static Expr symbol(int index, int64_t hint = 0);
   static Expr dim(int index);
 
   bool isConstant() const { return !terms_; }
@@ -64,7 +64,7 @@ struct Atom {
   Expr lhs = 0;
   Expr rhs = 0;
   /// A symbol's usual value, or 0 if that is not known.
-  int64_t typical = 0;
+  int64_t hint = 0;
 
   bool isDivision() const { return kind == Kind::Div || kind == Kind::Mod; }
 };

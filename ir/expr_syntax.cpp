@@ -28,13 +28,13 @@ FailureOr<Expr> parseUnary(AsmParser& parser, int depth) {
   StringRef name;
   if (succeeded(parser.parseOptionalKeyword(&name))) {
     int index = 0;
-    uint32_t typical = 0;
-    auto [number, hint] = name.drop_front().split('_');
-    bool badHint = name.contains('_') && (name[0] != 's' || hint.getAsInteger(10, typical));
+    uint32_t hint = 0;
+    auto [number, suffix] = name.drop_front().split('_');
+    bool badHint = name.contains('_') && (name[0] != 's' || suffix.getAsInteger(10, hint));
     if ((name[0] != 'd' && name[0] != 's') || number.getAsInteger(10, index) || index > kMaxVariable || badHint) {
       return parser.emitError(location, "expected a dimension (d0) or a symbol (s0), not '") << name << "'";
     }
-    return name[0] == 'd' ? Expr::dim(index) : Expr::symbol(index, typical);
+    return name[0] == 'd' ? Expr::dim(index) : Expr::symbol(index, hint);
   }
   int64_t value = 0;
   if (parser.parseInteger(value)) return failure();

@@ -223,8 +223,8 @@ LogicalResult KernelOp::verify() {
                               : BufferType::get(getContext(), getElementTypeOrSelf(value), numelOf(value)));
   }
   if (getBody()->getArgumentTypes() != TypeRange(wanted)) return emitOpError("needs block arguments ") << wanted;
-  if (getTies().size() != getNumResults() || (getHomes() && getHomes()->size() != getNumResults())) {
-    return emitOpError("needs one tie, and one home or none, for each output");
+  if (getTies().size() != getNumResults() || (getDestinations() && getDestinations()->size() != getNumResults())) {
+    return emitOpError("needs one tie, and one destination or none, for each output");
   }
   for (auto [tie, output] : llvm::zip(getTies(), getOutputs())) {
     if (tie == -1) continue;

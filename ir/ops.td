@@ -121,8 +121,8 @@ def ScatterOp : Bide_Op<"scatter", [Pure, InMemory, AllTypesMatch<["base", "resu
 }
 
 def CopyOp : Bide_Op<"copy", [InMemory, AllTypesMatch<["source", "result"]>]> {
-  let summary = "The same contents in other memory: new memory, or that of the function argument `home`";
-  let arguments = (ins FlatTensor:$source, OptionalAttr<I64Attr>:$home);
+  let summary = "The same contents in other memory: new memory, or that of the function argument `destination`";
+  let arguments = (ins FlatTensor:$source, OptionalAttr<I64Attr>:$destination);
   let results = (outs FlatTensor:$result);
   let assemblyFormat = "$source attr-dict `:` type($source)";
   let hasVerifier = 0;
@@ -204,10 +204,10 @@ def KernelOp : Bide_Op<"kernel", [InMemory, IsolatedFromAbove, NoTerminator, Sin
   let description = [{
     The block has an argument for each input, then a buffer for each output. In the body, dimensions past d1 are
     the `indices` of the op that uses them. An output takes over the memory of input `ties[i]`, or of the function
-    argument `homes[i]`, where these are not -1. `chunk` is the number of rows in each partial column reduction.
+    argument `destinations[i]`, where these are not -1. `chunk` is the number of rows in each partial column reduction.
   }];
   let arguments = (ins ExprsAttr:$space, Variadic<AnyTypeOf<[FlatTensor, Number]>>:$inputs, DenseI64ArrayAttr:$ties,
-                   OptionalAttr<DenseI64ArrayAttr>:$homes, DefaultValuedAttr<I64Attr, "0">:$chunk);
+                   OptionalAttr<DenseI64ArrayAttr>:$destinations, DefaultValuedAttr<I64Attr, "0">:$chunk);
   let results = (outs Variadic<FlatTensor>:$outputs);
   let regions = (region SizedRegion<1>:$region);
   let assemblyFormat = [{

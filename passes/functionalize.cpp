@@ -30,7 +30,7 @@ struct Functionalize : impl::FunctionalizeBase<Functionalize> {
     for (OpOperand& result : terminator->getOpOperands()) {
       auto argument = dyn_cast<BlockArgument>(result.get());
       if (argument && isa<BufferType>(argument.getType())) {
-        function.setResultAttr(result.getOperandNumber(), kHomeAttr,
+        function.setResultAttr(result.getOperandNumber(), kDestinationAttr,
                                Builder(&getContext()).getI64IntegerAttr(argument.getArgNumber()));
       }
       result.set(contentsOf(result.get()));

@@ -7,15 +7,15 @@ using namespace mlir;
 namespace bide {
 namespace {
 
-constexpr size_t kMostOperations = 800;
-constexpr size_t kMostBuffers = 64;
+constexpr size_t kMaxOperations = 800;
+constexpr size_t kMaxBuffers = 64;
 /// Two rows of a 5x5 window's weight gradient.
-constexpr int kMostReductions = 10;
+constexpr int kMaxReductions = 10;
 /// A GPU block keeps a whole row's column sums in registers.
-constexpr int64_t kMostColumnSums = 16384;
+constexpr int64_t kMaxColumnSums = 16384;
 constexpr size_t kSiblingsTried = 8;
-constexpr size_t kMostFollowers = 8;
-constexpr int kMostCallsPassed = 3;
+constexpr size_t kMaxFollowers = 8;
+constexpr int kMaxCallsPassed = 3;
 
 FusionGroup::Read describe(KernelOp kernel, LoadOp load) {
   ExprRange space = kernel.getSpace();
@@ -38,17 +38,17 @@ bool wouldHoldUp(const FusionGroup& small, const FusionGroup& other) {
 
 /// Whether each position reads several elements of a large buffer and of a small one, as a convolution does.
 bool weighsWindow(KernelOp kernel) {
-  constexpr unsigned kFewestLoads = 4;
-  constexpr int64_t kFewestUsesOfWeight = 16;
+  constexpr unsigned kMinLoads = 4;
+  constexpr int64_t kMinUsesOfWeight = 16;
   // Below this, the launch that fusion saves counts for more.
-  constexpr int64_t kFewestPositions = 1 << 21;
+  constexpr int64_t kMinPositions = 1 << 21;
   int64_t positions = product(kernel.getSpace()).estimate();
-  if (positions < kFewestPositions) return false;
+  if (positions < kMinPositions) return false;
   bool hasWeights = false;
   bool hasWindow = false;
   for (auto [input, argument] : llvm::zip(kernel.getOperands(), kernel.getBody()->getArguments())) {
-    if (input.getType().isIntOrFloat() || !argument.hasNUsesOrMore(kFewestLoads)) continue;
-    bool isSmall = numelOf(input).estimate() * kFewestUsesOfWeight <= positions;
+    if (input.getType().isIntOrFloat() || !argument.hasNUsesOrMore(kMinLoads)) continue;
+    bool isSmall = numelOf(input).estimate() * kMinUsesOfWeight <= positions;
     (isSmall ? hasWeights : hasWindow) = true;
   }
   return hasWeights && hasWindow;
@@ -57,9 +57,9 @@ bool weighsWindow(KernelOp kernel) {
 /// One block of a GPU has a row to itself.
 bool wouldLeaveGpuIdle(const FusionGroup& flat, const FusionGroup& rows) {
   constexpr int64_t kFewRows = 8;
-  constexpr int64_t kMostLoadsOfBlock = 1 << 17;
+  constexpr int64_t kMaxLoadsOfBlock = 1 << 17;
   return rows.rowReductions > 0 && rows.space[0].estimate() < kFewRows &&
-         rows.space[1].estimate() * std::ssize(flat.reads) > kMostLoadsOfBlock;
+         rows.space[1].estimate() * std::ssize(flat.reads) > kMaxLoadsOfBlock;
 }
 
 void order(FusionGroup& earlier, FusionGroup& later) {
@@ -71,14 +71,15 @@ void order(FusionGroup& earlier, FusionGroup& later) {
 }  // namespace
 
 FusionPlanner::FusionPlanner(func::FuncOp function, bool gpu, bool explain)
-    : function_(function), gpu_(gpu), explain_(explain), homes_(findHomes(function)) {}
+    : function_(function), gpu_(gpu), explain_(explain), destinations_(findDestinations(function)) {}
 
 void FusionPlanner::findLateUpdates() {
   bool beforeCall = false;
   for (Operation& op : llvm::reverse(function_.front().without_terminator())) {
     beforeCall |= isa<CallOp>(op);
-    if (!beforeCall || !isa<KernelOp>(op) || op.getNumResults() != 1 || !homes_.contains(op.getResult(0))) continue;
-    auto isSmall = [](Value value) { return value.getType().isIntOrFloat() || bytesOf(value) <= kLargestLateBytes; };
+    if (!beforeCall || !isa<KernelOp>(op) || op.getNumResults() != 1 || !destinations_.contains(op.getResult(0)))
+      continue;
+    auto isSmall = [](Value value) { return value.getType().isIntOrFloat() || bytesOf(value) <= kMaxLateBytes; };
     bool unread = llvm::all_of(op.getUsers(), llvm::IsaPred<func::ReturnOp>);
     if (unread && isSmall(op.getResult(0)) && llvm::all_of(op.getOperands(), isSmall)) late_.insert(&op);
   }
@@ -88,18 +89,18 @@ FusionGroup& FusionPlanner::addGroup(Operation* op) {
   FusionGroup& group = groups_.emplace_back();
   groupOf_[op] = &group;
   group.members.push_back({.op = op});
-  group.place = {static_cast<int64_t>(groups_.size())};
+  group.programOrder = {static_cast<int64_t>(groups_.size())};
   for (Value operand : op->getOperands()) {
     if (FusionGroup* producer = groupOf_.lookup(operand.getDefiningOp())) order(*producer, group);
     group.operands.insert(operand);
-    firstUses_.try_emplace(operand, group.place[0]);
+    firstUses_.try_emplace(operand, group.programOrder[0]);
   }
   callsUpTo_.push_back(callsUpTo_.back() + (isa<CallOp>(op) ? 1 : 0));
   // Staying behind the other readers of what it overwrites lets an update run in place.
   for (Value result : op->getResults()) {
     OpOperand* tied = tiedOperand(result);
     group.closed |= tied != nullptr;
-    for (Operation* reader : readers_.lookup(tied != nullptr ? tied->get() : Value(homes_.lookup(result)))) {
+    for (Operation* reader : readers_.lookup(tied != nullptr ? tied->get() : Value(destinations_.lookup(result)))) {
       order(*groupOf_[reader], group);
     }
   }
@@ -162,7 +163,7 @@ FusionPlanner::Fit FusionPlanner::fitSpaces(const FusionGroup& first, const Fusi
   int columnReductions = first.columnReductions + second.columnReductions;
   if (gpu_ && first.rowReductions + second.rowReductions > 0 && columnReductions > 0) {
     const Expr& columns = first.space[1];
-    if (!columns.isConstant() || columns.constantPart() * columnReductions > kMostColumnSums) {
+    if (!columns.isConstant() || columns.constantPart() * columnReductions > kMaxColumnSums) {
       return {.refusal = "the column sums of a row would not fit in registers"};
     }
   }
@@ -180,8 +181,7 @@ FusionPlanner::Fit FusionPlanner::fit(const FusionGroup& first, const FusionGrou
   }
   size_t buffers = first.operands.size() + second.operands.size() + first.members.size() + second.members.size();
   int reductions = first.rowReductions + second.rowReductions + first.columnReductions + second.columnReductions;
-  if (first.operations + second.operations > kMostOperations || buffers > kMostBuffers ||
-      reductions > kMostReductions) {
+  if (first.operations + second.operations > kMaxOperations || buffers > kMaxBuffers || reductions > kMaxReductions) {
     return {.refusal = "the kernel would be too large"};
   }
   const Expr& columns = (first.isFlat() ? second : first).space[1];
@@ -236,28 +236,29 @@ std::optional<SmallVector<FusionGroup*>> FusionPlanner::followers(FusionGroup& f
   for (size_t i = 0; i < found.size(); ++i) {
     for (FusionGroup* later : found[i]->after) {
       if (later == &second && i != 0) return std::nullopt;
-      if (later->place >= second.place) continue;
+      if (later->programOrder >= second.programOrder) continue;
       found.insert(later);
-      if (found.size() > kMostFollowers || !isa<KernelOp>(later->members[0].op)) return std::nullopt;
+      if (found.size() > kMaxFollowers || !isa<KernelOp>(later->members[0].op)) return std::nullopt;
     }
   }
   SmallVector<FusionGroup*> result(found.getArrayRef().drop_front());
-  llvm::sort(result, [](FusionGroup* a, FusionGroup* b) { return a->place < b->place; });
+  llvm::sort(result, [](FusionGroup* a, FusionGroup* b) { return a->programOrder < b->programOrder; });
   return result;
 }
 
 bool FusionPlanner::wouldStallLaunches(const FusionGroup& first, const FusionGroup& second) const {
-  if (!gpu_ || callsUpTo_[second.place[0]] - callsUpTo_[first.place[0]] <= kMostCallsPassed) return false;
+  if (!gpu_ || callsUpTo_[second.programOrder[0]] - callsUpTo_[first.programOrder[0]] <= kMaxCallsPassed) return false;
   auto arrivesLater = [&](Value operand) {
-    return !groupOf_.contains(operand.getDefiningOp()) && firstUses_.at(operand) > first.place[0];
+    return !groupOf_.contains(operand.getDefiningOp()) && firstUses_.at(operand) > first.programOrder[0];
   };
   return !product(second.space).isConstant() || llvm::any_of(second.operands, arrivesLater);
 }
 
 FusionGroup* FusionPlanner::tryMerge(FusionGroup* first, FusionGroup* second) {
-  if (first->place > second->place) std::swap(first, second);
-  bool canHoist = llvm::all_of(second->before, [&](FusionGroup* group) { return group->place <= first->place; }) &&
-                  !wouldStallLaunches(*first, *second);
+  if (first->programOrder > second->programOrder) std::swap(first, second);
+  bool canHoist =
+      llvm::all_of(second->before, [&](FusionGroup* group) { return group->programOrder <= first->programOrder; }) &&
+      !wouldStallLaunches(*first, *second);
   std::optional<SmallVector<FusionGroup*>> moved = canHoist ? SmallVector<FusionGroup*>() : followers(*first, *second);
   Fit result = moved ? fit(*first, *second) : Fit{.refusal = "another step must run between them"};
   if (result.refusal.empty() && !canHoist && first->members[0].op->getNumResults() != 0 &&
@@ -273,11 +274,11 @@ FusionGroup* FusionPlanner::tryMerge(FusionGroup* first, FusionGroup* second) {
     }
     return nullptr;
   }
-  if (!canHoist) first->place = second->place;
+  if (!canHoist) first->programOrder = second->programOrder;
   // Falling numbers put them ahead of any that were moved here before, which may wait for them.
   for (FusionGroup* follower : llvm::reverse(*moved)) {
-    follower->place = second->place;
-    follower->place.push_back(--moves_);
+    follower->programOrder = second->programOrder;
+    follower->programOrder.push_back(--moves_);
   }
   absorb(*first, *second, result);
   return first;
@@ -302,7 +303,7 @@ SmallVector<FusionGroup*> FusionPlanner::plan() {
   for (FusionGroup& group : groups_) {
     if (!group.members.empty()) result.push_back(&group);
   }
-  llvm::sort(result, [](FusionGroup* a, FusionGroup* b) { return a->place < b->place; });
+  llvm::sort(result, [](FusionGroup* a, FusionGroup* b) { return a->programOrder < b->programOrder; });
   return result;
 }
 

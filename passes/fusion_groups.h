@@ -41,7 +41,7 @@ struct FusionGroup {
   llvm::SetVector<mlir::Value> operands;
 
   /// Compared in order. A group that is moved to just behind another has that one's place and a further number.
-  llvm::SmallVector<int64_t, 2> place;
+  llvm::SmallVector<int64_t, 2> programOrder;
   llvm::SetVector<FusionGroup*> before;
   llvm::SetVector<FusionGroup*> after;
 
@@ -84,7 +84,7 @@ class FusionPlanner {
   llvm::DenseMap<mlir::Value, int64_t> firstUses_;
   llvm::DenseMap<mlir::Operation*, FusionGroup*> groupOf_;
   llvm::DenseMap<mlir::Value, llvm::SmallVector<mlir::Operation*>> readers_;
-  llvm::DenseMap<mlir::Value, mlir::BlockArgument> homes_;
+  llvm::DenseMap<mlir::Value, mlir::BlockArgument> destinations_;
   /// Small updates of arguments, such as running statistics. They go last, since a launch that overwrites an input
   /// cannot be made before the whole graph is known.
   llvm::SetVector<mlir::Operation*> late_;

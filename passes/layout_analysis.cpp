@@ -68,10 +68,10 @@ void LayoutAnalysis::visit(Operation* op) {
 
 /// A value that reads no memory, such as a random mask, lies best like the data that it is combined with.
 LayoutAnalysis::Layout LayoutAnalysis::ownOrNeighbours(Value value) const {
-  constexpr size_t kMostTried = 8;
+  constexpr size_t kMaxTried = 8;
   Layout best = layoutOf(value);
   SmallVector<Value> derived{value};
-  for (size_t i = 0; i < std::min(derived.size(), kMostTried) && best.weight.elements == 0; ++i) {
+  for (size_t i = 0; i < std::min(derived.size(), kMaxTried) && best.weight.elements == 0; ++i) {
     for (Operation* user : llvm::make_filter_range(derived[i].getUsers(), isElementwise)) {
       derived.push_back(user->getResult(0));
       for (Value operand : user->getOperands()) {

@@ -11,17 +11,17 @@ namespace bide {
 namespace {
 
 // Work is counted in simple instructions per element, with shared values counted at each use.
-constexpr int64_t kMostWork = 400;
-constexpr int64_t kMostRepeatedWork = 64;
-constexpr int64_t kMostBroadcastWork = 3;
-constexpr int64_t kMostHiddenWork = 16;
-constexpr size_t kMostReads = 32;
+constexpr int64_t kMaxWork = 400;
+constexpr int64_t kMaxRepeatedWork = 64;
+constexpr int64_t kMaxBroadcastWork = 3;
+constexpr int64_t kMaxHiddenWork = 16;
+constexpr size_t kMaxReads = 32;
 
 /// Recomputing may read a little more than loading the stored value would.
 int64_t allowedReads(Value value) { return bytesOf(value) + (bytesOf(value) / 4); }
 
 int64_t workOf(Operation* op) {
-  if (isa<PhiloxOp>(op)) return kMostRepeatedWork;
+  if (isa<PhiloxOp>(op)) return kMaxRepeatedWork;
   if (isa<math::FmaOp, math::AbsFOp, math::CopySignOp>(op)) return 1;
   if (isa<math::MathDialect>(op->getDialect()) ||
       isa<arith::DivFOp, arith::RemFOp, arith::DivSIOp, arith::RemSIOp>(op)) {
@@ -57,17 +57,18 @@ class Materializer {
   explicit Materializer(func::FuncOp function) : block_(function.front()) {
     int64_t position = 0;
     for (Operation& op : block_) positions_[&op] = position++;
-    DenseMap<Value, BlockArgument> homes = findHomes(function);
+    DenseMap<Value, BlockArgument> destinations = findDestinations(function);
     for (Operation& op : block_) {
       for (Value result : op.getResults()) {
         auto pack = dyn_cast<PackOp>(op);
         // A pack moves up to the value that it stores.
         Operation* writer = pack && pack.getValue().getDefiningOp() ? pack.getValue().getDefiningOp() : &op;
         OpOperand* tied = tiedOperand(result);
-        Value overwritten = tied != nullptr ? tied->get() : Value(homes.lookup(result));
+        Value overwritten = tied != nullptr ? tied->get() : Value(destinations.lookup(result));
         // An argument that others still need is updated in a copy.
         auto argument = dyn_cast_if_present<BlockArgument>(overwritten);
-        if (argument && homes.lookup(result) != argument && !function.getArgAttr(argument.getArgNumber(), kDroppedAttr))
+        if (argument && destinations.lookup(result) != argument &&
+            !function.getArgAttr(argument.getArgNumber(), kDroppedAttr))
           continue;
         if (overwritten) overwrittenAt_.try_emplace(overwritten, positions_[writer]);
       }
@@ -137,7 +138,7 @@ class Materializer {
       return read.second * 4 < bytesOf(value) || (isa_and_present<CallOp>(read.first.getDefiningOp()) &&
                                                   neededUntil_.lookup(read.first) >= neededUntil_.lookup(value));
     };
-    return recipe.work <= kMostHiddenWork && recipe.totalBytes() <= allowedReads(value) &&
+    return recipe.work <= kMaxHiddenWork && recipe.totalBytes() <= allowedReads(value) &&
            llvm::all_of(recipe.bytesRead, isKept);
   }
 
@@ -145,7 +146,7 @@ class Materializer {
     const Recipe& recipe = recipes_.at(value);
     if (value.getDefiningOp<ReduceOp>()) return true;
     if (onlyWidens(value.getDefiningOp())) return false;
-    if (recipe.work > kMostWork || recipe.depth > kMostWork || recipe.bytesRead.size() > kMostReads) return true;
+    if (recipe.work > kMaxWork || recipe.depth > kMaxWork || recipe.bytesRead.size() > kMaxReads) return true;
     if (holdsManyResults(llvm::make_first_range(recipe.bytesRead), bytesOf(value))) return true;
     int64_t lastUse = 0;
     SmallVector<OpOperand*> uses = usesOf(value);
@@ -153,7 +154,7 @@ class Materializer {
       Operation* user = use->getOwner();
       lastUse = std::max(lastUse, positions_.lookup(user));
       bool repeats = isa<ReindexOp>(user) && numelOf(user->getResult(0)).estimate() > 2 * numelOf(value).estimate();
-      int64_t mostWork = recipe.bytesRead.empty() ? kMostRepeatedWork : kMostBroadcastWork;
+      int64_t mostWork = recipe.bytesRead.empty() ? kMaxRepeatedWork : kMaxBroadcastWork;
       if (repeats && use->getOperandNumber() == 0 && recipe.work > mostWork) return true;
     }
     // Waiting until its input has been overwritten would cost a copy of that input.
@@ -163,7 +164,7 @@ class Materializer {
     llvm::erase_if(users, isBroadcast);
     if (llvm::all_equal(users)) return false;
     int64_t allowed = allowedReads(value);
-    if (recipe.work > kMostRepeatedWork) return true;
+    if (recipe.work > kMaxRepeatedWork) return true;
     if (recipe.totalBytes() <= allowed) return false;
     Operation* last = *llvm::max_element(
         users, [&](Operation* a, Operation* b) { return positions_.lookup(a) < positions_.lookup(b); });
@@ -173,11 +174,11 @@ class Materializer {
 
   /// How much of a recipe `user` reads in any case, as a batch norm's backward reads what gave its ReLU's mask.
   int64_t bytesReadAnyway(const Recipe& recipe, Value value, Operation* user) const {
-    constexpr size_t kMostVisited = 16;
-    llvm::SmallSetVector<Operation*, kMostVisited> sources;
+    constexpr size_t kMaxVisited = 16;
+    llvm::SmallSetVector<Operation*, kMaxVisited> sources;
     sources.insert(user);
     llvm::SmallDenseSet<Value> read;
-    for (size_t i = 0; i < std::min(sources.size(), kMostVisited); ++i) {
+    for (size_t i = 0; i < std::min(sources.size(), kMaxVisited); ++i) {
       if (sources[i] == value.getDefiningOp() || !isElementwise(sources[i])) continue;
       for (Value operand : sources[i]->getOperands()) {
         auto known = recipes_.find(operand);

@@ -18,17 +18,18 @@ OpOperand* tiedOperand(Value result) {
   return nullptr;
 }
 
-DenseMap<Value, BlockArgument> findHomes(func::FuncOp function) {
-  DenseMap<Value, BlockArgument> homes;
+DenseMap<Value, BlockArgument> findDestinations(func::FuncOp function) {
+  DenseMap<Value, BlockArgument> destinations;
   for (auto [i, result] : llvm::enumerate(function.front().getTerminator()->getOperands())) {
-    auto home = function.getResultAttrOfType<IntegerAttr>(i, kHomeAttr);
-    if (!home) continue;
-    for (Value value = result; value && homes.try_emplace(value, function.getArgument(home.getInt())).second;) {
+    auto destination = function.getResultAttrOfType<IntegerAttr>(i, kDestinationAttr);
+    if (!destination) continue;
+    for (Value value = result;
+         value && destinations.try_emplace(value, function.getArgument(destination.getInt())).second;) {
       OpOperand* tied = tiedOperand(value);
       value = tied != nullptr ? tied->get() : Value();
     }
   }
-  return homes;
+  return destinations;
 }
 
 bool canOverwrite(KernelOp kernel, Value input, unsigned output) {

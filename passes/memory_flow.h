@@ -6,13 +6,13 @@
 namespace bide {
 
 /// On a GPU, an update of an argument up to this size waits until the end, so that what comes before can start early.
-inline constexpr int64_t kLargestLateBytes = int64_t{64} << 10;
+inline constexpr int64_t kMaxLateBytes = int64_t{64} << 10;
 
 /// The operand that this result updates in place, or null.
 mlir::OpOperand* tiedOperand(mlir::Value result);
 
 /// For each value that becomes the final contents of an argument, directly or by updates in place: that argument.
-llvm::DenseMap<mlir::Value, mlir::BlockArgument> findHomes(mlir::func::FuncOp function);
+llvm::DenseMap<mlir::Value, mlir::BlockArgument> findDestinations(mlir::func::FuncOp function);
 
 /// Whether no position of the kernel reads from `input` what another position writes to `output`.
 bool canOverwrite(KernelOp kernel, mlir::Value input, unsigned output);

@@ -13,7 +13,7 @@ def Functionalize : GraphPass<"bide-functionalize"> {
   let description = [{
     Each buffer becomes a flat tensor that is replaced at every write, so aliases need no tracking:
       run "add_"(view(b), x)  ->  b1 = insert(aten "add_"(extract(b), x), b)
-    A result that was an argument remembers it as its home.
+    A result that was an argument remembers it as its destination.
   }];
 }
 
@@ -22,7 +22,7 @@ def Decompose : GraphPass<"bide-decompose"> {
   let description = [{
     The rules are in `passes/decompose`. An op with no rule, or whose rule declines, becomes a call.
     Convolutions take channels last if few of their tensors can be seen from outside the graph. On a GPU, small
-    depthwise ones in that layout are generated, and large products are padded to aligned sizes.
+    depthwise ones in that layout are generated, and large matmuls are padded to aligned sizes.
   }];
   let options = [
     Option<"cuda", "cuda", "bool", "false", "follow eager's CUDA arithmetic">,
@@ -52,7 +52,7 @@ def ShapeReductions : GraphPass<"bide-shape-reductions"> {
     The choice follows the layout of the data in memory. Tiny reductions are unrolled, and those with too little
     parallelism are split in two steps. The order of a sum depends on sizes and target alone.
   }];
-  let options = [Option<"processors", "gpu-processors", "int64_t", "0", "the GPU's multiprocessors; 0 for a CPU">];
+  let options = [Option<"smCount", "gpu-processors", "int64_t", "0", "the GPU's multiprocessors; 0 for a CPU">];
 }
 
 def Materialize : GraphPass<"bide-materialize"> {

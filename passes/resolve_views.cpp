@@ -9,7 +9,7 @@ namespace bide {
 namespace {
 
 /// A write of less than this share of its buffer is cheaper in place than by rewriting all of it.
-constexpr int64_t kSmallestShare = 4;
+constexpr int64_t kMinShare = 4;
 
 /// A view seen as a box within its buffer, once the buffer is given a fitting shape.
 struct Box {
@@ -104,7 +104,7 @@ class Resolver {
   Value writePart(Value value, Value base, ViewType layout) {
     auto pack = base.getDefiningOp<PackOp>();
     bool uniform = pack && pack.getValue().getDefiningOp<SplatOp>();
-    bool large = bytesOf(value) * kSmallestShare >= bytesOf(base);
+    bool large = bytesOf(value) * kMinShare >= bytesOf(base);
     std::optional<Box> box = uniform || large ? findBox(layout, numelOf(base)) : std::nullopt;
     if (!box) return ScatterOp::create(builder_, value, base, ExprRange(layout.getAddress()), ValueRange());
 

@@ -22,8 +22,8 @@ constexpr int64_t kShortestRun = 64;
 /// Builds reductions over matrices. Each method returns a vector of the elements that are kept.
 class Shaper {
  public:
-  Shaper(ImplicitLocOpBuilder& builder, ReduceKind kind, int64_t processors)
-      : builder_(builder), kind_(kind), processors_(processors) {}
+  Shaper(ImplicitLocOpBuilder& builder, ReduceKind kind, int64_t smCount)
+      : builder_(builder), kind_(kind), smCount_(smCount) {}
 
   Value reindex(Value source, ExprRange sizes, ExprRange index) {
     return builder_.createOrFold<ReindexOp>(tensorType(sizes, getElementTypeOrSelf(source)), source, index,
@@ -38,7 +38,7 @@ class Shaper {
       if (int64_t chunk = rowsPerChunk(sizes[1].estimate(), sizes[0].estimate()); chunk != 0 && !finishing_) {
         return reduceInChunks(matrix, chunk);
       }
-      if (processors_ != 0) return reduceRows(matrix);
+      if (smCount_ != 0) return reduceRows(matrix);
     }
     int64_t piece = pieceLength(sizes[0].estimate(), sizes[1].estimate());
     return piece != 0 ? reduceInPieces(matrix, piece) : reduceRows(matrix);
@@ -90,11 +90,11 @@ class Shaper {
 
   /// How many of `rows` adjacent rows each partial result of a column reduction covers; 0 for no partial results.
   int64_t rowsPerChunk(int64_t rows, int64_t columns) const {
-    if (processors_ == 0) return columns < 8 ? 0 : std::clamp<int64_t>(32768 / columns, 64, 512);
+    if (smCount_ == 0) return columns < 8 ? 0 : std::clamp<int64_t>(32768 / columns, 64, 512);
     if (rows < 256 || (rows <= 1024 && rows * columns < (1 << 20))) return 0;
-    // Two blocks for each processor keep memory busy. More even out their loads, and leave more partial results.
-    int64_t most = std::clamp(rows * columns >> 18, 2 * processors_, 8 * processors_);
-    int64_t chunks = std::clamp((1 << 20) / columns, 2 * processors_, most);
+    // Two blocks for each SM keep memory busy. More even out their loads, and leave more partial results.
+    int64_t most = std::clamp(rows * columns >> 18, 2 * smCount_, 8 * smCount_);
+    int64_t chunks = std::clamp((1 << 20) / columns, 2 * smCount_, most);
     return static_cast<int64_t>(llvm::alignTo(
         std::max({llvm::divideCeilSigned(rows, chunks), 8192 / columns, columns > 16384 ? 32L : 16L}), 8));
   }
@@ -106,16 +106,16 @@ class Shaper {
     Type type = tensorType(chunks * sizes[0], getElementTypeOrSelf(matrix));
     Value partial = PartialReduceOp::create(builder_, type, kind_, columns, chunk);
     if (chunks == 1) return partial;
-    finishing_ = processors_ != 0 || !chunks.isConstant();
+    finishing_ = smCount_ != 0 || !chunks.isConstant();
     return reduce(reindex(partial, {sizes[0], chunks}, Expr::dim(1) * sizes[0] + Expr::dim(0)), false);
   }
 
   /// The length of the pieces that a row is split into; 0 to leave it whole.
   int64_t pieceLength(int64_t rows, int64_t length) const {
-    bool fewRows = rows < (processors_ == 0 ? 8 : processors_ * 3 / 2);
+    bool fewRows = rows < (smCount_ == 0 ? 8 : smCount_ * 3 / 2);
     // On a CPU, very long rows are split for accuracy as well.
-    if (length <= 32768 || (!fewRows && (processors_ != 0 || length <= 131072))) return 0;
-    int64_t target = processors_ == 0 ? 16384 : std::clamp<int64_t>(rows * length / (8 * processors_), 4096, 16384);
+    if (length <= 32768 || (!fewRows && (smCount_ != 0 || length <= 131072))) return 0;
+    int64_t target = smCount_ == 0 ? 16384 : std::clamp<int64_t>(rows * length / (8 * smCount_), 4096, 16384);
     target = static_cast<int64_t>(llvm::alignTo(target, kPieceAlignment));
     // A length that divides the row needs no padding, which keeps the step fusable with its producers.
     for (int64_t distance = 0; distance <= target / 2; distance += kPieceAlignment) {
@@ -140,28 +140,28 @@ class Shaper {
 
   ImplicitLocOpBuilder& builder_;
   ReduceKind kind_;
-  int64_t processors_;
+  int64_t smCount_;
   bool finishing_ = false;
 };
 
 /// The dimensions of a reduction's source in the order of memory, cut wherever kept and reduced ones alternate.
-struct Stretch {
+struct Segment {
   bool reduced;
   SmallVector<int64_t> dims;
   Expr extent = 1;
 };
 
-SmallVector<Stretch> stretchesOf(ReduceOp op, ArrayRef<int64_t> order) {
+SmallVector<Segment> segmentsOf(ReduceOp op, ArrayRef<int64_t> order) {
   Exprs sizes = sizesOf(op.getSource());
-  SmallVector<Stretch> stretches;
+  SmallVector<Segment> segments;
   for (int64_t dim : order) {
     if (sizes[dim] == 1) continue;
     bool reduced = llvm::is_contained(op.getDims(), dim);
-    if (stretches.empty() || stretches.back().reduced != reduced) stretches.push_back({.reduced = reduced});
-    stretches.back().dims.push_back(dim);
-    stretches.back().extent *= sizes[dim];
+    if (segments.empty() || segments.back().reduced != reduced) segments.push_back({.reduced = reduced});
+    segments.back().dims.push_back(dim);
+    segments.back().extent *= sizes[dim];
   }
-  return stretches;
+  return segments;
 }
 
 /// A tensor as a matrix: some dimensions make its columns and the others its rows, each in the order of memory.
@@ -187,12 +187,12 @@ struct Flattening {
   Exprs index;
 };
 
-Value reshape(ImplicitLocOpBuilder& builder, ReduceOp op, ArrayRef<int64_t> order, int64_t processors);
+Value reshape(ImplicitLocOpBuilder& builder, ReduceOp op, ArrayRef<int64_t> order, int64_t smCount);
 
-/// Where a short stretch of reduced elements lies inside a long one, as in a channels-last group norm, the outer one
+/// Where a short segment of reduced elements lies inside a long one, as in a channels-last group norm, the outer one
 /// goes first. It can then read whole rows of memory.
 Value reduceInTwo(ImplicitLocOpBuilder& builder, ReduceOp op, ArrayRef<int64_t> order, ArrayRef<int64_t> outer,
-                  int64_t processors) {
+                  int64_t smCount) {
   Exprs sizes = sizesOf(op.getSource());
   SmallVector<int64_t> first(outer);
   llvm::sort(first);
@@ -206,27 +206,27 @@ Value reduceInTwo(ImplicitLocOpBuilder& builder, ReduceOp op, ArrayRef<int64_t> 
   for (int64_t dim : llvm::reverse(first)) sizes.erase(sizes.begin() + dim);
   auto inner = ReduceOp::create(builder, tensorType(sizes, getElementTypeOrSelf(op.getType())), op.getKind(),
                                 op.getSource(), first);
-  Value partial = reshape(builder, inner, order, processors);
+  Value partial = reshape(builder, inner, order, smCount);
   auto rest = ReduceOp::create(builder, op.getType(), op.getKind(), partial, renumber(op.getDims()));
-  return reshape(builder, rest, renumber(order), processors);
+  return reshape(builder, rest, renumber(order), smCount);
 }
 
-Value reshape(ImplicitLocOpBuilder& builder, ReduceOp op, ArrayRef<int64_t> order, int64_t processors) {
+Value reshape(ImplicitLocOpBuilder& builder, ReduceOp op, ArrayRef<int64_t> order, int64_t smCount) {
   Exprs sizes = sizesOf(op.getSource());
-  SmallVector<Stretch> stretches = stretchesOf(op, order);
-  size_t count = stretches.size();
-  bool adjacentInRow = stretches.empty() || stretches.back().reduced;
-  if (adjacentInRow && count == 4 && stretches[3].extent.estimate() < kShortestRun &&
-      stretches[1].extent.estimate() >= kShortestRun) {
-    return reduceInTwo(builder, op, order, stretches[1].dims, processors);
+  SmallVector<Segment> segments = segmentsOf(op, order);
+  size_t count = segments.size();
+  bool adjacentInRow = segments.empty() || segments.back().reduced;
+  if (adjacentInRow && count == 4 && segments[3].extent.estimate() < kShortestRun &&
+      segments[1].extent.estimate() >= kShortestRun) {
+    return reduceInTwo(builder, op, order, segments[1].dims, smCount);
   }
-  Shaper shaper(builder, op.getKind(), processors);
+  Shaper shaper(builder, op.getKind(), smCount);
   Flattening matrix(sizes, order, op.getDims());
   Value reduced;
-  if (!adjacentInRow && count == 3 && stretches[1].extent.isConstant()) {
-    Flattening inMemory(sizes, order, stretches[2].dims);
+  if (!adjacentInRow && count == 3 && segments[1].extent.isConstant()) {
+    Flattening inMemory(sizes, order, segments[2].dims);
     reduced = shaper.reduceRuns([&] { return shaper.reindex(op.getSource(), inMemory.extents, inMemory.index); },
-                                stretches[0].extent, stretches[1].extent.constantPart(), stretches[2].extent);
+                                segments[0].extent, segments[1].extent.constantPart(), segments[2].extent);
   }
   if (!reduced) reduced = shaper.reduce(shaper.reindex(op.getSource(), matrix.extents, matrix.index), adjacentInRow);
   Exprs keptStrides;
@@ -286,7 +286,7 @@ struct ShapeReductions : impl::ShapeReductionsBase<ShapeReductions> {
     for (auto& [op, order] : reductions) {
       ImplicitLocOpBuilder builder(op.getLoc(), op);
       Value picked = pickOneHot(builder, op);
-      op.replaceAllUsesWith(picked ? picked : reshape(builder, op, order, processors));
+      op.replaceAllUsesWith(picked ? picked : reshape(builder, op, order, smCount));
       op.erase();
     }
     eraseDeadOps(getOperation().front());

@@ -11,7 +11,7 @@ namespace {
 
 class Placer {
  public:
-  explicit Placer(func::FuncOp function) : function_(function), wanted_(findHomes(function)) {
+  explicit Placer(func::FuncOp function) : function_(function), wanted_(findDestinations(function)) {
     for (Operation& op : function.front()) {
       for (Value operand : op.getOperands()) lastUser_[operand] = &op;
     }
@@ -21,17 +21,17 @@ class Placer {
       occupant_[argument] = argument;
     }
     for (unsigned i = 0; i < function.getNumResults(); ++i) {
-      if (BlockArgument home = homeOfResult(i)) writable_.insert(home);
+      if (BlockArgument destination = destinationOfResult(i)) writable_.insert(destination);
     }
   }
 
-  /// Gives up the homes of the small updates before a call, as far as the first update that cannot wait.
+  /// Gives up the destinations of the small updates before a call, as far as the first update that cannot wait.
   void postponeSmallUpdates() {
     SmallVector<Value> early;
     for (Operation& op : function_.front()) {
       for (Value result : op.getResults()) {
         if (!wanted_.contains(result)) continue;
-        if (!isa<KernelOp>(op) || tiedOperand(result) != nullptr || bytesOf(result) > kLargestLateBytes) return;
+        if (!isa<KernelOp>(op) || tiedOperand(result) != nullptr || bytesOf(result) > kMaxLateBytes) return;
         early.push_back(result);
       }
       while (isa<CallOp>(op) && !early.empty()) wanted_.erase(early.pop_back_val());
@@ -53,20 +53,21 @@ class Placer {
   }
 
  private:
-  BlockArgument homeOfResult(unsigned i) {
-    auto home = function_.getResultAttrOfType<IntegerAttr>(i, kHomeAttr);
-    return home ? function_.getArgument(home.getInt()) : BlockArgument();
+  BlockArgument destinationOfResult(unsigned i) {
+    auto destination = function_.getResultAttrOfType<IntegerAttr>(i, kDestinationAttr);
+    return destination ? function_.getArgument(destination.getInt()) : BlockArgument();
   }
 
-  void settle(Value value, BlockArgument home) {
-    residence_[value] = home;
-    occupant_[home] = value;
+  void assign(Value value, BlockArgument destination) {
+    residence_[value] = destination;
+    occupant_[destination] = value;
   }
 
-  static Value copyBefore(Operation* op, Value source, BlockArgument home = {}) {
+  static Value copyBefore(Operation* op, Value source, BlockArgument destination = {}) {
     ImplicitLocOpBuilder builder(op->getLoc(), op);
-    if (!home && source.getDefiningOp<UndefOp>()) return UndefOp::create(builder, source.getType());
-    return CopyOp::create(builder, source, home ? builder.getI64IntegerAttr(home.getArgNumber()) : IntegerAttr());
+    if (!destination && source.getDefiningOp<UndefOp>()) return UndefOp::create(builder, source.getType());
+    return CopyOp::create(builder, source,
+                          destination ? builder.getI64IntegerAttr(destination.getArgNumber()) : IntegerAttr());
   }
 
   /// An update takes over the memory of its base, or of a copy if the base is needed again.
@@ -75,13 +76,13 @@ class Placer {
       OpOperand* tied = tiedOperand(result);
       if (tied == nullptr) continue;
       Value base = tied->get();
-      BlockArgument home = residence_.lookup(base);
+      BlockArgument destination = residence_.lookup(base);
       auto kernel = dyn_cast<KernelOp>(op);
       // Equal values may have come from different buffers, so a call's other operands cannot share in the update.
       bool readsAlike =
           kernel ? canOverwrite(kernel, base, result.getResultNumber()) : llvm::count(op->getOperands(), base) == 1;
-      if (lastUser_.lookup(base) == op && readsAlike && (!home || writable_.contains(home))) {
-        if (home) settle(result, home);
+      if (lastUser_.lookup(base) == op && readsAlike && (!destination || writable_.contains(destination))) {
+        if (destination) assign(result, destination);
         continue;
       }
       Value copy = copyBefore(op, base);
@@ -102,38 +103,39 @@ class Placer {
     kernel.setTies(ties);
   }
 
-  /// A new value goes straight to its home, if what lives there is no longer needed.
+  /// A new value goes straight to its destination, if what lives there is no longer needed.
   void placeOutputs(KernelOp kernel) {
-    SmallVector<int64_t> homes(kernel.getNumResults(), -1);
+    SmallVector<int64_t> destinations(kernel.getNumResults(), -1);
     for (OpResult result : kernel->getResults()) {
-      BlockArgument home = wanted_.lookup(result);
-      if (!home || tiedOperand(result) != nullptr) continue;
-      Value occupant = occupant_.lookup(home);
+      BlockArgument destination = wanted_.lookup(result);
+      if (!destination || tiedOperand(result) != nullptr) continue;
+      Value occupant = occupant_.lookup(destination);
       bool vacant = !lastUser_.contains(occupant) || dead_.contains(occupant) ||
                     (lastUser_.lookup(occupant) == kernel && canOverwrite(kernel, occupant, result.getResultNumber()));
-      if (!vacant || residence_.lookup(occupant) != home) continue;
-      homes[result.getResultNumber()] = home.getArgNumber();
-      settle(result, home);
+      if (!vacant || residence_.lookup(occupant) != destination) continue;
+      destinations[result.getResultNumber()] = destination.getArgNumber();
+      assign(result, destination);
     }
-    if (llvm::any_of(homes, [](int64_t home) { return home >= 0; })) kernel.setHomes(homes);
+    if (llvm::any_of(destinations, [](int64_t destination) { return destination >= 0; }))
+      kernel.setDestinations(destinations);
   }
 
-  /// Each result needs memory of its own. All are moved out of the way before any home is overwritten.
+  /// Each result needs memory of its own. All are moved out of the way before any destination is overwritten.
   void placeResults() {
     Operation* terminator = function_.front().getTerminator();
     DenseSet<Value> taken;
-    SmallVector<OpOperand*> homeless;
+    SmallVector<OpOperand*> misplaced;
     for (OpOperand& result : terminator->getOpOperands()) {
-      BlockArgument home = homeOfResult(result.getOperandNumber());
+      BlockArgument destination = destinationOfResult(result.getOperandNumber());
       BlockArgument residence = residence_.lookup(result.get());
-      if (home && home == residence) continue;
-      if (home) homeless.push_back(&result);
+      if (destination && destination == residence) continue;
+      if (destination) misplaced.push_back(&result);
       bool inTheWay =
-          home ? residence && writable_.contains(residence) : residence || !taken.insert(result.get()).second;
+          destination ? residence && writable_.contains(residence) : residence || !taken.insert(result.get()).second;
       if (inTheWay) result.set(copyBefore(terminator, result.get()));
     }
-    for (OpOperand* result : homeless) {
-      result->set(copyBefore(terminator, result->get(), homeOfResult(result->getOperandNumber())));
+    for (OpOperand* result : misplaced) {
+      result->set(copyBefore(terminator, result->get(), destinationOfResult(result->getOperandNumber())));
     }
   }
 

@@ -80,9 +80,9 @@ void withGil(c10::function_ref<void()> action) {
 
 }  // namespace
 
-void connectInterpreter(std::vector<std::string> libraryFolders) {
+void connectFrontend(std::vector<std::string> libraryFolders) {
   files().libraryFolders = std::move(libraryFolders);
-  language() = {
+  frontend() = {
       .guardsForks = true,
       .currentLine = currentLine,
       .suspend = []() -> void* {

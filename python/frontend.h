@@ -16,6 +16,6 @@ struct Decref {
 using Object = std::unique_ptr<PyObject, Decref>;
 
 /// Frames from files under `libraryFolders` are passed over in search of the user's.
-void connectInterpreter(std::vector<std::string> libraryFolders);
+void connectFrontend(std::vector<std::string> libraryFolders);
 
 }  // namespace bide::python

@@ -78,7 +78,7 @@ PyObject* connect(PyObject* /*module*/, PyObject* args) {
   PyObject* list = nullptr;
   if (PyArg_ParseTuple(args, "O!", &PyList_Type, &list) == 0) return nullptr;
   std::optional<std::vector<std::string>> folders = toStrings(list);
-  if (folders) connectInterpreter(*folders);
+  if (folders) connectFrontend(*folders);
   return noneIf(folders.has_value());
 }
 
@@ -135,12 +135,12 @@ PyObject* withNothing(PyObject* /*module*/, PyObject* /*args*/) {
 }
 
 template <typename Impl>
-PyObject* makeCurrentAt(PyObject* /*module*/, PyObject* args) {
+PyObject* materializeAt(PyObject* /*module*/, PyObject* args) {
   Py_ssize_t address = 0;
-  int lends = 0;
+  int keepsPointer = 0;
   const char* reason = nullptr;
-  return noneIf(PyArg_ParseTuple(args, "nps", &address, &lends, &reason) != 0 &&
-                callTracer([&] { makeCurrent(*std::bit_cast<Impl*>(address), lends != 0, reason); }));
+  return noneIf(PyArg_ParseTuple(args, "nps", &address, &keepsPointer, &reason) != 0 &&
+                callTracer([&] { materialize(*std::bit_cast<Impl*>(address), keepsPointer != 0, reason); }));
 }
 
 PyObject* notePrivateFileAt(PyObject* /*module*/, PyObject* args) {
@@ -170,7 +170,7 @@ PyObject* exchangeEager(PyObject* /*module*/, PyObject* args) {
   int eager = 0;
   if (PyArg_ParseTuple(args, "p", &eager) == 0) return nullptr;
   return PyBool_FromLong(
-      exchangeThreadMode(eager != 0 ? ThreadMode::AtOnce : ThreadMode::Record) != ThreadMode::Record ? 1 : 0);
+      exchangeThreadMode(eager != 0 ? ThreadMode::Eager : ThreadMode::Record) != ThreadMode::Record ? 1 : 0);
 }
 
 PyObject* metrics(PyObject* /*module*/, PyObject* /*args*/) {
@@ -178,9 +178,9 @@ PyObject* metrics(PyObject* /*module*/, PyObject* /*args*/) {
   return Py_BuildValue("NN", toDict(all.totals), toDict(all.fallbacks));
 }
 
-PyObject* journal(PyObject* /*module*/, PyObject* /*args*/) {
+PyObject* eventLog(PyObject* /*module*/, PyObject* /*args*/) {
   PyObject* list = PyList_New(0);
-  for (const JournalEntry& entry : readJournal()) {
+  for (const EventLogEntry& entry : readEventLog()) {
     Object row(Py_BuildValue("issnd", static_cast<int>(entry.kind), entry.cause.c_str(), entry.source.str().c_str(),
                              static_cast<Py_ssize_t>(entry.count), entry.seconds));
     if (row) PyList_Append(list, row.get());
@@ -191,7 +191,7 @@ PyObject* journal(PyObject* /*module*/, PyObject* /*args*/) {
 void reset() {
   resetMetrics();
   resetHostPoolPeak();
-  clearJournal();
+  clearEventLog();
 }
 
 PyObject* inspectGraph(PyObject* /*module*/, PyObject* args) {
@@ -236,8 +236,8 @@ std::array methods{
     PyMethodDef{"forget_graphs", withNothing<forgetGraphs>, METH_NOARGS},
     PyMethodDef{"before_fork", withNothing<beforeFork>, METH_NOARGS},
     PyMethodDef{"after_fork", withFlag<afterFork>, METH_VARARGS},
-    PyMethodDef{"make_tensor_current", makeCurrentAt<c10::TensorImpl>, METH_VARARGS},
-    PyMethodDef{"make_storage_current", makeCurrentAt<c10::StorageImpl>, METH_VARARGS},
+    PyMethodDef{"materialize_tensor", materializeAt<c10::TensorImpl>, METH_VARARGS},
+    PyMethodDef{"materialize_storage", materializeAt<c10::StorageImpl>, METH_VARARGS},
     PyMethodDef{"note_private_file", notePrivateFileAt, METH_VARARGS},
     PyMethodDef{"stand_in_for_root", standInForRootAt, METH_VARARGS},
     PyMethodDef{"is_pending", isPendingAt, METH_VARARGS},
@@ -246,7 +246,7 @@ std::array methods{
     PyMethodDef{"memory_stats", memoryStats, METH_NOARGS},
     PyMethodDef{"empty_host_pool", withNothing<emptyHostPool>, METH_NOARGS},
     PyMethodDef{"metrics", metrics, METH_NOARGS},
-    PyMethodDef{"journal", journal, METH_NOARGS},
+    PyMethodDef{"event_log", eventLog, METH_NOARGS},
     PyMethodDef{"reset_metrics", withNothing<reset>, METH_NOARGS},
     PyMethodDef{"inspect", inspectGraph, METH_VARARGS},
     PyMethodDef{"deferred_ops", listOps, METH_NOARGS},

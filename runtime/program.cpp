@@ -112,16 +112,16 @@ Program::Program(const Trace& trace, std::span<const std::shared_ptr<const Eager
       firstInputWrite(findFirstInputWrite(trace, plan)),
       nodesNeeded(countNodesNeeded(trace, plan)) {
   for (size_t i = 0; i < ops.size(); ++i) {
-    bool isProduct = device.is_cuda() && !trace.nodes[i].opaque && isPlainProduct(*ops[i]);
-    nodes.push_back({ops[i], trace.nodes[i].firstScalar, isProduct});
+    bool isMatmul = device.is_cuda() && !trace.nodes[i].opaque && isPlainMatmul(*ops[i]);
+    nodes.push_back({ops[i], trace.nodes[i].firstScalar, isMatmul});
   }
   for (const Plan::Step& step : plan.steps) {
     const auto* call = std::get_if<Plan::Call>(&step.action);
     if (call != nullptr && !ops[call->node]->callsLibrary) fallbacks.push_back(call->node);
   }
-  auto firstLibrary = std::ranges::find_if(ops, [](const auto& op) { return op->ambient.coversLibraries(); });
-  const Ambient& usual = (firstLibrary != ops.end() ? *firstLibrary : ops.front())->ambient;
-  mixesSettings = std::ranges::any_of(ops, [&](const auto& op) { return !op->ambient.agreesWith(usual); });
+  auto firstLibrary = std::ranges::find_if(ops, [](const auto& op) { return op->globalState.coversLibraries(); });
+  const GlobalOpState& usual = (firstLibrary != ops.end() ? *firstLibrary : ops.front())->globalState;
+  mixesSettings = std::ranges::any_of(ops, [&](const auto& op) { return !op->globalState.agreesWith(usual); });
   if (device.is_cuda()) functions = loadKernels(plan, device.index());
   count(plan.fromDisk ? Metric::DiskCacheHits : Metric::Compiles);
   count(Metric::DiskCacheHits, plan.kernelsFromDisk);
@@ -132,7 +132,7 @@ bool Program::touchesGlobalState(size_t step) const {
   const auto* call = std::get_if<Plan::Call>(&plan.steps[step].action);
   if (call == nullptr) return false;
   const EagerOp& op = *nodes[call->node].op;
-  return op.drawsRandomly || !op.ambient.agreesWith(Ambient::capture(op.ambient.coversLibraries()));
+  return op.drawsRandomly || !op.globalState.agreesWith(GlobalOpState::capture(op.globalState.coversLibraries()));
 }
 
 }  // namespace bide

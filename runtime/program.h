@@ -12,7 +12,7 @@ struct Program {
     std::shared_ptr<const EagerOp> op;
     int firstScalar;
     /// It goes straight to cuBLASLt.
-    bool isProduct;
+    bool isMatmul;
   };
 
   /// Throws if the graph cannot be compiled. `ops` are those of the trace's nodes.

@@ -142,10 +142,10 @@ void Run::call(const Plan::Call& call, const std::optional<gpu::Queue>& queue) {
   const Program::Node& node = program_->nodes[call.node];
   const EagerOp& op = ops_.empty() ? *node.op : *ops_[call.node];
   count(*op.counter);
-  if (node.isProduct) {
+  if (node.isMatmul) {
     RECORD_FUNCTION("bide::matmul", c10::ArrayRef<const c10::IValue>());
     int slot = call.results[0].buffer;
-    if (c10::DataPtr product = multiply(call, op.ambient, addresses_, symbols_, *queue))
+    if (c10::DataPtr product = runMatmul(call, op.globalState, addresses_, symbols_, *queue))
       return own(slot, std::move(product), bytesOf(slot));
   }
   Tensors operands;

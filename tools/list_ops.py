@@ -11,7 +11,7 @@ INTRODUCTION = """\
 
 These are ATen's names; each stands for its in-place and `out=` forms too. An op that PyTorch composes from others,
 such as `linear`, `embedding`, `block_diag` or `logsumexp`, runs as those do, and a view costs nothing. Any other op
-runs at once, after the pending work that it needs. So does any op on complex, sparse, nested or 8-bit float tensors.
+runs eagerly, after the pending work that it needs. So does any op on complex, sparse, nested or 8-bit float tensors.
 """
 SECTIONS = {
     "generated": (
@@ -26,7 +26,7 @@ SECTIONS = {
         "graph. On CUDA, so do `sort` and long scans, while depthwise convolutions up to 5x5 are generated if "
         "they run with channels last.",
     ),
-    "eager": ("Eager nodes", "These wait in the graph, and then run their eager kernels."),
+    "eager": ("Eager nodes", "These are deferred, and then run their eager kernels."),
 }
 
 

@@ -35,17 +35,17 @@ Scopes& scopes() BIDE_NEEDS_LOCK {
 int64_t openScope(Settings settings) {
   TracerLock lock;
   settings.scope = ++scopes().opened;
-  int64_t place = settings.standing ? kStanding : settings.scope;
-  scopes().open.emplace(place, std::move(settings));
+  int64_t number = settings.standing ? kStanding : settings.scope;
+  scopes().open.emplace(number, std::move(settings));
   scopes().apply();
-  return place;
+  return number;
 }
 
 void closeScope(int64_t scope) {
   TracerLock lock;
   if (scopes().open.erase(scope) == 0) return;
   scopes().apply();
-  // Outside a scope, nothing would notice a spoiled tensor being read.
+  // Outside a scope, nothing would notice a poisoned tensor being read.
   if (scopes().captures == 0) Tracer::get().errors().raiseAll();
 }
 
@@ -59,7 +59,7 @@ void sync(bool wait, const char* reason) {
   {
     TracerLock lock;
     if (scopes().captures > 0) return;
-    Tracer::get().settleAll({reason});
+    Tracer::get().materializeAll({reason});
     Tracer::get().errors().raiseFailures();
     stream = Tracer::get().stream();
   }
@@ -80,19 +80,19 @@ void setCapturing(bool capturing) {
   scopes().apply();
 }
 
-void makeCurrent(c10::TensorImpl& tensor, bool lends, const char* reason) {
-  if (tensor.has_storage()) return makeCurrent(*tensor.unsafe_storage().unsafeGetStorageImpl(), lends, reason);
+void materialize(c10::TensorImpl& tensor, bool keepsPointer, const char* reason) {
+  if (tensor.has_storage()) return materialize(*tensor.unsafe_storage().unsafeGetStorageImpl(), keepsPointer, reason);
   TracerLock lock;
-  Tracer::get().settleAll({reason});
+  Tracer::get().materializeAll({reason});
 }
 
-void makeCurrent(c10::StorageImpl& storage, bool lends, const char* reason) {
+void materialize(c10::StorageImpl& storage, bool keepsPointer, const char* reason) {
   TracerLock lock;
-  if (isPrivateFile(storage)) Tracer::get().settleAll({reason});
+  if (isPrivateFile(storage)) Tracer::get().materializeAll({reason});
   Tracer::get().noteRead();
-  if (Buffer* buffer = Buffer::of(storage)) Tracer::get().settle(*buffer, {reason});
+  if (LazyStorage* buffer = LazyStorage::of(storage)) Tracer::get().materialize(*buffer, {reason});
   Tracer::get().errors().raiseFor(&storage);
-  if (lends) markAsLent(storage);
+  if (keepsPointer) markAsExternallyAliased(storage);
 }
 
 void notePrivateFile(c10::StorageImpl& storage) {
@@ -102,7 +102,7 @@ void notePrivateFile(c10::StorageImpl& storage) {
 
 void beforeFork() {
   TracerLock::lock();
-  Tracer::get().settleAll({"the process forked"});
+  Tracer::get().materializeAll({"the process forked"});
 }
 
 void afterFork(bool inChild) {

@@ -25,12 +25,12 @@ bool inScope();
 void sync(bool wait, const char* reason);
 /// Forgets which ops and graphs have been seen. Compiled programs stay.
 void forgetGraphs();
-/// While a CUDA graph is being captured, all ops run at once.
+/// While a CUDA graph is being captured, all ops run eagerly.
 void setCapturing(bool capturing);
 
-/// For code that is about to reach the memory by a way that has no hook. `lends` if it keeps the pointer.
-void makeCurrent(c10::TensorImpl& tensor, bool lends, const char* reason);
-void makeCurrent(c10::StorageImpl& storage, bool lends, const char* reason);
+/// For code that is about to reach the memory by a way that has no hook. `keepsPointer` if it keeps the pointer.
+void materialize(c10::TensorImpl& tensor, bool keepsPointer, const char* reason);
+void materialize(c10::StorageImpl& storage, bool keepsPointer, const char* reason);
 
 /// See `markAsPrivateFile`.
 void notePrivateFile(c10::StorageImpl& storage);

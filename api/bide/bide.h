@@ -38,7 +38,7 @@ class Scope {
   int exceptions_;
 };
 
-/// Launches what is pending. Then, while it exists, this thread's ops run at once.
+/// Launches what is pending. Then, while it exists, this thread's ops run eagerly.
 class Eager {
  public:
   Eager();

@@ -67,7 +67,7 @@ class Archive {
     read(pair.first, pair.second);
   }
 
-  void transfer(compiler::Size::Token& token) { read(token.kind, token.value, token.typical); }
+  void transfer(compiler::Size::Token& token) { read(token.kind, token.value, token.hint); }
   void transfer(compiler::Size& size) { read(size.constant, size.program); }
   void transfer(compiler::View& view) { read(view.buffer, view.dtype, view.sizes, view.strides, view.offset); }
   void transfer(compiler::Argument& value) {

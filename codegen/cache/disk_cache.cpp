@@ -20,8 +20,8 @@ namespace bide {
 namespace {
 
 constexpr size_t kDigestBytes = 16;
-constexpr uint64_t kMostBytes = uint64_t{1} << 30;
-constexpr uint64_t kMostEntries = 50'000;
+constexpr uint64_t kMaxBytes = uint64_t{1} << 30;
+constexpr uint64_t kMaxEntries = 50'000;
 
 std::string digestOf(const llvm::Twine& text) {
   return llvm::toHex(llvm::BLAKE3::hash<kDigestBytes>(llvm::arrayRefFromStringRef(text.str())), /*LowerCase=*/true);
@@ -32,7 +32,7 @@ const std::string& environment() {
   static const std::string kDigest = [] {
     Dl_info library{};
     struct stat file{};
-    if (dladdr(&kMostBytes, &library) == 0 || stat(library.dli_fname, &file) != 0) return std::string();
+    if (dladdr(&kMaxBytes, &library) == 0 || stat(library.dli_fname, &file) != 0) return std::string();
     std::vector<std::string> parts{std::to_string(file.st_size), std::to_string(file.st_mtim.tv_sec),
                                    std::to_string(file.st_mtim.tv_nsec), gnu_get_libc_version(),
                                    llvm::sys::getHostCPUName().str()};
@@ -88,8 +88,8 @@ void DiskCache::prune() const {
   llvm::CachePruningPolicy policy;
   policy.Expiration = {};
   policy.MaxSizePercentageOfAvailableSpace = 0;
-  policy.MaxSizeBytes = kMostBytes;
-  policy.MaxSizeFiles = kMostEntries;
+  policy.MaxSizeBytes = kMaxBytes;
+  policy.MaxSizeFiles = kMaxEntries;
   llvm::pruneCache(folder_, policy);
 }
 

@@ -12,7 +12,7 @@ constexpr int64_t kAnyExtent = int64_t{1} << 31;
 
 }  // namespace
 
-Elements::Elements(const KernelAnalysis& analysis, Lanes& lanes, bool gpu, Value words)
+ElementEmitter::ElementEmitter(const KernelAnalysis& analysis, VectorBuilder& lanes, bool gpu, Value words)
     : analysis_(analysis), lanes_(lanes), builder_(lanes.builder()), memory_(lanes, gpu) {
   Type pointer = LLVM::LLVMPointerType::get(builder_.getContext(), gpu ? kGlobalMemory : 0);
   int32_t next = 0;
@@ -35,7 +35,7 @@ Elements::Elements(const KernelAnalysis& analysis, Lanes& lanes, bool gpu, Value
   }
 }
 
-Value Elements::at(Position& position, Value value) {
+Value ElementEmitter::at(Position& position, Value value) {
   auto* values = &invariants_;
   if (analysis_.variesByRow(value)) values = &position.row->values;
   if (analysis_.variesByColumn(value)) values = &position.values;
@@ -44,7 +44,7 @@ Value Elements::at(Position& position, Value value) {
   return (*values)[value] = result;
 }
 
-void Elements::prepareRow(RowPosition& row, size_t stage) {
+void ElementEmitter::prepareRow(RowPosition& row, size_t stage) {
   Position anywhere{.row = &row};
   for (Operation& op : *analysis_.kernel.getBody()) {
     Value value = op.getNumResults() == 1 ? op.getResult(0) : Value();
@@ -52,7 +52,7 @@ void Elements::prepareRow(RowPosition& row, size_t stage) {
   }
 }
 
-Exprs Elements::exprsAt(Position& position, Operation* op) {
+Exprs ElementEmitter::exprsAt(Position& position, Operation* op) {
   Exprs dims{position.row->row, position.column};
   for (Value index : indexOperands(op)) {
     auto check = index.getDefiningOp<CheckIndexOp>();
@@ -62,12 +62,12 @@ Exprs Elements::exprsAt(Position& position, Operation* op) {
 }
 
 /// The lanes in which an op's operands are sound.
-Value Elements::guardOf(Position& position, Operation* op, Value mask) {
+Value ElementEmitter::guardOf(Position& position, Operation* op, Value mask) {
   Value inside = analysis_.variesByColumn(op->getResult(0)) ? position.inside : Value();
   return lanes_.both(inside, mask ? at(position, mask) : Value());
 }
 
-Value Elements::checkIndex(Position& position, CheckIndexOp op) {
+Value ElementEmitter::checkIndex(Position& position, CheckIndexOp op) {
   Type i64 = builder_.getI64Type();
   Value index = at(position, op.getValue());
   const Expr& size = op.getSize()[0];
@@ -85,7 +85,7 @@ Value Elements::checkIndex(Position& position, CheckIndexOp op) {
   return lanes_.select(bad, lanes_.constant(i64, 0), index);
 }
 
-Value Elements::compute(Position& position, Operation* op) {
+Value ElementEmitter::compute(Position& position, Operation* op) {
   Type type = op->getResult(0).getType();
   if (auto load = dyn_cast<LoadOp>(op)) {
     Expr address = exprsAt(position, op)[0];
@@ -110,20 +110,20 @@ Value Elements::compute(Position& position, Operation* op) {
   return cloneElementwise(builder_, op, operands, operands.empty() ? type : lanes_.shaped(type, operands[0]));
 }
 
-Value Elements::maskOf(const Position& position) {
+Value ElementEmitter::maskOf(const Position& position) {
   return lanes_.both(position.inside, lanes_.both(position.active, position.row->active));
 }
 
-Value Elements::identity(ReduceKind kind, Type type) {
+Value ElementEmitter::identity(ReduceKind kind, Type type) {
   return arith::ConstantOp::create(builder_, identityOf(kind, type));
 }
 
-Value Elements::contribution(Position& position, ReduceKind kind, Value value) {
+Value ElementEmitter::contribution(Position& position, ReduceKind kind, Value value) {
   Value computed = lanes_.spread(at(position, value));
   return lanes_.select(maskOf(position), computed, identity(kind, value.getType()));
 }
 
-void Elements::store(MutableArrayRef<Position> positions) {
+void ElementEmitter::store(MutableArrayRef<Position> positions) {
   SmallVector<std::tuple<StoreOp, Access, Value>> writes;
   for (Position& position : positions) {
     for (StoreOp op : analysis_.stores) {
@@ -145,7 +145,7 @@ void Elements::store(MutableArrayRef<Position> positions) {
   }
 }
 
-void Elements::storeRow(RowPosition& row, Value active) {
+void ElementEmitter::storeRow(RowPosition& row, Value active) {
   Position anywhere{.row = &row};
   for (StoreOp op : analysis_.rowStores) {
     Value value = at(anywhere, op.getValue());
@@ -158,7 +158,7 @@ void Elements::storeRow(RowPosition& row, Value active) {
   }
 }
 
-Access Elements::partial(ColumnReduceOp reduce, const Expr& chunk, const Expr& column, Value mask) {
+Access ElementEmitter::partial(ColumnReduceOp reduce, const Expr& chunk, const Expr& column, Value mask) {
   return {.base = invariants_[reduce.getBuffer()],
           .type = reduce.getValue().getType(),
           .address = chunk * analysis_.columns + column,

@@ -24,10 +24,10 @@ struct Position {
   llvm::DenseMap<mlir::Value, mlir::Value> values{};
 };
 
-class Elements {
+class ElementEmitter {
  public:
   /// Reads the kernel's arguments from `words`, and computes what is the same at every position.
-  Elements(const KernelAnalysis& analysis, Lanes& lanes, bool gpu, mlir::Value words);
+  ElementEmitter(const KernelAnalysis& analysis, VectorBuilder& lanes, bool gpu, mlir::Value words);
 
   /// A value of the body. It is built here unless the position has it, so a position must not outlive its block.
   mlir::Value at(Position& position, mlir::Value value);
@@ -52,7 +52,7 @@ class Elements {
   mlir::Value checkIndex(Position& position, CheckIndexOp op);
 
   const KernelAnalysis& analysis_;
-  Lanes& lanes_;
+  VectorBuilder& lanes_;
   mlir::ImplicitLocOpBuilder& builder_;
   MemoryAccess memory_;
   llvm::DenseMap<mlir::Value, mlir::Value> invariants_;
@@ -60,6 +60,6 @@ class Elements {
 };
 
 /// Word `stream[2]` of draw `stream[1]` in subsequence `stream[0]`, in each lane.
-mlir::Value emitPhilox(Lanes& lanes, mlir::Value seed, mlir::Value offset, ExprRange stream);
+mlir::Value emitPhilox(VectorBuilder& lanes, mlir::Value seed, mlir::Value offset, ExprRange stream);
 
 }  // namespace bide

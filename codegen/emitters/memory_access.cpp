@@ -96,13 +96,13 @@ Value MemoryAccess::loadStored(const Access& access, bool invariant) {
   if (!lanes_.varies(access.address)) return plain(element, lanes_.index(access.address), anyLane(), size);
   if (lanes_.isContiguous(access.address)) {
     Value first = lanes_.index(access.address - lanes_.lane());
-    if (gpu_ && !Lanes::isVector(access.mask) && alignment(access) * 4 <= lanes_.count() * size &&
+    if (gpu_ && !VectorBuilder::isVector(access.mask) && alignment(access) * 4 <= lanes_.count() * size &&
         lanes_.count() * size >= kWidestAccess) {
       return loadUnaligned(access,
                            [&](Type type, Value index) { return plain(type, index, access.mask, kWidestAccess); });
     }
     // GPU allocations come in aligned units that are larger than any vector, so one lane inside puts all inside.
-    bool safe = gpu_ && (!Lanes::isVector(access.mask) || alignedElements(access) == lanes_.count());
+    bool safe = gpu_ && (!VectorBuilder::isVector(access.mask) || alignedElements(access) == lanes_.count());
     if (!access.mask || safe) return plain(vector, first, anyLane(), alignment(access));
     if (!gpu_) {
       return LLVM::MaskedLoadOp::create(builder_, vector, pointer(access, first), hostMask(access.mask),
@@ -127,7 +127,7 @@ Value MemoryAccess::load(const Access& access, bool invariant) {
 
 void MemoryAccess::forEachLane(const Access& access, function_ref<void(Value, int64_t)> body) {
   Value indices = lanes_.index(access.address);
-  bool maskEach = Lanes::isVector(access.mask);
+  bool maskEach = VectorBuilder::isVector(access.mask);
   lanes_.when(maskEach ? Value() : access.mask, [&] {
     for (int64_t lane = 0; lane < lanes_.count(); ++lane) {
       lanes_.when(maskEach ? lanes_.extract(access.mask, lane) : Value(),
@@ -139,7 +139,7 @@ void MemoryAccess::forEachLane(const Access& access, function_ref<void(Value, in
 void MemoryAccess::store(const Access& access, Value value) {
   Value stored = toStored(value);
   auto size = static_cast<unsigned>(bytesPerElement(access.type));
-  if (!lanes_.varies(access.address) && !Lanes::isVector(value) && !Lanes::isVector(access.mask)) {
+  if (!lanes_.varies(access.address) && !VectorBuilder::isVector(value) && !VectorBuilder::isVector(access.mask)) {
     return lanes_.when(access.mask, [&] {
       LLVM::StoreOp::create(builder_, stored, pointer(access, lanes_.index(access.address)), size);
     });
@@ -153,7 +153,7 @@ void MemoryAccess::store(const Access& access, Value value) {
   stored = lanes_.spread(stored);
   Value first = pointer(access, lanes_.index(access.address - lanes_.lane()));
   auto whole = [&] { LLVM::StoreOp::create(builder_, stored, first, alignment(access)); };
-  if (!Lanes::isVector(access.mask)) return lanes_.when(access.mask, whole);
+  if (!VectorBuilder::isVector(access.mask)) return lanes_.when(access.mask, whole);
   if (gpu_) return lanes_.when(lanes_.reduce(ReduceKind::Min, access.mask), whole, byLane);
   LLVM::MaskedStoreOp::create(builder_, stored, first, hostMask(access.mask), size);
 }
@@ -162,7 +162,8 @@ void MemoryAccess::accumulate(const Access& access, Value value) {
   if (!gpu_ && lanes_.isContiguous(access.address)) {
     return store(access, combine(builder_, ReduceKind::Sum, load(access), lanes_.spread(value)));
   }
-  if (lanes_.isContiguous(access.address) && alignment(access) == kWidestAccess && !Lanes::isVector(access.mask)) {
+  if (lanes_.isContiguous(access.address) && alignment(access) == kWidestAccess &&
+      !VectorBuilder::isVector(access.mask)) {
     return lanes_.when(access.mask, [&] {
       LLVM::AtomicRMWOp::create(builder_, LLVM::AtomicBinOp::fadd,
                                 pointer(access, lanes_.index(access.address - lanes_.lane())), lanes_.spread(value),

@@ -15,7 +15,7 @@ struct Access {
 
 class MemoryAccess {
  public:
-  MemoryAccess(Lanes& lanes, bool gpu) : lanes_(lanes), builder_(lanes.builder()), gpu_(gpu) {}
+  MemoryAccess(VectorBuilder& lanes, bool gpu) : lanes_(lanes), builder_(lanes.builder()), gpu_(gpu) {}
 
   /// Masked lanes hold any value. `invariant` promises that nothing writes this memory during the kernel.
   mlir::Value load(const Access& access, bool invariant = false);
@@ -36,7 +36,7 @@ class MemoryAccess {
   mlir::Value loadStored(const Access& access, bool invariant);
   void forEachLane(const Access& access, llvm::function_ref<void(mlir::Value pointer, int64_t lane)> body);
 
-  Lanes& lanes_;
+  VectorBuilder& lanes_;
   mlir::ImplicitLocOpBuilder& builder_;
   bool gpu_;
 };

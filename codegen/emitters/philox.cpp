@@ -12,7 +12,7 @@ constexpr int kRounds = 10;
 constexpr std::array<int64_t, 2> kMultipliers{0xD2511F53, 0xCD9E8D57};
 constexpr std::array<int64_t, 2> kKeySteps{0x9E3779B9, 0xBB67AE85};
 
-Words draw(Lanes& lanes, Value seed, Value counter, Value subsequence) {
+Words draw(VectorBuilder& lanes, Value seed, Value counter, Value subsequence) {
   ImplicitLocOpBuilder& builder = lanes.builder();
   Type i32 = builder.getI32Type();
   Type i64 = builder.getI64Type();
@@ -41,7 +41,7 @@ Words draw(Lanes& lanes, Value seed, Value counter, Value subsequence) {
 
 }  // namespace
 
-Value emitPhilox(Lanes& lanes, Value seed, Value offset, ExprRange stream) {
+Value emitPhilox(VectorBuilder& lanes, Value seed, Value offset, ExprRange stream) {
   Type i64 = lanes.builder().getI64Type();
   // PyTorch keeps offsets at multiples of the four words of a draw.
   Value start = lanes.apply<arith::ShRUIOp>(offset, lanes.constant(i64, 2));

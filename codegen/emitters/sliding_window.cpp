@@ -10,9 +10,9 @@ namespace bide {
 namespace {
 
 /// Smaller ones do well in the usual schedules.
-constexpr int64_t kSmallestWindow = 8;
-constexpr int64_t kMostRows = 8;
-constexpr size_t kMostLoads = 112;
+constexpr int64_t kMinWindow = 8;
+constexpr int64_t kMaxRows = 8;
+constexpr size_t kMaxLoads = 112;
 
 /// What is left of a mask at `position`, without the tests that cannot fail there.
 void addConditions(Value mask, const Ranges& ranges, ExprRange position, Exprs& exprs) {
@@ -56,12 +56,12 @@ std::optional<SlidingWindow> findSlidingWindow(const KernelAnalysis& analysis) {
     if (int64_t size = ++wholeRowsRead[load.getBuffer()]; size > window.size)
       window = {.size = size, .elementBytes = bytesPerElement(load.getType())};
   }
-  if (window.size < kSmallestWindow) return std::nullopt;
+  if (window.size < kMinWindow) return std::nullopt;
   size_t fewest = loads.size();
-  for (int64_t rows = 2; analysis.columnReductions.empty() && rows <= kMostRows; ++rows) {
+  for (int64_t rows = 2; analysis.columnReductions.empty() && rows <= kMaxRows; ++rows) {
     if (!analysis.rows.exactDiv(rows)) continue;
     size_t count = countLoads(analysis, loads, rows);
-    if (count > kMostLoads || count * window.rows >= fewest * rows) continue;
+    if (count > kMaxLoads || count * window.rows >= fewest * rows) continue;
     fewest = count;
     window.rows = rows;
   }

@@ -6,13 +6,13 @@ using namespace mlir;
 
 namespace bide {
 
-Expr Lanes::variable(Value value, const Expr& extent) {
+Expr VectorBuilder::variable(Value value, const Expr& extent) {
   if (extent == 1) return 0;
   variables_.push_back(toIndex(value));
   return ranges_.add(extent);
 }
 
-bool Lanes::varies(const Expr& expr) const {
+bool VectorBuilder::varies(const Expr& expr) const {
   bool found = false;
   expr.walk([&](const Atom& atom) {
     found |= atom.kind == Atom::Kind::Dim && (atom.index == 0 || isVector(variables_[atom.index]));
@@ -20,13 +20,13 @@ bool Lanes::varies(const Expr& expr) const {
   return found;
 }
 
-Expr Lanes::atLane(const Expr& expr, int64_t lane) const {
+Expr VectorBuilder::atLane(const Expr& expr, int64_t lane) const {
   Exprs dims = identityIndex(variables_.size());
   dims[0] = lane;
   return ranges().substitute(expr, dims);
 }
 
-Value Lanes::index(const Atom& atom) {
+Value VectorBuilder::index(const Atom& atom) {
   if (atom.kind == Atom::Kind::Symbol) return symbols_.at(atom.index);
   if (atom.kind == Atom::Kind::Dim && atom.index != 0) return variables_[atom.index];
   if (atom.kind == Atom::Kind::Dim) {
@@ -45,7 +45,7 @@ Value Lanes::index(const Atom& atom) {
   return isDiv ? quotient : apply<arith::SubIOp>(lhs, apply<arith::MulIOp>(quotient, rhs));
 }
 
-Value Lanes::index(const Expr& expr) {
+Value VectorBuilder::index(const Expr& expr) {
   // What is the same in all lanes is summed first, as numbers.
   std::array<Value, 2> sums{constant(indexType_, 0), Value()};
   for (const Term& term : expr.terms()) {
@@ -58,14 +58,14 @@ Value Lanes::index(const Expr& expr) {
   return sums[1] ? apply<arith::AddIOp>(sums[1], uniform) : uniform;
 }
 
-Value Lanes::inRange(const Expr& expr, const Expr& size) {
+Value VectorBuilder::inRange(const Expr& expr, const Expr& size) {
   if (ranges().isWithin(expr, size)) return {};
   // An aligned run of lanes is inside or outside as a whole.
   bool whole = isContiguous(expr) && size.exactDiv(count_) && (expr - lane()).exactDiv(count_);
   return compare(arith::CmpIPredicate::ult, index(whole ? expr - lane() : expr), index(size));
 }
 
-Value Lanes::resize(Value integer, Type element) {
+Value VectorBuilder::resize(Value integer, Type element) {
   unsigned from = getElementTypeOrSelf(integer).getIntOrFloatBitWidth();
   Type type = shaped(element, integer);
   if (from == element.getIntOrFloatBitWidth()) return integer;
@@ -74,12 +74,12 @@ Value Lanes::resize(Value integer, Type element) {
                    : builder_.createOrFold<arith::ExtSIOp>(type, integer);
 }
 
-Value Lanes::constant(Type type, int64_t value) {
+Value VectorBuilder::constant(Type type, int64_t value) {
   APInt bits = APInt(64, value, /*isSigned=*/true).zextOrTrunc(type.getIntOrFloatBitWidth());
   return arith::ConstantOp::create(builder_, IntegerAttr::get(type, bits));
 }
 
-Value Lanes::spread(Value value) {
+Value VectorBuilder::spread(Value value) {
   if (isVector(value) || count_ == 1) return value;
   auto type = cast<VectorType>(vectorOf(value.getType()));
   if (auto number = value.getDefiningOp<arith::ConstantOp>()) {
@@ -90,17 +90,17 @@ Value Lanes::spread(Value value) {
   return LLVM::ShuffleVectorOp::create(builder_, first, poison, SmallVector<int32_t>(count_, 0));
 }
 
-SmallVector<Value, 3> Lanes::align(ValueRange values) {
+SmallVector<Value, 3> VectorBuilder::align(ValueRange values) {
   bool vector = llvm::any_of(values, isVector);
   return llvm::map_to_vector<3>(values, [&](Value value) { return vector ? spread(value) : value; });
 }
 
-Value Lanes::extract(Value value, int64_t lane) {
+Value VectorBuilder::extract(Value value, int64_t lane) {
   return isVector(value) ? LLVM::ExtractElementOp::create(builder_, value, constant(builder_.getI32Type(), lane))
                          : value;
 }
 
-Value Lanes::assemble(function_ref<Value(int64_t)> element) {
+Value VectorBuilder::assemble(function_ref<Value(int64_t)> element) {
   if (count_ == 1) return element(0);
   Value vector;
   for (int64_t lane = 0; lane < count_; ++lane) {
@@ -111,7 +111,7 @@ Value Lanes::assemble(function_ref<Value(int64_t)> element) {
   return vector;
 }
 
-Value Lanes::reduce(ReduceKind kind, Value value) {
+Value VectorBuilder::reduce(ReduceKind kind, Value value) {
   if (!isVector(value)) return value;
   for (auto half = static_cast<int32_t>(count_ / 2); half > 1; half /= 2) {
     auto part = [&](int32_t first) {
@@ -124,23 +124,23 @@ Value Lanes::reduce(ReduceKind kind, Value value) {
   return combine(builder_, kind, first, extract(value, 1));
 }
 
-Value Lanes::compare(arith::CmpIPredicate predicate, Value a, Value b) {
+Value VectorBuilder::compare(arith::CmpIPredicate predicate, Value a, Value b) {
   auto operands = align({a, b});
   return arith::CmpIOp::create(builder_, predicate, operands[0], operands[1]);
 }
 
-Value Lanes::both(Value a, Value b) {
+Value VectorBuilder::both(Value a, Value b) {
   if (!a || !b) return a ? a : b;
   return apply<arith::AndIOp>(a, b);
 }
 
-Value Lanes::select(Value mask, Value yes, Value no) {
+Value VectorBuilder::select(Value mask, Value yes, Value no) {
   if (!mask) return yes;
   auto operands = align({mask, yes, no});
   return arith::SelectOp::create(builder_, isVector(mask) ? operands[0] : mask, operands[1], operands[2]);
 }
 
-void Lanes::when(Value mask, function_ref<void()> yes, function_ref<void()> no) {
+void VectorBuilder::when(Value mask, function_ref<void()> yes, function_ref<void()> no) {
   if (!mask) return yes();
   auto branch = scf::IfOp::create(builder_, mask, static_cast<bool>(no));
   OpBuilder::InsertionGuard guard(builder_);
@@ -151,7 +151,8 @@ void Lanes::when(Value mask, function_ref<void()> yes, function_ref<void()> no) 
   no();
 }
 
-Lanes::Carried Lanes::loop(Value begin, Value end, ValueRange carried, function_ref<Carried(Value, ValueRange)> body) {
+VectorBuilder::Carried VectorBuilder::loop(Value begin, Value end, ValueRange carried,
+                                           function_ref<Carried(Value, ValueRange)> body) {
   auto loop = scf::ForOp::create(builder_, begin, end, constant(begin.getType(), 1), carried,
                                  [](OpBuilder&, Location, Value, ValueRange) {});
   OpBuilder::InsertionGuard guard(builder_);

@@ -9,9 +9,9 @@
 
 namespace bide {
 
-class Lanes {
+class VectorBuilder {
  public:
-  Lanes(mlir::ImplicitLocOpBuilder& builder, int64_t count, mlir::IntegerType indexType)
+  VectorBuilder(mlir::ImplicitLocOpBuilder& builder, int64_t count, mlir::IntegerType indexType)
       : builder_(builder), count_(count), indexType_(indexType), ranges_(Expr(count)), variables_(1) {}
 
   mlir::ImplicitLocOpBuilder& builder() const { return builder_; }

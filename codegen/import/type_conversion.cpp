@@ -40,7 +40,7 @@ void append(const Expr& expr, std::vector<Token>& program) {
         append(atom.rhs, program);
         program.push_back({.kind = atom.kind == Atom::Kind::Div ? Token::Kind::Divide : Token::Kind::Modulo});
       } else {
-        program.push_back({.kind = Token::Kind::Symbol, .value = atom.index, .typical = atom.typical});
+        program.push_back({.kind = Token::Kind::Symbol, .value = atom.index, .hint = atom.hint});
       }
       program.push_back({.kind = Token::Kind::Multiply});
     }
@@ -63,7 +63,7 @@ int64_t Size::run(std::span<const int64_t> symbols) const {
 Expr toExpr(const Size& size) {
   if (size.program.empty()) return size.constant;
   return interpret<Expr>(
-      size.program, [](const Token& token) { return Expr::symbol(static_cast<int>(token.value), token.typical); },
+      size.program, [](const Token& token) { return Expr::symbol(static_cast<int>(token.value), token.hint); },
       [](const Expr& a, const Expr& b) { return Ranges().div(a, b); },
       [](const Expr& a, const Expr& b) { return Ranges().mod(a, b); });
 }

@@ -10,7 +10,7 @@ namespace {
 /// A change to the syntax or meaning of the trace's ops needs a new version, and a migration in `readSavedGraph`.
 constexpr int kFormat = 1;
 constexpr StringLiteral kHeader = "// bide graph, format ";
-constexpr int kMostNesting = 256;
+constexpr int kMaxNesting = 256;
 
 [[noreturn]] void refuse(const std::string& name, StringRef text, size_t position, const Twine& cause) {
   throw std::runtime_error((name + ":" + Twine(text.take_front(position).count('\n') + 1) + ": " + cause).str());
@@ -42,8 +42,8 @@ size_t tokenLength(StringRef text) {
 void checkNesting(StringRef text, const std::string& name) {
   int depth = 0;
   for (size_t i = 0; i < text.size(); i += tokenLength(text.drop_front(i))) {
-    if (StringRef("([{<").contains(text[i]) && ++depth > kMostNesting)
-      refuse(name, text, i, "nests deeper than " + Twine(kMostNesting));
+    if (StringRef("([{<").contains(text[i]) && ++depth > kMaxNesting)
+      refuse(name, text, i, "nests deeper than " + Twine(kMaxNesting));
     bool isArrow = text[i] == '>' && i != 0 && text[i - 1] == '-';
     if (StringRef(")]}>").contains(text[i]) && !isArrow) depth = std::max(0, depth - 1);
   }

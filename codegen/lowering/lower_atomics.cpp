@@ -11,7 +11,7 @@ void lowerVectorAtomics(ModuleOp module, bool native) {
     auto vector = dyn_cast<VectorType>(op.getType());
     if (!vector) return;
     ImplicitLocOpBuilder builder(op.getLoc(), op);
-    Lanes lanes(builder, vector.getNumElements(), builder.getI32Type());
+    VectorBuilder lanes(builder, vector.getNumElements(), builder.getI32Type());
     Type element = vector.getElementType();
     int64_t size = bytesPerElement(element);
     Value words =

@@ -26,11 +26,11 @@ std::string libraryName(Operation* op) {
 int64_t laneCount(Type type) { return isa<VectorType>(type) ? cast<VectorType>(type).getNumElements() : 1; }
 
 /// Replaces each op for which `rewrite` gives a value.
-void rewriteAll(ModuleOp module, function_ref<Value(Lanes&, Operation*)> rewrite) {
+void rewriteAll(ModuleOp module, function_ref<Value(VectorBuilder&, Operation*)> rewrite) {
   module.walk([&](Operation* op) {
     if (op->getNumResults() != 1 || !op->hasTrait<OpTrait::Elementwise>()) return;
     ImplicitLocOpBuilder builder(op->getLoc(), op);
-    Lanes lanes(builder, laneCount(op->getResult(0).getType()), builder.getI32Type());
+    VectorBuilder lanes(builder, laneCount(op->getResult(0).getType()), builder.getI32Type());
     if (Value replacement = rewrite(lanes, op)) {
       op->getResult(0).replaceAllUsesWith(replacement);
       op->erase();
@@ -38,7 +38,7 @@ void rewriteAll(ModuleOp module, function_ref<Value(Lanes&, Operation*)> rewrite
   });
 }
 
-Value callPerLane(Lanes& lanes, ModuleOp module, StringRef name, Operation* op) {
+Value callPerLane(VectorBuilder& lanes, ModuleOp module, StringRef name, Operation* op) {
   return lanes.assemble([&](int64_t lane) {
     auto arguments =
         llvm::map_to_vector(op->getOperands(), [&](Value operand) { return lanes.extract(operand, lane); });
@@ -47,7 +47,7 @@ Value callPerLane(Lanes& lanes, ModuleOp module, StringRef name, Operation* op) 
 }
 
 /// Calls glibc's vector form of a function, a register at a time. Null if there is none.
-Value callPerRegister(Lanes& lanes, ModuleOp module, StringRef name, Operation* op, int64_t vectorBytes) {
+Value callPerRegister(VectorBuilder& lanes, ModuleOp module, StringRef name, Operation* op, int64_t vectorBytes) {
   ImplicitLocOpBuilder& builder = lanes.builder();
   auto width = static_cast<int32_t>(vectorBytes / bytesPerElement(op->getResult(0).getType()));
   auto count = static_cast<int32_t>(lanes.count());
@@ -68,7 +68,7 @@ Value callPerRegister(Lanes& lanes, ModuleOp module, StringRef name, Operation* 
 
 /// e^x in float32, within one unit in the last place. Inline, since softmax is full of it, and of minus infinity,
 /// for which the library leaves its fast path.
-Value inlineExp(Lanes& lanes, Value x) {
+Value inlineExp(VectorBuilder& lanes, Value x) {
   ImplicitLocOpBuilder& builder = lanes.builder();
   Type i32 = builder.getI32Type();
   auto number = [&](double value) {
@@ -100,7 +100,7 @@ Value inlineExp(Lanes& lanes, Value x) {
 }
 
 /// Passes NaN on, but unlike LLVM's does not order the two zeros, which would double its cost.
-Value extreme(Lanes& lanes, Operation* op) {
+Value extreme(VectorBuilder& lanes, Operation* op) {
   auto predicate = isa<arith::MaximumFOp>(op) ? arith::CmpFPredicate::OGT : arith::CmpFPredicate::OLT;
   Value a = op->getOperand(0);
   Value b = op->getOperand(1);
@@ -109,7 +109,7 @@ Value extreme(Lanes& lanes, Operation* op) {
 }
 
 /// x86 would select 16-bit floats by converting each to float32 and back.
-Value selectAsIntegers(Lanes& lanes, arith::SelectOp op) {
+Value selectAsIntegers(VectorBuilder& lanes, arith::SelectOp op) {
   ImplicitLocOpBuilder& builder = lanes.builder();
   auto bits = [&](Value value) {
     return arith::BitcastOp::create(builder, lanes.vectorOf(builder.getI16Type()), value);
@@ -122,7 +122,7 @@ Value selectAsIntegers(Lanes& lanes, arith::SelectOp op) {
 }  // namespace
 
 void lowerMathForGpu(ModuleOp module) {
-  rewriteAll(module, [&](Lanes& lanes, Operation* op) {
+  rewriteAll(module, [&](VectorBuilder& lanes, Operation* op) {
     std::string name = libraryName(op);
     if (name.empty()) return Value();
     auto flags = dyn_cast<arith::ArithFastMathInterface>(op);
@@ -132,7 +132,7 @@ void lowerMathForGpu(ModuleOp module) {
 }
 
 void lowerMathForCpu(ModuleOp module, int64_t vectorBytes) {
-  rewriteAll(module, [&](Lanes& lanes, Operation* op) -> Value {
+  rewriteAll(module, [&](VectorBuilder& lanes, Operation* op) -> Value {
     if (isa<arith::MaximumFOp, arith::MinimumFOp>(op)) return extreme(lanes, op);
     if (isa<arith::SelectOp>(op) && isa<BFloat16Type, Float16Type>(getElementTypeOrSelf(op->getResult(0)))) {
       return selectAsIntegers(lanes, cast<arith::SelectOp>(op));

@@ -8,7 +8,7 @@ namespace {
 using compiler::Plan;
 
 /// The 4 KB of parameters that every CUDA device takes.
-constexpr size_t kMostWords = 512;
+constexpr size_t kMaxWords = 512;
 
 }  // namespace
 
@@ -34,7 +34,7 @@ std::vector<DraftStep> batchLaunches(std::vector<DraftStep> steps) {
     if (twin != open[level].end()) {
       DraftStep& first = levels[level][twin->second];
       auto& batch = std::get<Plan::Launch>(first.action);
-      auto room = static_cast<int>(kMostWords / launch->words.size());
+      auto room = static_cast<int>(kMaxWords / launch->words.size());
       if (batch.count < room) {
         llvm::append_range(batch.words, launch->words);
         llvm::append_range(first.reads, step.reads);

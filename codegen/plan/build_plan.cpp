@@ -66,11 +66,12 @@ class PlanBuilder {
   }
 
   int placeResult(OpResult result) {
-    int64_t home = -1;
-    if (auto copy = result.getDefiningOp<CopyOp>()) home = static_cast<int64_t>(copy.getHome().value_or(-1));
-    if (auto kernel = result.getDefiningOp<KernelOp>(); kernel && kernel.getHomes())
-      home = kernel.getHomesAttr()[result.getResultNumber()];
-    if (home >= 0) return slots_.at(function_.getArgument(home));
+    int64_t destination = -1;
+    if (auto copy = result.getDefiningOp<CopyOp>())
+      destination = static_cast<int64_t>(copy.getDestination().value_or(-1));
+    if (auto kernel = result.getDefiningOp<KernelOp>(); kernel && kernel.getDestinations())
+      destination = kernel.getDestinationsAttr()[result.getResultNumber()];
+    if (destination >= 0) return slots_.at(function_.getArgument(destination));
     OpOperand* tied = tiedOperand(result);
     return tied != nullptr ? slots_.at(tied->get()) : newSlot(result);
   }

@@ -69,12 +69,12 @@ int64_t takeOffset(BlockArgument argument) {
 
 /// The first few of the ops in a kernel, as in "add_layer_norm_".
 std::string labelOf(KernelOp kernel) {
-  constexpr size_t kMostOps = 5;
-  llvm::SmallSetVector<StringRef, kMostOps> names;
+  constexpr size_t kMaxOps = 5;
+  llvm::SmallSetVector<StringRef, kMaxOps> names;
   for (auto [node, op] : originsOf(kernel)) {
     StringRef name = op.take_while([](char c) { return llvm::isAlnum(c) || c == '_'; }).trim('_');
     for (StringRef prefix : {"foreach_", "native_"}) name.consume_front(prefix);
-    if (names.size() < kMostOps) names.insert(name);
+    if (names.size() < kMaxOps) names.insert(name);
   }
   return names.empty() ? "" : llvm::join(names, "_") + "_";
 }
@@ -82,20 +82,21 @@ std::string labelOf(KernelOp kernel) {
 }  // namespace
 
 SmallVector<int64_t> normalizeKernel(KernelOp kernel) {
-  if (kernel.getHomes()) {
-    // Whatever is read for the last time here may be what a home held.
+  if (kernel.getDestinations()) {
+    // Whatever is read for the last time here may be what a destination held.
     SmallVector<int64_t> overwritten;
     for (OpOperand& operand : kernel->getOpOperands()) {
-      auto sameType = [&](auto home) {
-        return std::get<0>(home) >= 0 && std::get<1>(home).getType() == operand.get().getType();
+      auto sameType = [&](auto destination) {
+        return std::get<0>(destination) >= 0 && std::get<1>(destination).getType() == operand.get().getType();
       };
-      if (llvm::any_of(llvm::zip(kernel.getHomes().value_or(ArrayRef<int64_t>()), kernel.getOutputs()), sameType)) {
+      if (llvm::any_of(llvm::zip(kernel.getDestinations().value_or(ArrayRef<int64_t>()), kernel.getOutputs()),
+                       sameType)) {
         overwritten.push_back(operand.getOperandNumber());
       }
     }
     if (!overwritten.empty())
       kernel->setAttr(kOverwrittenAttr, DenseI64ArrayAttr::get(kernel.getContext(), overwritten));
-    kernel.removeHomesAttr();
+    kernel.removeDestinationsAttr();
   }
   return llvm::map_to_vector(kernel.getBody()->getArguments(), takeOffset);
 }
@@ -103,8 +104,8 @@ SmallVector<int64_t> normalizeKernel(KernelOp kernel) {
 std::string kernelName(KernelOp kernel, const Target& target) {
   std::string text;
   llvm::raw_string_ostream stream(text);
-  stream << static_cast<int>(target.kind) << ' ' << target.architecture << ' ' << target.processors << ' '
-         << target.threadsPerProcessor;
+  stream << static_cast<int>(target.kind) << ' ' << target.architecture << ' ' << target.smCount << ' '
+         << target.threadsPerSm;
 
   kernel->print(stream, OpPrintingFlags().useLocalScope().assumeVerified());
   StringRef shape = "loop";

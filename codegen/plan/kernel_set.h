@@ -7,8 +7,8 @@
 
 namespace bide {
 
-/// Moves what differs between otherwise equal kernels out of the kernel: its homes, and the constant offsets of its
-/// addresses. Returns the offset in bytes that each block argument's pointer must then be given.
+/// Moves what differs between otherwise equal kernels out of the kernel: its destinations, and the constant offsets of
+/// its addresses. Returns the offset in bytes that each block argument's pointer must then be given.
 llvm::SmallVector<int64_t> normalizeKernel(KernelOp kernel);
 
 /// A name that tells of the ops in it, and depends on all that a normalized kernel's code does.

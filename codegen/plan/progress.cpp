@@ -8,13 +8,13 @@ namespace bide {
 namespace {
 
 /// About a second's work.
-constexpr size_t kFewestShown = 24;
+constexpr size_t kMinShown = 24;
 constexpr const char* kWipeLine = "\r\033[K";
 
 }  // namespace
 
 Progress::Progress(size_t kernels)
-    : kernels_(kernels), shown_(kernels >= kFewestShown && llvm::sys::Process::StandardErrIsDisplayed()) {}
+    : kernels_(kernels), shown_(kernels >= kMinShown && llvm::sys::Process::StandardErrIsDisplayed()) {}
 
 Progress::~Progress() {
   if (shown_) std::fputs(kWipeLine, stderr);

@@ -9,7 +9,7 @@ namespace {
 
 constexpr size_t kLowestRank = 4;
 /// Below this, the transposes cost next to nothing.
-constexpr int64_t kFewestElements = int64_t{1} << 18;
+constexpr int64_t kMinElements = int64_t{1} << 18;
 /// A tensor that others can see keeps eager's layout, and so is needed in both. This many others make up for one.
 constexpr int64_t kFreeForEachFixed = 3;
 
@@ -103,7 +103,7 @@ bool prefersChannelsLast(func::FuncOp function, bool gpu) {
     // cuDNN would make a second plan for each new shape, which can take longer than many steps.
     auto varies = [](Type result) { return !product(sizesOf(result)).isConstant(); };
     if (gpu && (llvm::any_of(op.getResultTypes(), varies) || varies(op.getInputs()[0].getType()))) return false;
-    // A convolution over single positions is a matrix product in either layout.
+    // A convolution over single positions is a matmul in either layout.
     hasWindows |= product(ExprRange(kernel).drop_front(2)) != 1;
     auto count = [&](Value flat, ViewType layout) {
       // cuDNN transposes a weight in any case.
@@ -118,7 +118,7 @@ bool prefersChannelsLast(func::FuncOp function, bool gpu) {
       if (auto write = dyn_cast<InsertOp>(user)) count(write, write.getLayout());
     }
   }
-  return hasWindows && free >= std::max(kFewestElements, kFreeForEachFixed * fixed);
+  return hasWindows && free >= std::max(kMinElements, kFreeForEachFixed * fixed);
 }
 
 void addConvolutionRules(Rules& rules) { rules["convolution"] = rules["convolution_backward"] = convolveChannelsLast; }

@@ -8,7 +8,7 @@ namespace bide::decompose {
 namespace {
 
 /// cuDNN is faster for 7x7.
-constexpr int64_t kLargestWindow = 25;
+constexpr int64_t kMaxWindow = 25;
 constexpr int64_t kLongestRun = 8;
 
 class Depthwise {
@@ -87,7 +87,7 @@ bool isSmallDepthwise(const Call& call) {
   }
   Expr window = weight[2] * weight[3];
   return call["input"].isFloat() && weight[0] == input[1] && weight[1] == 1 && window.isConstant() &&
-         window.constantPart() <= kLargestWindow;
+         window.constantPart() <= kMaxWindow;
 }
 
 Results convolveDepthwise(const Call& call, Operands operands) {

@@ -1,4 +1,4 @@
-// Matrix products stay library calls. On a GPU, large ones are padded so that rows start on 16 bytes,
+// Matmuls stay library calls. On a GPU, large ones are padded so that rows start on 16 bytes,
 // which the fast tensor-core kernels need. The padding fuses into the ops on either side.
 #include "passes/decompose/rule.h"
 
@@ -8,13 +8,13 @@ namespace bide::decompose {
 namespace {
 
 constexpr int64_t kAlignment = 8;
-constexpr int64_t kSmallestPadded = 256;
+constexpr int64_t kMinPadded = 256;
 
 Tensor padded(const Tensor& x, ExprRange sizes) {
   return x.over(x.constant(0).expand(sizes), identityIndex(sizes.size()));
 }
 
-/// A transposed operand is padded as it lies in memory, so that products that share it share the padded copy.
+/// A transposed operand is padded as it lies in memory, so that matmuls that share it share the padded copy.
 Stored paddedMatrix(const Call& call, StringRef name, const Expr& rows, const Expr& columns) {
   Tensor x = call[name];
   if (call.layout(name).getStrides()[0] != 1) return store(padded(x, {rows, columns}), {columns, 1});
@@ -28,7 +28,7 @@ Results paddedMatmul(const Call& call) {
   bool hasBias = call.has("mat1");
   StringRef first = hasBias ? "mat1" : "self";
   Exprs sizes{call.sizes()[0], call[first].size(1), call.sizes()[1]};
-  auto isSmall = [](const Expr& size) { return !size.isConstant() || size.constantPart() < kSmallestPadded; };
+  auto isSmall = [](const Expr& size) { return !size.isConstant() || size.constantPart() < kMinPadded; };
   if (llvm::any_of(sizes, isSmall) || call[first].dtype() != call.dtype() || (hasBias && call["self"].rank() > 1))
     return {};
   Exprs aligned =

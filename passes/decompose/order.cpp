@@ -10,8 +10,8 @@ namespace {
 
 /// A scan becomes a reduction for each of its results, which pays only while that is little work.
 constexpr int64_t kLongestScan = 16;
-constexpr int64_t kMostScanWork = 1 << 18;
-constexpr int64_t kLargestK = 8;
+constexpr int64_t kMaxScanWork = 1 << 18;
+constexpr int64_t kMaxK = 8;
 constexpr int64_t kLongestTopRow = 4096;
 
 Rule scan(ReduceKind kind) {
@@ -19,7 +19,7 @@ Rule scan(ReduceKind kind) {
     Tensor x = call.get("self", call.dtype()).widen().atLeast1d();
     int64_t dim = x.wrap(call.integer("dim"));
     if (!x.size(dim).isConstant()) return {};
-    if (x.size(dim).estimate() > kLongestScan && (x.numel() * x.size(dim)).estimate() > kMostScanWork) return {};
+    if (x.size(dim).estimate() > kLongestScan && (x.numel() * x.size(dim)).estimate() > kMaxScanWork) return {};
     // Eager's CUDA kernels round as they go, which shows in 16 bits; its CPU kernel carries float32 in float64.
     if (call.options().cuda && x.isFloat() && bytesPerElement(call.dtype()) == 2) return {};
     if (!call.options().cuda && call.dtype().isF32()) x = x.to(call.builder().getF64Type());
@@ -137,7 +137,7 @@ Results topK(const Call& call) {
   Tensor x = call["self"].widen().atLeast1d();
   int64_t dim = x.wrap(call.integer("dim"));
   int64_t k = call.integer("k");
-  if (!call.options().cuda || !x.dtype().isF32() || k > kLargestK || !Ranges().isLess(x.size(dim), kLongestTopRow + 1))
+  if (!call.options().cuda || !x.dtype().isF32() || k > kMaxK || !Ranges().isLess(x.size(dim), kLongestTopRow + 1))
     return {};
   ImplicitLocOpBuilder& builder = call.builder();
   Type i32 = builder.getI32Type();

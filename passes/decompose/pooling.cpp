@@ -6,7 +6,7 @@ using namespace mlir;
 namespace bide::decompose {
 namespace {
 
-constexpr int64_t kLargestWindow = 25;
+constexpr int64_t kMaxWindow = 25;
 
 using Pair = std::array<int64_t, 2>;
 
@@ -22,7 +22,7 @@ struct Window {
     dilation = pair("dilation", {1, 1});
   }
 
-  bool isSmall() const { return size[0] * size[1] <= kLargestWindow; }
+  bool isSmall() const { return size[0] * size[1] <= kMaxWindow; }
 
   /// For each element of the window, the input position that the output at d0, d1, ... reads.
   SmallVector<Exprs> reads(int64_t rank) const {

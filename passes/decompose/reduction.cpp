@@ -97,12 +97,12 @@ Rule softmaxBackward(bool logarithm) {
 }
 
 Results isIn(const Call& call) {
-  constexpr int64_t kMostComparisons = 64;
+  constexpr int64_t kMaxComparisons = 64;
   if (!call.has("elements") || !call.has("test_elements") || call.flag("assume_unique")) return {};
   Tensor tests = call["test_elements"].widen();
   // Eager sorts longer lists, and how it promotes depends on that.
   bool mixes = call["elements"].dtype() != call["test_elements"].dtype();
-  if (mixes || !Ranges().isLess(tests.numel(), kMostComparisons)) return {};
+  if (mixes || !Ranges().isLess(tests.numel(), kMaxComparisons)) return {};
   Exprs sizes(call.sizes());
   sizes.push_back(1);
   Tensor matches = equal(call["elements"].widen().reshape(sizes), tests.reshape(tests.numel()));
@@ -136,12 +136,12 @@ std::pair<Tensor, Tensor> moments(const Tensor& x, ArrayRef<int64_t> dims, ViewT
     return where(abs(element) < kInfinity, element, 0);
   };
   std::array samples{sample(1), sample(3), sample(5)};
-  Tensor typical = maximum(minimum(samples[0], samples[1]), minimum(maximum(samples[0], samples[1]), samples[2]));
+  Tensor hint = maximum(minimum(samples[0], samples[1]), minimum(maximum(samples[0], samples[1]), samples[2]));
   Type wide = bytesPerElement(layout.getDtype()) == 2 ? x.dtype() : x.builder().getF64Type();
-  Tensor offsets = (x - typical).to(wide);
+  Tensor offsets = (x - hint).to(wide);
   Tensor mean = offsets.mean(dims);
   Tensor biased = maximum((offsets * offsets).mean(dims) - mean * mean, 0);
-  return {(mean + typical.to(wide)).to(x.dtype()), biased.to(x.dtype())};
+  return {(mean + hint.to(wide)).to(x.dtype()), biased.to(x.dtype())};
 }
 
 void addReductionRules(Rules& rules) {

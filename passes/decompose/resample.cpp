@@ -7,7 +7,7 @@ using namespace mlir;
 namespace bide::decompose {
 namespace {
 
-constexpr int64_t kMostTaps = 12;
+constexpr int64_t kMaxTaps = 12;
 
 struct Tap {
   Tensor source;
@@ -108,7 +108,7 @@ std::optional<Axis> averaged(const Call& call, const Extent& extent) {
   auto reach = [=](int64_t i) { return std::pair(i * in / out, (((i + 1) * in) - 1) / out); };
   int64_t longest = 0;
   for (int64_t i = 0; i < out; ++i) longest = std::max(longest, reach(i).second - reach(i).first + 1);
-  if (longest > kMostTaps) return std::nullopt;
+  if (longest > kMaxTaps) return std::nullopt;
   Type dtype = widened(call.dtype());
   auto taps = [=](const Tensor& at) {
     Tensor first = apply<arith::DivUIOp>(at * at.count(in), at.count(out));
@@ -149,7 +149,7 @@ Tensor backward(const Tensor& grad, int dim, const Axis& axis) {
       after = std::max(after, i - place);
     }
   }
-  if (before + after >= 2 * kMostTaps) return {};
+  if (before + after >= 2 * kMaxTaps) return {};
   Exprs sizes = grad.sizes();
   sizes[dim] = axis.in;
   Tensor own = Tensor::index(grad.builder(), Expr(axis.in), Expr::dim(0));

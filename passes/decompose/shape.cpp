@@ -7,7 +7,7 @@ namespace bide::decompose {
 namespace {
 
 /// Past this many pieces, testing each at every element costs more than a launch for each.
-constexpr size_t kMostOverlaid = 8;
+constexpr size_t kMaxOverlaid = 8;
 constexpr int64_t kSmallResult = 4096;
 
 Results concatenate(const Call& call) {
@@ -16,7 +16,7 @@ Results concatenate(const Call& call) {
   if (pieces.empty()) return {};
   int64_t dim = pieces[0].wrap(call.integer("dim"));
   Exprs strides = contiguousStrides(call.sizes());
-  bool overlay = pieces.size() <= kMostOverlaid || product(call.sizes()).estimate() <= kSmallResult;
+  bool overlay = pieces.size() <= kMaxOverlaid || product(call.sizes()).estimate() <= kSmallResult;
   Tensor result = pieces[0].constant(0).to(call.dtype()).expand(call.sizes());
   Value flat = UndefOp::create(call.builder(), tensorType(result.numel(), signless(call.dtype())));
   Expr start = 0;

@@ -8,7 +8,7 @@ using namespace mlir;
 namespace bide::decompose {
 namespace {
 
-constexpr int64_t kMostOverlaps = 49;
+constexpr int64_t kMaxOverlaps = 49;
 
 /// x[..., position, ...] over `size` places along `dim`, and zero where that is outside `x`.
 Tensor along(const Tensor& x, int dim, const Expr& size, const Expr& position) {
@@ -65,7 +65,7 @@ Rule padBackward(bool reflect) {
 
 Results unfoldBackward(const Call& call) {
   Tensor windows = call["grad_in"].widen();
-  if (call.sizes().empty() || call.integer("size") > kMostOverlaps * call.integer("step")) return {};
+  if (call.sizes().empty() || call.integer("size") > kMaxOverlaps * call.integer("step")) return {};
   auto dim =
       static_cast<int>(call.integer("dim") < 0 ? call.integer("dim") + std::ssize(call.sizes()) : call.integer("dim"));
   return {fold(windows, dim, call.sizes()[dim], {.stride = call.integer("step")})};
@@ -101,7 +101,7 @@ Results imageToColumns(const Call& call) {
 
 Results columnsToImage(const Call& call) {
   Patches patches(call, call.sizes());
-  if (patches.kernel[0] * patches.kernel[1] > kMostOverlaps) return {};
+  if (patches.kernel[0] * patches.kernel[1] > kMaxOverlaps) return {};
   const Exprs& sizes = patches.sizes;
   Tensor x = call["self"].widen().reshape(sizes).reindex(
       {sizes[0], sizes[3], sizes[4], sizes[1], sizes[2]},

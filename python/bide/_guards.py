@@ -40,7 +40,7 @@ def _replace(owner: Any, names: str, wrap: Callable[[_Function], _Function]) -> 
             _C.type_modified(owner)
 
 
-def _reads_first(reason: str = "raw memory was accessed", lends: bool = False) -> Callable[[_Function], _Function]:
+def _reads_first(reason: str = "raw memory was accessed", keeps_pointer: bool = False) -> Callable[[_Function], _Function]:
     """For a function that reads the memory of its tensor and storage arguments."""
 
     def wrap(original: _Function) -> _Function:
@@ -48,9 +48,9 @@ def _reads_first(reason: str = "raw memory was accessed", lends: bool = False) -
             for value in () if torch.compiler.is_compiling() else args:
                 if isinstance(value, torch.Tensor):
                     with torch._C.DisableTorchFunction():
-                        _C.make_tensor_current(value._cdata, lends, reason)
+                        _C.materialize_tensor(value._cdata, keeps_pointer, reason)
                 elif isinstance(value, torch.UntypedStorage):
-                    _C.make_storage_current(value._cdata, lends, reason)
+                    _C.materialize_storage(value._cdata, keeps_pointer, reason)
             return original(*args, **kwargs)
 
         return guarded
@@ -70,7 +70,7 @@ def _flushes_first(reason: str, wait: bool = False) -> Callable[[_Function], _Fu
     return wrap
 
 
-def _runs_at_once(guard: Callable[[_Function], _Function]) -> Callable[[_Function], _Function]:
+def _runs_eagerly(guard: Callable[[_Function], _Function]) -> Callable[[_Function], _Function]:
     """For a function that also reads the results of its own ops."""
 
     def wrap(original: _Function) -> _Function:
@@ -88,8 +88,8 @@ def _runs_at_once(guard: Callable[[_Function], _Function]) -> Callable[[_Functio
     return wrap
 
 
-def _lends_on_cpu(original: _Function) -> _Function:
-    lend, read = (_reads_first("numpy() read a tensor", lends)(original) for lends in (True, False))
+def _aliases_on_cpu(original: _Function) -> _Function:
+    lend, read = (_reads_first("numpy() read a tensor", keeps_pointer)(original) for keeps_pointer in (True, False))
     return lambda tensor, *args, **kwargs: (lend if tensor.is_cpu else read)(tensor, *args, **kwargs)
 
 
@@ -117,11 +117,11 @@ def _is_new_slice_of_file(storage: torch.UntypedStorage, part: slice) -> bool:
 
 
 def _indexes_storage(original: _Function) -> _Function:
-    """A slice is a second storage over the same memory, so from then on ops on the first cannot wait."""
+    """A slice is a second storage over the same memory, so from then on ops on the first cannot be deferred."""
 
     def guarded(storage: torch.UntypedStorage, index: Any) -> Any:
-        lends = isinstance(index, slice) and not _is_new_slice_of_file(storage, index)
-        _C.make_storage_current(storage._cdata, lends, "a storage was indexed")
+        keeps_pointer = isinstance(index, slice) and not _is_new_slice_of_file(storage, index)
+        _C.materialize_storage(storage._cdata, keeps_pointer, "a storage was indexed")
         return original(storage, index)
 
     return guarded
@@ -150,10 +150,10 @@ def _ends_capture(original: _Function) -> _Function:
 
 
 def _guard_memory() -> None:
-    _replace(torch.Tensor, "tolist", _runs_at_once(_reads_first("tolist() read a tensor")))
-    _replace(torch._tensor_str, "_str", _runs_at_once(_reads_first("a tensor was printed")))
+    _replace(torch.Tensor, "tolist", _runs_eagerly(_reads_first("tolist() read a tensor")))
+    _replace(torch._tensor_str, "_str", _runs_eagerly(_reads_first("a tensor was printed")))
     _replace(torch.Tensor, "const_data_ptr", _reads_first())
-    _replace(torch.Tensor, "numpy", _lends_on_cpu)
+    _replace(torch.Tensor, "numpy", _aliases_on_cpu)
     _replace(torch.UntypedStorage, "__getitem__", _indexes_storage)
     _replace(torch.UntypedStorage, "from_file", _maps_file)
     setattr(torch.UntypedStorage, "from_file", staticmethod(torch.UntypedStorage.from_file))  # noqa: B010
@@ -163,16 +163,16 @@ def _guard_memory() -> None:
         (torch.utils.dlpack, "to_dlpack"),
         (torch, "to_dlpack"),
     ):
-        _replace(owner, names, _reads_first(lends=True))
+        _replace(owner, names, _reads_first(keeps_pointer=True))
     interface = torch.Tensor.__dict__["__cuda_array_interface__"].fget
-    lend = _reads_first(lends=True)(interface)
+    lend = _reads_first(keeps_pointer=True)(interface)
     # hasattr() asks CPU tensors too, which have nothing to lend.
     guarded = property(lambda tensor: lend(tensor) if tensor.is_cuda else interface(tensor), doc=interface.__doc__)
     setattr(torch.Tensor, "__cuda_array_interface__", guarded)  # noqa: B010
     saving = _flushes_first("tensors were saved", wait=True)
-    _replace(torch.serialization, "_save _legacy_save", _runs_at_once(saving))
-    _replace(torch._C.ScriptModule, "save save_to_buffer", _runs_at_once(saving))
-    _replace(torch._C.ScriptFunction, "save save_to_buffer", _runs_at_once(saving))
+    _replace(torch.serialization, "_save _legacy_save", _runs_eagerly(saving))
+    _replace(torch._C.ScriptModule, "save save_to_buffer", _runs_eagerly(saving))
+    _replace(torch._C.ScriptFunction, "save save_to_buffer", _runs_eagerly(saving))
 
 
 def _guard_queues() -> None:

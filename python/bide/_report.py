@@ -5,7 +5,7 @@ from typing import Any
 from bide import _C
 
 _HEADINGS = ("Flushes", "Compiles", "Fallbacks")
-_LEARNING = "an op was new for these shapes, and ran at once so that it could be learned"
+_LEARNING = "an op was new for these shapes, and ran eagerly so that it could be learned"
 _activity_before_reset = 0
 
 
@@ -32,7 +32,7 @@ def activity() -> int:
 def explain() -> str:
     """Each flush, compile and fallback since `reset_metrics`, with its count, time, cause and source line."""
     sections: list[dict[str, tuple[int, float]]] = [{} for _ in _HEADINGS]
-    for kind, cause, source, count, seconds in _C.journal():
+    for kind, cause, source, count, seconds in _C.event_log():
         # A first step has hundreds of these, and there is nothing to do about them.
         text = _LEARNING if cause.endswith("was new for these shapes") else f"{cause}, at {source}"
         count_before, seconds_before = sections[kind].get(text, (0, 0.0))

@@ -103,7 +103,7 @@ def sync(wait: bool = False) -> None:
 
 @contextlib.contextmanager
 def eager() -> Iterator[None]:
-    """Launches what is pending, then lets this thread's ops run at once."""
+    """Launches what is pending, then lets this thread's ops run eagerly."""
     _C.sync(False, "bide.eager() was entered")
     before = _C.exchange_eager(True)
     try:

@@ -13,10 +13,10 @@ c10::Scalar fromWord(int64_t word, c10::ScalarType dtype) {
   return c10::isFloatingType(dtype) ? c10::Scalar(std::bit_cast<double>(word)) : c10::Scalar(word);
 }
 
-c10::IValue scalarFor(const Hole& hole, int64_t word) {
-  if (hole.kind == Hole::Kind::Number) return fromWord(word, hole.dtype);
-  at::Tensor tensor = hostTensorFrom(word, hole.dtype);
-  if (hole.kind == Hole::Kind::WrappedNumber) tensor.unsafeGetTensorImpl()->set_wrapped_number(true);
+c10::IValue scalarFor(const Placeholder& placeholder, int64_t word) {
+  if (placeholder.kind == Placeholder::Kind::Number) return fromWord(word, placeholder.dtype);
+  at::Tensor tensor = hostTensorFrom(word, placeholder.dtype);
+  if (placeholder.kind == Placeholder::Kind::WrappedNumber) tensor.unsafeGetTensorImpl()->set_wrapped_number(true);
   return tensor;
 }
 
@@ -42,18 +42,19 @@ Tensors tensorsIn(c10::ArrayRef<c10::IValue> values) {
 Tensors EagerOp::call(std::span<at::Tensor> operands, const int64_t* scalars, c10::Device device) const {
   torch::jit::Stack stack = arguments;
   auto operand = operands.begin();
-  for (const Hole& hole : holes) {
-    c10::IValue value = hole.kind == Hole::Kind::Operand ? std::move(*operand++) : scalarFor(hole, *scalars++);
-    c10::IValue& argument = stack[hole.argument];
-    if (hole.item == Hole::kWhole) {
+  for (const Placeholder& placeholder : placeholders) {
+    c10::IValue value =
+        placeholder.kind == Placeholder::Kind::Operand ? std::move(*operand++) : scalarFor(placeholder, *scalars++);
+    c10::IValue& argument = stack[placeholder.argument];
+    if (placeholder.item == Placeholder::kWhole) {
       argument = std::move(value);
       continue;
     }
-    if (argument.isSameIdentity(arguments[hole.argument])) argument = argument.toList().copy();
-    argument.toList().set(hole.item, std::move(value));
+    if (argument.isSameIdentity(arguments[placeholder.argument])) argument = argument.toList().copy();
+    argument.toList().set(placeholder.item, std::move(value));
   }
   {
-    AmbientGuard settings(ambient);
+    GlobalOpStateGuard settings(globalState);
     std::optional<PhiloxGuard> draws;
     if (drawsRandomly) {
       draws.emplace(at::globalContext().defaultGenerator(device),

@@ -13,8 +13,9 @@ namespace bide {
 
 using Tensors = c10::SmallVector<at::Tensor, 4>;
 
-/// An argument, or an item of a list argument, that each call supplies. Operands and scalars fill holes in order.
-struct Hole {
+/// An argument, or an item of a list argument, that each call supplies. Operands and scalars fill placeholders in
+/// order.
+struct Placeholder {
   enum class Kind : uint8_t {
     Operand,
     Number,
@@ -43,12 +44,12 @@ struct EagerOp {
   Tensors call(std::span<at::Tensor> operands, const int64_t* scalars, c10::Device device) const;
 
   c10::OperatorHandle handle;
-  /// None stands in the holes.
+  /// None stands in the placeholders.
   torch::jit::Stack arguments;
-  std::vector<Hole> holes;
+  std::vector<Placeholder> placeholders;
   /// Which of the returned tensors are new results.
   std::vector<int> results;
-  Ambient ambient;
+  GlobalOpState globalState;
   /// The last two scalars are then the Philox seed and offset.
   bool drawsRandomly = false;
   /// It calls cuBLAS, cuDNN, CUB or the like, and so is no fallback for want of a generated kernel.

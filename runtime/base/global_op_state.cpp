@@ -67,14 +67,14 @@ constexpr std::array kSettings{
 };
 static_assert(kSettings.size() * kBitsPerSetting <= 64 && static_cast<uint64_t>(c10::kBFloat16) <= kSettingMask);
 
-/// Places among those.
+/// Indices into `kSettings`.
 constexpr size_t kDeterminism = 2;
 constexpr size_t kCudnn = 3;
-constexpr std::array<size_t, 3> kProductSums{7, 8, 9};
-constexpr size_t kProductPrecision = 10;
+constexpr std::array<size_t, 3> kMatmulAccumulation{7, 8, 9};
+constexpr size_t kMatmulPrecision = 10;
 constexpr size_t kConvolutionPrecision = 11;
 
-uint64_t settingOf(uint64_t bits, size_t place) { return (bits >> (place * kBitsPerSetting)) & kSettingMask; }
+uint64_t settingOf(uint64_t bits, size_t index) { return (bits >> (index * kBitsPerSetting)) & kSettingMask; }
 
 void change(uint64_t from, uint64_t to) {
   for (const Setting* setting = kSettings.data(); from != to;
@@ -85,45 +85,45 @@ void change(uint64_t from, uint64_t to) {
 
 }  // namespace
 
-Ambient Ambient::capture(bool withLibraries) {
-  Ambient ambient;
-  ambient.withLibraries_ = withLibraries;
+GlobalOpState GlobalOpState::capture(bool withLibraries) {
+  GlobalOpState globalState;
+  globalState.withLibraries_ = withLibraries;
   for (size_t i = 0; i < (withLibraries ? kSettings.size() : kCommonSettings); ++i) {
-    ambient.bits_ |= kSettings[i].get() << (i * kBitsPerSetting);
+    globalState.bits_ |= kSettings[i].get() << (i * kBitsPerSetting);
   }
-  return ambient;
+  return globalState;
 }
 
-c10::ScalarType Ambient::defaultDtype() const { return static_cast<c10::ScalarType>(bits_ & kSettingMask); }
+c10::ScalarType GlobalOpState::defaultDtype() const { return static_cast<c10::ScalarType>(bits_ & kSettingMask); }
 
-bool Ambient::isDeterministic() const { return settingOf(bits_, kDeterminism) != 0; }
+bool GlobalOpState::isDeterministic() const { return settingOf(bits_, kDeterminism) != 0; }
 
-bool Ambient::sumsProductsAsUsual() const {
-  return std::ranges::all_of(kProductSums, [&](size_t setting) { return settingOf(bits_, setting) == 0; }) &&
-         settingOf(bits_, kProductPrecision) <= static_cast<uint64_t>(at::Float32Precision::TF32);
+bool GlobalOpState::accumulatesMatmulsAsUsual() const {
+  return std::ranges::all_of(kMatmulAccumulation, [&](size_t setting) { return settingOf(bits_, setting) == 0; }) &&
+         settingOf(bits_, kMatmulPrecision) <= static_cast<uint64_t>(at::Float32Precision::TF32);
 }
 
-bool Ambient::allowsTf32Products() const {
-  return settingOf(bits_, kProductPrecision) == static_cast<uint64_t>(at::Float32Precision::TF32);
+bool GlobalOpState::allowsTf32Matmuls() const {
+  return settingOf(bits_, kMatmulPrecision) == static_cast<uint64_t>(at::Float32Precision::TF32);
 }
 
-bool Ambient::convolvesOnTensorCores(c10::ScalarType dtype) const {
+bool GlobalOpState::convolvesOnTensorCores(c10::ScalarType dtype) const {
   bool allowsTf32 = settingOf(bits_, kConvolutionPrecision) == static_cast<uint64_t>(at::Float32Precision::TF32);
   return settingOf(bits_, kCudnn) != 0 &&
          (dtype == c10::kHalf || dtype == c10::kBFloat16 || (dtype == c10::kFloat && allowsTf32));
 }
 
-bool Ambient::agreesWith(const Ambient& other) const {
+bool GlobalOpState::agreesWith(const GlobalOpState& other) const {
   constexpr uint64_t kGradMode = kSettingMask << kBitsPerSetting;
   uint64_t covered = withLibraries_ ? ~uint64_t{0} : (uint64_t{1} << (kCommonSettings * kBitsPerSetting)) - 1;
   return ((bits_ ^ other.bits_) & covered & ~kGradMode) == 0;
 }
 
-AmbientGuard::AmbientGuard(const Ambient& wanted)
-    : wanted_(wanted.bits_), before_(Ambient::capture(wanted.withLibraries_).bits_) {
+GlobalOpStateGuard::GlobalOpStateGuard(const GlobalOpState& wanted)
+    : wanted_(wanted.bits_), before_(GlobalOpState::capture(wanted.withLibraries_).bits_) {
   change(before_, wanted_);
 }
 
-AmbientGuard::~AmbientGuard() { change(wanted_, before_); }
+GlobalOpStateGuard::~GlobalOpStateGuard() { change(wanted_, before_); }
 
 }  // namespace bide

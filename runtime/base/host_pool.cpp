@@ -12,7 +12,7 @@
 namespace bide {
 namespace {
 
-constexpr size_t kSmallestPooled = size_t{64} << 10;
+constexpr size_t kMinPooled = size_t{64} << 10;
 /// What stays cached between scopes, so that a scope round each step finds its blocks again.
 constexpr size_t kIdleBytes = size_t{256} << 20;
 /// A block may be this much larger than the request that it serves.
@@ -27,7 +27,7 @@ class HostPool final : public c10::Allocator {
   }
 
   c10::DataPtr allocate(size_t bytes) override {
-    if (bytes < kSmallestPooled) return c10::GetDefaultCPUAllocator()->allocate(bytes);
+    if (bytes < kMinPooled) return c10::GetDefaultCPUAllocator()->allocate(bytes);
     void* block = take(bytes);
     if (block == nullptr) {
       block = c10::GetDefaultCPUAllocator()->raw_allocate(bytes);
@@ -77,7 +77,7 @@ class HostPool final : public c10::Allocator {
   static void release(void* address) {
     c10::profiledCPUMemoryReporter().Delete(address);
     size_t bytes = malloc_usable_size(address);
-    if (bytes < kSmallestPooled) return c10::free_cpu(address);
+    if (bytes < kMinPooled) return c10::free_cpu(address);
     get().keep({address, bytes});
   }
 

@@ -46,7 +46,7 @@ at::Tensor tensorOver(c10::Storage storage, const Layout& layout, int64_t offset
 /// A tensor that does not own its memory.
 at::Tensor tensorOver(void* address, int64_t bytes, c10::Device device, const Layout& layout, int64_t offset);
 
-/// Takes the memory of an eager kernel's result, which is copied if the kernel did not lay it out as foreseen.
+/// Takes the memory of an eager kernel's result, which is copied if the kernel did not lay it out as recorded.
 /// The result is left as a view of that memory, or else undefined.
 c10::DataPtr takeMemory(at::Tensor& result, int64_t bytes, const Layout& layout, int64_t offset);
 

@@ -11,7 +11,7 @@ constexpr std::array kNames{"recorded_ops",    "reused_nodes",  "flushes",      
                             "kernel_launches", "library_calls", "disk_cache_hits", "host_ops", "replayed_ops"};
 
 struct Counters {
-  /// The recording thread and the launching one count different things at once.
+  /// The recording thread and the launching one count different things at the same time.
   struct alignas(64) Total : Counter {};
 
   std::array<Total, kNames.size()> totals{};

@@ -29,7 +29,7 @@ Counter& fallbackCounter(const std::string& op);
 inline void count(Counter& counter, int64_t amount = 1) { counter.fetch_add(amount, std::memory_order_relaxed); }
 inline void count(Metric metric, int64_t amount = 1) { count(counterOf(metric), amount); }
 
-/// The most memory that one run of a program has had allocated at once.
+/// The most memory that one run of a program has had allocated at one time.
 Counter& mostPlannedBytes();
 
 struct Metrics {

@@ -23,7 +23,7 @@ bool& servesCollective() {
 }
 
 ThreadMode modeOfCaller() {
-  return currentMode == ThreadMode::Record && servesCollective() ? ThreadMode::AtOnce : currentMode;
+  return currentMode == ThreadMode::Record && servesCollective() ? ThreadMode::Eager : currentMode;
 }
 
 bool& runsBackwardNodes() {

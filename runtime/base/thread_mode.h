@@ -10,8 +10,8 @@ namespace bide {
 /// What the tracer does with this thread's ops.
 enum class ThreadMode : uint8_t {
   Record,
-  /// They run at once, after the pending work that they need.
-  AtOnce,
+  /// They run eagerly, after the pending work that they need.
+  Eager,
   /// They are Bide's own, on tensors that are never pending.
   Bypass,
 };

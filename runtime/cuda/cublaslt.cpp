@@ -16,8 +16,8 @@ using compiler::DType;
 
 /// What NVIDIA recommends for its largest cards.
 constexpr uint64_t kWorkspaceBytes = 32 << 20;
-constexpr uint32_t kMostAlignment = 256;
-constexpr size_t kMostMatmuls = 4096;
+constexpr uint32_t kMaxAlignment = 256;
+constexpr size_t kMaxMatmuls = 4096;
 
 /// The copy that PyTorch has loaded.
 void* openLibrary() {
@@ -70,7 +70,7 @@ struct Problem {
 };
 
 uint32_t alignmentOf(const void* address) {
-  return uint32_t{1} << std::countr_zero(reinterpret_cast<uintptr_t>(address) | kMostAlignment);
+  return uint32_t{1} << std::countr_zero(reinterpret_cast<uintptr_t>(address) | kMaxAlignment);
 }
 
 std::optional<Matrix> describe(const compiler::View& view, std::span<const int64_t> symbols, const void* address) {
@@ -176,22 +176,22 @@ LtMatmul* matmulFor(const Problem& problem, const void* bias) {
   if (auto known = kMatmuls->find(key); known != kMatmuls->end()) return &known->second;
   cublasLtHandle_t& context = (*kContexts)[problem.device];
   if (context == nullptr && library()->cublasLtCreate(&context) != CUBLAS_STATUS_SUCCESS) return nullptr;
-  if (kMatmuls->size() == kMostMatmuls) kMatmuls->clear();
+  if (kMatmuls->size() == kMaxMatmuls) kMatmuls->clear();
   return &kMatmuls->try_emplace(key, problem, context, bias).first->second;
 }
 
 }  // namespace
 
-bool isPlainProduct(const EagerOp& op) {
+bool isPlainMatmul(const EagerOp& op) {
   const auto& [name, overload] = op.handle.operator_name();
   auto isOne = [](const c10::IValue& number) { return number.isScalar() && number.toScalar().toDouble() == 1; };
   bool addsBias = name == "aten::addmm" && overload.empty() && isOne(op.arguments[3]) && isOne(op.arguments[4]);
   bool multiplies = (name == "aten::mm" || name == "aten::bmm") && overload.empty();
-  return (addsBias || multiplies) && op.ambient.sumsProductsAsUsual() && library() != nullptr;
+  return (addsBias || multiplies) && op.globalState.accumulatesMatmulsAsUsual() && library() != nullptr;
 }
 
-c10::DataPtr multiply(const compiler::Plan::Call& call, const Ambient& ambient, std::span<void* const> addresses,
-                      std::span<const int64_t> symbols, const gpu::Queue& queue) {
+c10::DataPtr runMatmul(const compiler::Plan::Call& call, const GlobalOpState& globalState,
+                       std::span<void* const> addresses, std::span<const int64_t> symbols, const gpu::Queue& queue) {
   const compiler::View& result = call.results[0];
   if (result.dtype != DType::Float32 && result.dtype != DType::Float16 && result.dtype != DType::BFloat16) return {};
   int64_t itemSize = result.dtype == DType::Float32 ? 4 : 2;
@@ -219,7 +219,7 @@ c10::DataPtr multiply(const compiler::Plan::Call& call, const Ambient& ambient, 
       {.matrices = {*a, *b, *c},
        .batch = batch,
        .dtype = itemSize == 4 ? CUDA_R_32F : half,
-       .compute = itemSize == 4 && ambient.allowsTf32Products() ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F,
+       .compute = itemSize == 4 && globalState.allowsTf32Matmuls() ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F,
        .hasBias = bias != nullptr ? 1 : 0,
        .device = queue.device()},
       bias);

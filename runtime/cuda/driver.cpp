@@ -98,8 +98,8 @@ compiler::Target describe(c10::DeviceIndex device) {
   return {.kind = compiler::Target::Kind::Cuda,
           .architecture = (read(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) * 10) +
                           read(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
-          .processors = read(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
-          .threadsPerProcessor = read(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR),
+          .smCount = read(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+          .threadsPerSm = read(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR),
           .ptxas = findPtxas()};
 }
 

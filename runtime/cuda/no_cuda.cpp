@@ -25,10 +25,10 @@ void gpu::Queue::launch(const Function&, int64_t, int, int, void*) const { refus
 
 void gpu::Queue::copy(void*, const void*, int64_t) const { refuse(); }
 
-bool isPlainProduct(const EagerOp&) { return false; }
+bool isPlainMatmul(const EagerOp&) { return false; }
 
-c10::DataPtr multiply(const compiler::Plan::Call&, const Ambient&, std::span<void* const>, std::span<const int64_t>,
-                      const gpu::Queue&) {
+c10::DataPtr runMatmul(const compiler::Plan::Call&, const GlobalOpState&, std::span<void* const>,
+                       std::span<const int64_t>, const gpu::Queue&) {
   refuse();
 }
 

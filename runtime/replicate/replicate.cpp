@@ -24,11 +24,11 @@ using at::Tensor;
 
 /// Long runs spare searches and partial sums, but each processor needs several rounds of them to end with the others.
 constexpr int64_t kRunsWanted = 16384;
-constexpr int64_t kMostPiecesPerRun = 16;
+constexpr int64_t kMaxPiecesPerRun = 16;
 
 bool hasKernel(const Tensor& narrow, const Tensor& wide) {
   return wide.is_cuda() && bideReplicatePtx[0] != 0 &&
-         std::max({wide.size(0), narrow.size(1), wide.size(1)}) <= kGreatestSize;
+         std::max({wide.size(0), narrow.size(1), wide.size(1)}) <= kMaxSize;
 }
 
 const gpu::Function& kernelNamed(const std::string& name, c10::DeviceIndex device) {
@@ -47,7 +47,7 @@ const gpu::Function& kernelNamed(const std::string& name, c10::DeviceIndex devic
 void launch(const std::string& name, const Tensor& narrow, const Tensor& wide, const Tensor& bins, bool sums) {
   c10::DeviceGuard device(wide.device());
 
-  int64_t pieces = std::clamp<int64_t>(wide.nbytes() / kPieceBytes / kRunsWanted, 1, kMostPiecesPerRun);
+  int64_t pieces = std::clamp<int64_t>(wide.nbytes() / kPieceBytes / kRunsWanted, 1, kMaxPiecesPerRun);
   int64_t runLength = pieces * kPieceBytes / wide.element_size();
   // Reading the address of a tensor that pending ops only read would flush them.
   Arguments arguments{.narrow = const_cast<void*>(narrow.const_data_ptr()),

@@ -15,10 +15,10 @@ constexpr int kVectorsPerLane = kPieceBytes / kVectorBytes / kWarpSize;
 /// One lane takes a bin of up to this many columns, and the whole warp a longer one.
 constexpr int kLongestForLane = 64;
 constexpr int kLoadsInFlight = 16;
-constexpr int kFewestBlocks = 6;
+constexpr int kMinBlocks = 6;
 constexpr int kRoundsAhead = 4;
 /// After this many rounds of empty bins, a search is quicker.
-constexpr int kMostIdleRounds = 8;
+constexpr int kMaxIdleRounds = 8;
 
 template <typename T>
 struct alignas(kVectorBytes) Vector {
@@ -103,7 +103,7 @@ struct Run {
       bin += kWarpSize;
       prefetch(bin);
       idleRounds = isIdle ? idleRounds + 1 : 0;
-      if (idleRounds >= kMostIdleRounds) bin = find(stop, bin);
+      if (idleRounds >= kMaxIdleRounds) bin = find(stop, bin);
     }
     return bin;
   }
@@ -345,9 +345,9 @@ __device__ void sum(const Arguments& all) {
 
 }  // namespace
 
-#define BIDE_KERNEL(name, ...)                                                                                       \
-  extern "C" __global__ __launch_bounds__(kWarpsPerBlock* kWarpSize, kFewestBlocks) void name(const Arguments all) { \
-    __VA_ARGS__(all);                                                                                                \
+#define BIDE_KERNEL(name, ...)                                                                                    \
+  extern "C" __global__ __launch_bounds__(kWarpsPerBlock* kWarpSize, kMinBlocks) void name(const Arguments all) { \
+    __VA_ARGS__(all);                                                                                             \
   }
 BIDE_KERNEL(bide_replicate_2, spread<uint16_t>)
 BIDE_KERNEL(bide_replicate_4, spread<uint32_t>)

@@ -11,7 +11,7 @@ constexpr int kVectorBytes = 16;
 /// A warp moves this much of a row at a time.
 constexpr int kPieceBytes = 2048;
 /// Rows, columns and bins are counted in 32 bits.
-constexpr int64_t kGreatestSize = int64_t{1} << 30;
+constexpr int64_t kMaxSize = int64_t{1} << 30;
 
 /// Each row is cut into runs, one for each warp. They are of equal length, so a long bin is shared among warps.
 struct Arguments {

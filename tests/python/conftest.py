@@ -14,7 +14,7 @@ def _fresh_state(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("BIDE_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "cache"))
     torch.backends.cudnn.allow_tf32 = False
     torch.manual_seed(0)
-    # Or else a test could get the general program for the sizes of earlier tests.
+    # Or else a test could get a program with symbolic sizes for the sizes of earlier tests.
     bide._C.forget_graphs()
     bide.reset_metrics()
 

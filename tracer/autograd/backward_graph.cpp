@@ -17,7 +17,7 @@ using torch::autograd::InputMetadata;
 using torch::autograd::Node;
 
 /// A replay is never cut, so it must be shorter than the longest graph.
-constexpr size_t kMostNodes = 16384;
+constexpr size_t kMaxNodes = 16384;
 
 enum class NodeKind : uint8_t { Foreign, Formula, Leaf, Slices };
 
@@ -66,16 +66,16 @@ class Explorer {
     numberOf(root);
     graph_.structure.push_back(root.input_nr);
     for (size_t i = 0; i < found_.size(); ++i) {
-      if (i == kMostNodes || !visit(i)) return std::nullopt;
+      if (i == kMaxNodes || !visit(i)) return std::nullopt;
     }
-    if (found_[0].step.isLeaf) return std::nullopt;
+    if (found_[0].task.isLeaf) return std::nullopt;
     order();
     return std::move(graph_);
   }
 
  private:
   struct Found {
-    BackwardGraph::Step step;
+    BackwardGraph::Task task;
     uint64_t sequence = 0;
     int inputs = 0;
     int outputs = 0;
@@ -89,32 +89,32 @@ class Explorer {
   int numberOf(const Edge& edge) {
     auto [entry, isNew] = numbers_.try_emplace(edge.function.get(), static_cast<int>(found_.size()));
     if (isNew) {
-      found_.push_back({.step = {.pointer = &edge.function}});
+      found_.push_back({.task = {.pointer = &edge.function}});
       __builtin_prefetch(edge.function.get());
     }
     return entry->second;
   }
 
-  bool describeKind(Node& node, BackwardGraph::Step& step) {
+  bool describeKind(Node& node, BackwardGraph::Task& task) {
     NodeKind kind = kindOf(node);
-    step.isLeaf = kind == NodeKind::Leaf;
-    step.hasHooks = hasHooks(node);
-    graph_.structure.insert(graph_.structure.end(), {reinterpret_cast<int64_t>(&typeid(node)), int64_t{step.hasHooks}});
-    if (step.isLeaf) return static_cast<AccumulateGrad&>(node).variable.is_leaf();
-    if (kind == NodeKind::Foreign || step.hasHooks) return false;
+    task.isLeaf = kind == NodeKind::Leaf;
+    task.hasHooks = hasHooks(node);
+    graph_.structure.insert(graph_.structure.end(), {reinterpret_cast<int64_t>(&typeid(node)), int64_t{task.hasHooks}});
+    if (task.isLeaf) return static_cast<AccumulateGrad&>(node).variable.is_leaf();
+    if (kind == NodeKind::Foreign || task.hasHooks) return false;
     if (kind == NodeKind::Formula) return true;
     Node* inner = static_cast<CopySlices&>(node).fn.get();
-    return inner != nullptr && describeKind(*inner, step);
+    return inner != nullptr && describeKind(*inner, task);
   }
 
   bool visit(size_t number) {
     Found& found = found_[number];
-    Node& node = found.step.node();
-    if (!describeKind(node, found.step)) return false;
+    Node& node = found.task.node();
+    if (!describeKind(node, found.task)) return false;
     found.sequence = node.sequence_nr();
     found.inputs = static_cast<int>(node.num_inputs());
     found.outputs = static_cast<int>(node.num_outputs());
-    found.step.firstTarget = static_cast<int>(links_.size());
+    found.task.firstTarget = static_cast<int>(links_.size());
     graph_.structure.push_back((int64_t{found.inputs} << 32) | found.outputs);
     for (int i = 0; i < found.inputs; ++i) {
       if (!describe(node.input_metadata(i), stream_, graph_.structure)) return false;
@@ -130,21 +130,21 @@ class Explorer {
   void order() {
     auto isLater = [&](int a, int b) { return found_[a].sequence < found_[b].sequence; };
     std::priority_queue<int, std::vector<int>, decltype(isLater)> ready(isLater);
-    graph_.steps.reserve(found_.size());
+    graph_.tasks.reserve(found_.size());
     for (ready.push(0); !ready.empty();) {
       Found& found = found_[ready.top()];
       graph_.structure.push_back(ready.top());
       ready.pop();
-      found.step.firstGradient = graph_.gradients;
+      found.task.firstGradient = graph_.gradients;
       graph_.gradients += found.inputs;
-      graph_.steps.push_back(found.step);
-      for (Link link : std::span(links_).subspan(found.step.firstTarget, found.outputs)) {
+      graph_.tasks.push_back(found.task);
+      for (Link link : std::span(links_).subspan(found.task.firstTarget, found.outputs)) {
         if (link.node != BackwardGraph::kNowhere && --found_[link.node].waitsFor == 0) ready.push(link.node);
       }
     }
     graph_.targets.reserve(links_.size());
     for (auto [node, input] : links_)
-      graph_.targets.push_back(node == BackwardGraph::kNowhere ? node : found_[node].step.firstGradient + input);
+      graph_.targets.push_back(node == BackwardGraph::kNowhere ? node : found_[node].task.firstGradient + input);
     graph_.structure.insert(graph_.structure.end(), graph_.targets.begin(), graph_.targets.end());
   }
 

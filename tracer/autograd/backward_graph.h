@@ -11,11 +11,12 @@ struct BackwardGraph {
   using NodePointer = decltype(torch::autograd::Edge::function);
   static constexpr int kNowhere = -1;
 
-  struct Step {
+  /// One node to run, as in the engine's queue.
+  struct Task {
     torch::autograd::Node& node() const { return **pointer; }
 
     const NodePointer* pointer;
-    /// The gradients that the nodes take are numbered one after the other, in the order of the steps.
+    /// The gradients that the nodes take are numbered one after the other, in the order of the tasks.
     int firstGradient;
     int firstTarget;
     bool isLeaf;
@@ -27,13 +28,13 @@ struct BackwardGraph {
   /// The root must outlive the result.
   static std::optional<BackwardGraph> of(const torch::autograd::Edge& root, c10::Stream stream);
 
-  /// For each output of a step, the gradient that it adds to.
-  std::span<const int> targetsOf(const Step& step) const {
-    return std::span(targets).subspan(step.firstTarget, step.node().num_outputs());
+  /// For each output of a task, the gradient that it adds to.
+  std::span<const int> targetsOf(const Task& task) const {
+    return std::span(targets).subspan(task.firstTarget, task.node().num_outputs());
   }
-  int firstGradientAt(size_t step) const { return step < steps.size() ? steps[step].firstGradient : gradients; }
+  int firstGradientAt(size_t task) const { return task < tasks.size() ? tasks[task].firstGradient : gradients; }
 
-  std::vector<Step> steps;
+  std::vector<Task> tasks;
   std::vector<int> targets;
   int gradients = 0;
   /// Equal for graphs that differ only in what their nodes have saved.

@@ -35,12 +35,12 @@ struct Version {
   int64_t number;
 };
 
-std::vector<Version> versionsOf(const std::vector<BackwardPass::Place>& places) {
+std::vector<Version> versionsOf(const std::vector<BackwardReplay::GradSlot>& slots) {
   std::vector<Version> versions;
-  versions.reserve(places.size());
-  for (const BackwardPass::Place& place : places) {
-    std::unique_lock lock = place.lock();
-    versions.push_back({place.tensor->unsafeGetTensorImpl(), place.tensor->defined() ? versionOf(*place.tensor) : 0});
+  versions.reserve(slots.size());
+  for (const BackwardReplay::GradSlot& slot : slots) {
+    std::unique_lock lock = slot.lock();
+    versions.push_back({slot.tensor->unsafeGetTensorImpl(), slot.tensor->defined() ? versionOf(*slot.tensor) : 0});
   }
   return versions;
 }
@@ -57,18 +57,18 @@ void accumulate(at::Tensor& sum, at::Tensor addend, Node& consumer) {
 }
 
 /// Another thread's pass may have given the leaf a gradient meanwhile.
-void deliver(at::Tensor gradient, const BackwardPass::Place& place) {
-  std::unique_lock lock = place.lock();
-  if (place.leaf == nullptr || !place.tensor->defined() || place.tensor->is_same(gradient)) {
-    *place.tensor = std::move(gradient);
+void deliver(at::Tensor gradient, const BackwardReplay::GradSlot& slot) {
+  std::unique_lock lock = slot.lock();
+  if (slot.leaf == nullptr || !slot.tensor->defined() || slot.tensor->is_same(gradient)) {
+    *slot.tensor = std::move(gradient);
     return;
   }
   lock.unlock();
-  (*place.leaf)({std::move(gradient)});
+  (*slot.leaf)({std::move(gradient)});
 }
 
 /// As the tracer does, it takes a number on the host by value.
-bool addInput(at::Tensor tensor, c10::Device device, Regions::Inputs& inputs) {
+bool addInput(at::Tensor tensor, c10::Device device, RegionCache::Inputs& inputs) {
   if (!isPlain(tensor)) return false;
   bool isWrapped = tensor.unsafeGetTensorImpl()->is_wrapped_number();
   if (!isWrapped && tensor.device() == device) {
@@ -84,12 +84,12 @@ bool addInput(at::Tensor tensor, c10::Device device, Regions::Inputs& inputs) {
 
 }  // namespace
 
-std::unique_lock<std::mutex> BackwardPass::Place::lock() const {
+std::unique_lock<std::mutex> BackwardReplay::GradSlot::lock() const {
   return leaf != nullptr ? std::unique_lock(mutexOf(*leaf)) : std::unique_lock<std::mutex>();
 }
 
-std::shared_ptr<BackwardPass> BackwardPass::of(torch::autograd::Edge root, c10::Stream stream) {
-  auto pass = std::make_shared<BackwardPass>();
+std::shared_ptr<BackwardReplay> BackwardReplay::of(torch::autograd::Edge root, c10::Stream stream) {
+  auto pass = std::make_shared<BackwardReplay>();
   pass->root_ = std::move(root);
   pass->device_ = stream.device();
   std::optional<BackwardGraph> graph = BackwardGraph::of(pass->root_, stream);
@@ -98,55 +98,55 @@ std::shared_ptr<BackwardPass> BackwardPass::of(torch::autograd::Edge root, c10::
   pass->gradients_.resize(pass->graph_.gradients);
   TracerLock lock;
   std::shared_ptr<BackwardHistory> history =
-      Tracer::get().backwardHistories().find(std::move(pass->graph_.structure), pass->graph_.steps.size());
+      Tracer::get().backwardHistories().find(std::move(pass->graph_.structure), pass->graph_.tasks.size());
   if (history->notePass()) pass->history_ = std::move(history);
   return pass;
 }
 
-BackwardPass::Stretch BackwardPass::survey(size_t begin, size_t end) {
-  Stretch stretch{begin, end};
-  std::span<const BackwardGraph::Step> steps = std::span(graph_.steps).subspan(begin, end - begin);
+BackwardReplay::Segment BackwardReplay::survey(size_t begin, size_t end) {
+  Segment segment{begin, end};
+  std::span<const BackwardGraph::Task> tasks = std::span(graph_.tasks).subspan(begin, end - begin);
   int firstLater = graph_.firstGradientAt(end);
   std::vector<int> later;
-  if (end < graph_.steps.size()) {
-    for (const BackwardGraph::Step& step : steps)
-      std::ranges::copy_if(graph_.targetsOf(step), std::back_inserter(later), [&](int at) { return at >= firstLater; });
+  if (end < graph_.tasks.size()) {
+    for (const BackwardGraph::Task& task : tasks)
+      std::ranges::copy_if(graph_.targetsOf(task), std::back_inserter(later), [&](int at) { return at >= firstLater; });
     std::ranges::sort(later);
     later.erase(std::ranges::unique(later).begin(), later.end());
   }
   auto note = [&](int number) {
     if (!gradients_[number].defined()) return;
-    stretch.incoming.push_back(gradients_[number]);
-    stretch.incomingNumbers.push_back(number);
+    segment.incoming.push_back(gradients_[number]);
+    segment.incomingNumbers.push_back(number);
   };
   for (int number = graph_.firstGradientAt(begin); number < firstLater; ++number) note(number);
   for (int number : later) {
     note(number);
-    stretch.results.push_back({&gradients_[number]});
+    segment.results.push_back({&gradients_[number]});
   }
-  for (const BackwardGraph::Step& step : steps) {
-    if (!step.isLeaf) continue;
-    auto& leaf = static_cast<torch::autograd::AccumulateGrad&>(step.node());
-    stretch.results.push_back({&leaf.variable.mutable_grad(), &leaf});
+  for (const BackwardGraph::Task& task : tasks) {
+    if (!task.isLeaf) continue;
+    auto& leaf = static_cast<torch::autograd::AccumulateGrad&>(task.node());
+    segment.results.push_back({&leaf.variable.mutable_grad(), &leaf});
   }
-  return stretch;
+  return segment;
 }
 
 /// By way of the interface with which PyTorch's compiled autograd tells one backward pass from another.
-std::optional<Regions::Inputs> BackwardPass::inputsOf(const Stretch& stretch) const {
+std::optional<RegionCache::Inputs> BackwardReplay::inputsOf(const Segment& segment) const {
   using namespace torch::dynamo::autograd;
   AutogradCompilerCall saved(SizeInput::STATIC);
   NodeCall current(0, {});
   CompiledNodeArgs arguments(saved, current);
-  arguments.collect(stretch.incomingNumbers);
-  arguments.collect(stretch.incoming);
+  arguments.collect(segment.incomingNumbers);
+  arguments.collect(segment.incoming);
   arguments.collect(at::autocast::get_autocast_dtype(device_.type()));
   try {
-    for (size_t step = stretch.begin; step < stretch.end; ++step) {
-      current.node = *graph_.steps[step].pointer;
+    for (size_t task = segment.begin; task < segment.end; ++task) {
+      current.node = *graph_.tasks[task].pointer;
       // Its holder may be waiting for the GIL, which this thread has.
       std::unique_lock lock(mutexOf(*current.node), std::defer_lock);
-      if (graph_.steps[step].isLeaf && !lock.try_lock()) return std::nullopt;
+      if (graph_.tasks[task].isLeaf && !lock.try_lock()) return std::nullopt;
       current.node->compiled_args(arguments);
       // A saved tensor has a hook, which is the user's code.
       if (!saved.hooks.empty()) return std::nullopt;
@@ -156,7 +156,7 @@ std::optional<Regions::Inputs> BackwardPass::inputsOf(const Stretch& stretch) co
     return std::nullopt;
   }
   size_t bytes = keyLength(arguments);
-  Regions::Inputs inputs{.region = history_->firstRegion + static_cast<int64_t>(stretch.begin), .isMovable = true};
+  RegionCache::Inputs inputs{.region = history_->firstRegion + static_cast<int64_t>(segment.begin), .isMovable = true};
   inputs.numbers.resize(2 + (bytes / sizeof(int64_t)));
   inputs.numbers[0] = static_cast<int64_t>(bytes);
   std::memcpy(&inputs.numbers[1], arguments.key().key, bytes);
@@ -168,14 +168,14 @@ std::optional<Regions::Inputs> BackwardPass::inputsOf(const Stretch& stretch) co
   return inputs;
 }
 
-void BackwardPass::runNodes(const Stretch& stretch) {
+void BackwardReplay::runNodes(const Segment& segment) {
   auto restore =
       c10::make_scope_exit([before = std::exchange(runsBackwardNodes(), true)] { runsBackwardNodes() = before; });
   bool releases = !torch::autograd::get_current_graph_task_keep_graph();
-  for (size_t i = stretch.begin; i < stretch.end; ++i) {
-    const BackwardGraph::Step& step = graph_.steps[i];
-    Node& node = step.node();
-    auto first = std::make_move_iterator(gradients_.begin() + step.firstGradient);
+  for (size_t i = segment.begin; i < segment.end; ++i) {
+    const BackwardGraph::Task& task = graph_.tasks[i];
+    Node& node = task.node();
+    auto first = std::make_move_iterator(gradients_.begin() + task.firstGradient);
     if (releases) node.will_release_variables();
     variable_list outputs = node(variable_list(first, first + node.num_inputs()));
     torch::autograd::validate_outputs(node.next_edges(), outputs, [&](const std::string& fault) {
@@ -183,27 +183,27 @@ void BackwardPass::runNodes(const Stretch& stretch) {
     });
     if (releases) node.release_variables();
     for (size_t output = 0; output < outputs.size(); ++output) {
-      int target = graph_.targetsOf(step)[output];
+      int target = graph_.targetsOf(task)[output];
       if (target != BackwardGraph::kNowhere && outputs[output].defined())
         accumulate(gradients_[target], std::move(outputs[output]), *node.next_edge(output).function);
     }
   }
 }
 
-void BackwardPass::capture(const Stretch& stretch, const Regions::Inputs& inputs) {
-  std::optional<Regions::Outputs> outputs;
+void BackwardReplay::capture(const Segment& segment, const RegionCache::Inputs& inputs) {
+  std::optional<RegionCache::Outputs> outputs;
   auto finish = c10::make_scope_exit([&] {
     TracerLock lock;
     Tracer::get().finishRegion(inputs, outputs ? &*outputs : nullptr);
   });
-  std::vector<Version> before = versionsOf(stretch.results);
-  runNodes(stretch);
+  std::vector<Version> before = versionsOf(segment.results);
+  runNodes(segment);
   absl::flat_hash_set<const c10::StorageImpl*> given;
   for (const at::Tensor& input : inputs.tensors) given.insert(&storageOf(input));
   outputs.emplace();
   for (size_t i = 0; i < before.size(); ++i) {
-    std::unique_lock lock = stretch.results[i].lock();
-    const at::Tensor& result = *stretch.results[i].tensor;
+    std::unique_lock lock = segment.results[i].lock();
+    const at::Tensor& result = *segment.results[i].tensor;
     outputs->numbers.push_back(kUndefined);
     if (!result.defined()) continue;
     bool isViewOfInput =
@@ -213,8 +213,8 @@ void BackwardPass::capture(const Stretch& stretch, const Regions::Inputs& inputs
   }
 }
 
-void BackwardPass::accept(const Stretch& stretch, Regions::Outputs outputs) {
-  std::vector<Version> before = versionsOf(stretch.results);
+void BackwardReplay::accept(const Segment& segment, RegionCache::Outputs outputs) {
+  std::vector<Version> before = versionsOf(segment.results);
   auto made = outputs.tensors.begin();
   for (size_t i = 0; i < before.size(); ++i) {
     if (outputs.numbers[i] == kUndefined) continue;
@@ -222,41 +222,41 @@ void BackwardPass::accept(const Stretch& stretch, Regions::Outputs outputs) {
     // Results may share a counter.
     while (!result.is_inference() && versionOf(result) < before[i].baseFor(result) + outputs.numbers[i])
       result.unsafeGetTensorImpl()->bump_version();
-    deliver(std::move(result), stretch.results[i]);
+    deliver(std::move(result), segment.results[i]);
   }
-  std::fill(gradients_.begin() + graph_.firstGradientAt(stretch.begin),
-            gradients_.begin() + graph_.firstGradientAt(stretch.end), at::Tensor());
+  std::fill(gradients_.begin() + graph_.firstGradientAt(segment.begin),
+            gradients_.begin() + graph_.firstGradientAt(segment.end), at::Tensor());
   if (!torch::autograd::get_current_graph_task_keep_graph()) {
-    for (size_t step = stretch.begin; step < stretch.end; ++step) graph_.steps[step].node().release_variables();
+    for (size_t task = segment.begin; task < segment.end; ++task) graph_.tasks[task].node().release_variables();
   }
-  replayedSteps_ += stretch.end - stretch.begin;
-  if (replayedSteps_ * 2 < graph_.steps.size()) return;
+  replayedTasks_ += segment.end - segment.begin;
+  if (replayedTasks_ * 2 < graph_.tasks.size()) return;
   TracerLock lock;
   history_->attempts = 0;
 }
 
-void BackwardPass::take(size_t begin, size_t end) {
+void BackwardReplay::take(size_t begin, size_t end) {
   if (begin == end) return;
   // Holding the incoming gradients keeps autograd from reusing them, which a replay could not know to be safe.
-  Stretch stretch = survey(begin, end);
-  std::optional<Regions::Inputs> inputs;
+  Segment segment = survey(begin, end);
+  std::optional<RegionCache::Inputs> inputs;
   // PyTorch counts references to the hooks of saved tensors without taking the GIL.
-  if (history_) language().exclusively([&] { inputs = inputsOf(stretch); });
-  if (!inputs) return runNodes(stretch);
-  std::optional<Regions::Outputs> outputs;
+  if (history_) frontend().exclusively([&] { inputs = inputsOf(segment); });
+  if (!inputs) return runNodes(segment);
+  std::optional<RegionCache::Outputs> outputs;
   {
     TracerLock lock;
     outputs = Tracer::get().replayRegion(*inputs);
   }
-  outputs ? accept(stretch, std::move(*outputs)) : capture(stretch, *inputs);
+  outputs ? accept(segment, std::move(*outputs)) : capture(segment, *inputs);
 }
 
-at::Tensor BackwardPass::handOver(size_t step) {
-  at::Tensor gradient = std::move(gradients_[graph_.steps[step].firstGradient]);
+at::Tensor BackwardReplay::handOver(size_t task) {
+  at::Tensor gradient = std::move(gradients_[graph_.tasks[task].firstGradient]);
   // A leaf copies a gradient that is a base of another, which it knows by the references. A replay's results have no
   // bases, so this is the reference instead.
   bool isShared =
-      replayedSteps_ != 0 && gradient.defined() && gradient.has_storage() && gradient.storage().use_count() > 1;
+      replayedTasks_ != 0 && gradient.defined() && gradient.has_storage() && gradient.storage().use_count() > 1;
   handedOver_ = isShared ? gradient : at::Tensor();
   return gradient;
 }

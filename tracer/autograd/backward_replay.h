@@ -1,5 +1,5 @@
-// One backward pass, taken in stretches of steps. A stretch that has come before is a region: its ops join the graph at
-// once, and its autograd nodes do not run.
+// One backward pass, taken in segments of tasks. A segment that has come before is a region: its ops join the graph in
+// one go, and its autograd nodes do not run.
 #pragma once
 
 #include "tracer/autograd/backward_graph.h"
@@ -8,10 +8,10 @@
 
 namespace bide {
 
-class BackwardPass {
+class BackwardReplay {
  public:
   /// Where a gradient goes. Other threads' passes may share a leaf's.
-  struct Place {
+  struct GradSlot {
     std::unique_lock<std::mutex> lock() const;
 
     at::Tensor* tensor;
@@ -19,32 +19,32 @@ class BackwardPass {
   };
 
   /// Null if the graph is better left to the engine.
-  static std::shared_ptr<BackwardPass> of(torch::autograd::Edge root, c10::Stream stream);
+  static std::shared_ptr<BackwardReplay> of(torch::autograd::Edge root, c10::Stream stream);
 
   const BackwardGraph& graph() const { return graph_; }
   void start(at::Tensor gradient) { gradients_[root_.input_nr] = std::move(gradient); }
-  /// None of these steps has hooks.
+  /// None of these tasks has hooks.
   void take(size_t begin, size_t end);
-  /// For a step that the engine runs.
-  at::Tensor handOver(size_t step);
+  /// For a task that the engine runs.
+  at::Tensor handOver(size_t task);
 
  private:
-  /// What the steps from `begin` to `end` have to do with the others.
-  struct Stretch {
+  /// What the tasks from `begin` to `end` have to do with the others.
+  struct Segment {
     size_t begin;
     size_t end;
     /// The gradients that have arrived, among those that it reads or adds to, and their numbers.
     std::vector<at::Tensor> incoming;
     std::vector<int> incomingNumbers;
-    /// The later steps' gradients that it adds to, then its leaves'.
-    std::vector<Place> results;
+    /// The later tasks' gradients that it adds to, then its leaves'.
+    std::vector<GradSlot> results;
   };
 
-  Stretch survey(size_t begin, size_t end);
-  std::optional<Regions::Inputs> inputsOf(const Stretch& stretch) const;
-  void runNodes(const Stretch& stretch);
-  void capture(const Stretch& stretch, const Regions::Inputs& inputs);
-  void accept(const Stretch& stretch, Regions::Outputs outputs);
+  Segment survey(size_t begin, size_t end);
+  std::optional<RegionCache::Inputs> inputsOf(const Segment& segment) const;
+  void runNodes(const Segment& segment);
+  void capture(const Segment& segment, const RegionCache::Inputs& inputs);
+  void accept(const Segment& segment, RegionCache::Outputs outputs);
 
   torch::autograd::Edge root_;
   c10::Device device_{c10::kCPU};
@@ -52,7 +52,7 @@ class BackwardPass {
   /// Null if no replay is to be tried.
   std::shared_ptr<BackwardHistory> history_;
   std::vector<at::Tensor> gradients_;
-  size_t replayedSteps_ = 0;
+  size_t replayedTasks_ = 0;
   at::Tensor handedOver_;
 };
 

@@ -12,10 +12,10 @@ namespace {
 using torch::autograd::edge_list;
 using torch::autograd::variable_list;
 
-/// The steps up to a leaf that has hooks. Its edges lead to that leaf, and to the next stage, which runs after it.
+/// The tasks up to a leaf that has hooks. Its edges lead to that leaf, and to the next stage, which runs after it.
 class Stage final : public torch::autograd::Node {
  public:
-  Stage(std::shared_ptr<BackwardPass> pass, size_t begin, size_t end, edge_list edges)
+  Stage(std::shared_ptr<BackwardReplay> pass, size_t begin, size_t end, edge_list edges)
       : Node(/*sequence_nr=*/0, std::move(edges)), pass_(std::move(pass)), begin_(begin), end_(end) {}
 
   std::string name() const override { return "bide::backward"; }
@@ -29,7 +29,7 @@ class Stage final : public torch::autograd::Node {
     return outputs;
   }
 
-  std::shared_ptr<BackwardPass> pass_;
+  std::shared_ptr<BackwardReplay> pass_;
   size_t begin_;
   size_t end_;
 };
@@ -57,20 +57,20 @@ bool isWatched() {
 
 bool standInForRoot(c10::TensorImpl& root, c10::TensorImpl& standIn) {
   /// Each stage owns the next, so they are freed by recursion.
-  constexpr int64_t kMostStages = 4096;
+  constexpr int64_t kMaxStages = 4096;
   at::Tensor loss = tensorOf(root);
   if (!isPlain(loss) || !mayDefer(loss.device().type()) || !loss.grad_fn() || isWatched()) return false;
   c10::Stream stream = c10::impl::VirtualGuardImpl(loss.device().type()).getStream(loss.device());
-  std::shared_ptr<BackwardPass> pass = BackwardPass::of(torch::autograd::impl::gradient_edge(loss), stream);
+  std::shared_ptr<BackwardReplay> pass = BackwardReplay::of(torch::autograd::impl::gradient_edge(loss), stream);
   if (!pass) return false;
-  const std::vector<BackwardGraph::Step>& steps = pass->graph().steps;
-  if (std::ranges::count_if(steps, &BackwardGraph::Step::hasHooks) > kMostStages) return false;
+  const std::vector<BackwardGraph::Task>& tasks = pass->graph().tasks;
+  if (std::ranges::count_if(tasks, &BackwardGraph::Task::hasHooks) > kMaxStages) return false;
 
   BackwardGraph::NodePointer next;
-  for (size_t end = steps.size(), begin = end;; end = --begin) {
-    while (begin > 0 && !steps[begin - 1].hasHooks) --begin;
+  for (size_t end = tasks.size(), begin = end;; end = --begin) {
+    while (begin > 0 && !tasks[begin - 1].hasHooks) --begin;
     edge_list edges;
-    if (next) edges = {{*steps[end].pointer, 0}, {std::move(next), 0}};
+    if (next) edges = {{*tasks[end].pointer, 0}, {std::move(next), 0}};
     next = makeStage(pass, begin, end, std::move(edges));
     next->add_input_metadata(loss);
     if (begin == 0) break;

@@ -8,7 +8,7 @@ namespace bide::compile_policy {
 namespace {
 
 /// A single op has nothing to fuse with.
-constexpr size_t kFewestNodes = 2;
+constexpr size_t kMinNodes = 2;
 /// A graph with this many ops or bytes gains enough to be compiled when it first repeats. Others have to come again.
 constexpr size_t kManyNodes = 8;
 constexpr double kManyBytes = 1 << 20;
@@ -22,8 +22,8 @@ constexpr int64_t kPeakShareDivisor = 16;
 constexpr double kHeavyBytes = 16 << 20;
 /// Such a shape has to make up a quarter of its path's graphs, and to come more often the longer it takes to compile.
 constexpr int64_t kShapeShareDivisor = 4;
-constexpr int64_t kFewestOwnSightings = 4;
-constexpr int64_t kNodesPerOwnSighting = 16;
+constexpr int64_t kMinOwnHits = 4;
+constexpr int64_t kNodesPerOwnHit = 16;
 
 /// Under `always`, shapes that change only from one scope to the next are more likely to be unrelated programs.
 constexpr int64_t kShapesAcrossScopes = 4;
@@ -36,46 +36,47 @@ constexpr int64_t kShapesOfServedLoop = 3;
 double bytesMovedBy(const Graph& graph) {
   double bytes = 0;
   for (const Graph::Node& node : graph.nodes) {
-    if (!node.signature().op->library) bytes += static_cast<double>(node.signature().bytesMoved);
+    if (!node.meta().op->library) bytes += static_cast<double>(node.meta().bytesMoved);
   }
   return bytes;
 }
 
 }  // namespace
 
-int sightingsToCompile(const Graph& graph) {
+int hitsToCompile(const Graph& graph) {
   return graph.nodes.size() >= kManyNodes || bytesMovedBy(graph) >= kManyBytes ? 2 : 3;
 }
 
-bool repaysCompiling(const Graph& graph, const Variant& variant) {
-  if (graph.nodes.size() < kFewestNodes) return false;
-  if (variant.sizes.isGeneral() || variant.sightings >= sightingsToCompile(graph)) return true;
+bool isWorthCompiling(const Graph& graph, const Specialization& specialization) {
+  if (graph.nodes.size() < kMinNodes) return false;
+  if (specialization.sizes.isSymbolic() || specialization.hitCount >= hitsToCompile(graph)) return true;
   double bytes = bytesMovedBy(graph);
   double bytesPerCompile = graph.stream.device_type() == c10::kCPU ? kBytesPerCompileOnCpu : kBytesPerCompileOnGpu;
   if (bytes < bytesPerCompile) return false;
   // Fusion leaves fewer kernels than there are distinct calls.
-  absl::flat_hash_set<const Signature*> distinct;
-  for (const Graph::Node& node : graph.nodes) distinct.insert(&node.signature());
+  absl::flat_hash_set<const OpMeta*> distinct;
+  for (const Graph::Node& node : graph.nodes) distinct.insert(&node.meta());
   return bytes > bytesPerCompile * static_cast<double>(distinct.size());
 }
 
-bool wouldSetPeakMemory(const Graph& graph, const Variant& variant, int64_t capacity) {
+bool wouldSetPeakMemory(const Graph& graph, const Specialization& specialization, int64_t capacity) {
   // A compiled training step needs about half the memory, which is no use if the first steps need all of it.
   // The capacity is rounded so that cards of one kind agree, whatever their drivers keep back.
   auto threshold = static_cast<int64_t>(std::bit_floor<uint64_t>(capacity)) / kPeakShareDivisor;
-  return graph.hasBackward && variant.novelty == nullptr && graph.peakBytes(variant.live) >= threshold;
+  return graph.hasBackward && specialization.recompileReason == nullptr &&
+         graph.peakBytes(specialization.live) >= threshold;
 }
 
-bool wantsGeneralSizes(const Graph& graph, const ShapeHistory& history, Policy policy) {
+bool wantsSymbolicSizes(const Graph& graph, const ShapeHistory& history, Policy policy) {
   if (policy == Policy::Always) return history.shapesInScope >= 2 || history.shapes >= kShapesAcrossScopes;
-  if (graph.nodes.size() < kFewestNodes) return false;
+  if (graph.nodes.size() < kMinNodes) return false;
   if (history.interrupted) return history.shapes >= kShapesOfFragment;
-  return history.shapes >= (history.hasProgram ? kShapesOfServedLoop : sightingsToCompile(graph));
+  return history.shapes >= (history.hasProgram ? kShapesOfServedLoop : hitsToCompile(graph));
 }
 
-bool deservesOwnProgram(const Graph& graph, const Variant& variant, int64_t sightingsOfPath) {
-  return variant.sightings >= std::max(kFewestOwnSightings, std::ssize(graph.nodes) / kNodesPerOwnSighting) &&
-         variant.sightings * kShapeShareDivisor > sightingsOfPath - variant.firstSeen &&
+bool deservesOwnProgram(const Graph& graph, const Specialization& specialization, int64_t hitsOfPath) {
+  return specialization.hitCount >= std::max(kMinOwnHits, std::ssize(graph.nodes) / kNodesPerOwnHit) &&
+         specialization.hitCount * kShapeShareDivisor > hitsOfPath - specialization.firstSeen &&
          bytesMovedBy(graph) >= kHeavyBytes;
 }
 

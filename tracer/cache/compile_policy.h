@@ -8,11 +8,11 @@
 namespace bide::compile_policy {
 
 /// A graph that has come this often is part of a steady loop.
-inline constexpr int64_t kSteadySightings = 32;
+inline constexpr int64_t kSteadyHits = 32;
 /// After this many compiles, a graph's offsets or sizes are taken never to stop changing in new ways.
-inline constexpr int kMostCompilesOfVariant = 8;
+inline constexpr int kMaxRecompiles = 8;
 /// How many graphs may be compiled at first sight to save memory, before a training loop is steady.
-inline constexpr int kMostVentures = 4;
+inline constexpr int kMaxSpeculativeCompiles = 4;
 
 /// What is known of a path when a graph along it has no program for its own sizes.
 struct ShapeHistory {
@@ -25,14 +25,14 @@ struct ShapeHistory {
   bool interrupted;
 };
 
-/// At which sighting a graph is compiled.
-int sightingsToCompile(const Graph& graph);
-bool repaysCompiling(const Graph& graph, const Variant& variant);
+/// How often a graph has to come to be compiled.
+int hitsToCompile(const Graph& graph);
+bool isWorthCompiling(const Graph& graph, const Specialization& specialization);
 /// Whether a training step would need so much of the device's `capacity` op by op that it had better be compiled now.
-bool wouldSetPeakMemory(const Graph& graph, const Variant& variant, int64_t capacity);
+bool wouldSetPeakMemory(const Graph& graph, const Specialization& specialization, int64_t capacity);
 /// For a shape that is seen for the first time, on a path that has had others.
-bool wantsGeneralSizes(const Graph& graph, const ShapeHistory& history, Policy policy);
-/// Whether a shape that a general program serves should have a program for its own sizes.
-bool deservesOwnProgram(const Graph& graph, const Variant& variant, int64_t sightingsOfPath);
+bool wantsSymbolicSizes(const Graph& graph, const ShapeHistory& history, Policy policy);
+/// Whether a shape that a program with symbolic sizes serves should have a program for its own sizes.
+bool deservesOwnProgram(const Graph& graph, const Specialization& specialization, int64_t hitsOfPath);
 
 }  // namespace bide::compile_policy

@@ -10,47 +10,47 @@ namespace bide {
 namespace {
 
 /// Each holds its kernels in memory. The one that has gone unused for longest is dropped.
-constexpr size_t kMostPrograms = 256;
+constexpr size_t kMaxPrograms = 256;
 
-std::vector<int64_t> structureOf(const Graph& graph, const Variant& variant) {
-  std::vector<int64_t> key{std::ssize(graph.nodes), int64_t{variant.sizes.isGeneral()}};
+std::vector<int64_t> structureOf(const Graph& graph, const Specialization& specialization) {
+  std::vector<int64_t> key{std::ssize(graph.nodes), int64_t{specialization.sizes.isSymbolic()}};
   auto append = [&](absl::Span<const int64_t> words) { key.insert(key.end(), words.begin(), words.end()); };
   for (const Graph::Node& node : graph.nodes) {
-    if (variant.sizes.isGeneral()) {
-      append(node.signature().shapeClass->words);
+    if (specialization.sizes.isSymbolic()) {
+      append(node.meta().shapeClass->words);
     } else {
-      append(node.signature().key.structure());
-      append(node.signature().key.extents());
-      append(node.signature().key.sizeArguments());
+      append(node.meta().key.structure());
+      append(node.meta().key.extents());
+      append(node.meta().key.sizeArguments());
     }
-    append(node.place->wiring);
+    append(node.trieNode->operandIds);
   }
-  key.insert(key.end(), variant.live.begin(), variant.live.end());
-  if (variant.sizes.isGeneral()) {
-    variant.sizes.appendTo(key);
+  key.insert(key.end(), specialization.live.begin(), specialization.live.end());
+  if (specialization.sizes.isSymbolic()) {
+    specialization.sizes.appendTo(key);
   } else {
-    append(variant.shape.elements);
-    variant.offsets.appendTo(key);
+    append(specialization.shape.elements);
+    specialization.offsets.appendTo(key);
   }
   return key;
 }
 
 /// How the graph differs from the compiled one that it follows furthest.
-std::string describeNovelty(const Graph& graph, const Variant& variant) {
-  if (variant.novelty != nullptr) return std::string(": ") + variant.novelty;
-  auto first = std::ranges::find_if(graph.nodes, [](const Graph::Node& node) { return !node.place->wasCompiled; });
+std::string describeRecompile(const Graph& graph, const Specialization& specialization) {
+  if (specialization.recompileReason != nullptr) return std::string(": ") + specialization.recompileReason;
+  auto first = std::ranges::find_if(graph.nodes, [](const Graph::Node& node) { return !node.trieNode->wasCompiled; });
   if (first == graph.nodes.begin()) return "";
   if (first == graph.nodes.end()) {
-    return graph.nodes.back().place->compiled != nullptr ? ": it stops short of an earlier one"
-                                                         : ": other results than before are kept";
+    return graph.nodes.back().trieNode->compiled != nullptr ? ": it stops short of an earlier one"
+                                                            : ": other results than before are kept";
   }
-  const TrieNode& ours = *first->place;
-  std::string text = c10::str(": its op ", first - graph.nodes.begin() + 1, ", aten::", ours.signature->op->name, " (",
+  const TrieNode& ours = *first->trieNode;
+  std::string text = c10::str(": its op ", first - graph.nodes.begin() + 1, ", aten::", ours.meta->op->name, " (",
                               ours.source.str(), "), ");
   const TrieNode* theirs = ours.parent->compiled;
   if (theirs == nullptr) return text + "comes where an earlier one ended";
-  if (theirs->signature->op != ours.signature->op) return text + "was aten::" + theirs->signature->op->name + " before";
-  return text + (theirs->signature->shapeClass == ours.signature->shapeClass
+  if (theirs->meta->op != ours.meta->op) return text + "was aten::" + theirs->meta->op->name + " before";
+  return text + (theirs->meta->shapeClass == ours.meta->shapeClass
                      ? "takes other tensors than before"
                      : "has other dtypes, constants, strides or sizes of 0 and 1 than before");
 }
@@ -73,41 +73,42 @@ std::shared_ptr<const Program> compileGraph(const Graph& graph, const compiler::
   c10::Device device = graph.stream.device();
   compiler::Target target = device.is_cuda() ? gpu::describe(device.index()) : compiler::Target();
   // A small GPU, so that small tensors take the paths that large ones take on a real one.
-  if (settings.simulateGpu) target = {.kind = compiler::Target::Kind::Simulator, .processors = 4};
+  if (settings.simulateGpu) target = {.kind = compiler::Target::Kind::Simulator, .smCount = 4};
   target.cacheFolder = settings.cacheFolder;
   std::vector<std::shared_ptr<const EagerOp>> ops;
-  for (const Graph::Node& node : graph.nodes) ops.push_back(node.signature().eager);
+  for (const Graph::Node& node : graph.nodes) ops.push_back(node.meta().eager);
   return std::make_shared<Program>(trace, ops, target, device);
 }
 
-bool ProgramCache::ventures(const Graph& graph, const Variant& variant) {
+bool ProgramCache::compilesSpeculatively(const Graph& graph, const Specialization& specialization) {
   c10::Device device = graph.stream.device();
-  if (!device.is_cuda() || ventures_ == compile_policy::kMostVentures ||
-      !compile_policy::wouldSetPeakMemory(graph, variant, capacityOf(device)))
+  if (!device.is_cuda() || speculativeCompiles_ == compile_policy::kMaxSpeculativeCompiles ||
+      !compile_policy::wouldSetPeakMemory(graph, specialization, capacityOf(device)))
     return false;
-  ++ventures_;
+  ++speculativeCompiles_;
   return true;
 }
 
-std::shared_ptr<const Program> ProgramCache::programFor(const Graph& graph, const std::shared_ptr<Variant>& variant,
+std::shared_ptr<const Program> ProgramCache::programFor(const Graph& graph,
+                                                        const std::shared_ptr<Specialization>& specialization,
                                                         const Settings& settings) {
-  if (settings.policy == Policy::Never || variant->hopeless) return nullptr;
-  std::shared_ptr<const Program> program = variant->program.lock();
-  if (!program && (settings.policy == Policy::Always || compile_policy::repaysCompiling(graph, *variant) ||
-                   ventures(graph, *variant))) {
-    std::vector<int64_t> structure = structureOf(graph, *variant);
+  if (settings.policy == Policy::Never || specialization->uncompilable) return nullptr;
+  std::shared_ptr<const Program> program = specialization->program.lock();
+  if (!program && (settings.policy == Policy::Always || compile_policy::isWorthCompiling(graph, *specialization) ||
+                   compilesSpeculatively(graph, *specialization))) {
+    std::vector<int64_t> structure = structureOf(graph, *specialization);
     if (auto known = programs_.find(structure); known != programs_.end()) {
       program = known->second;
-    } else if (settings.policy == Policy::Always || runaways_.allows(variant)) {
-      program = compile(graph, *variant, settings);
+    } else if (settings.policy == Policy::Always || recompileLimit_.allows(specialization)) {
+      program = compile(graph, *specialization, settings);
     }
     if (program) programs_.try_emplace(std::move(structure), program);
-    variant->program = program;
+    specialization->program = program;
   }
   if (!program) return nullptr;
-  if (graph.hasBackward && variant->sightings > compile_policy::kSteadySightings) ventures_ = 0;
+  if (graph.hasBackward && specialization->hitCount > compile_policy::kSteadyHits) speculativeCompiles_ = 0;
   lastUse_[program.get()] = ++clock_;
-  if (programs_.size() > kMostPrograms) {
+  if (programs_.size() > kMaxPrograms) {
     auto oldest =
         std::ranges::min_element(programs_, {}, [&](const auto& entry) { return lastUse_[entry.second.get()]; });
     lastUse_.erase(oldest->second.get());
@@ -116,20 +117,21 @@ std::shared_ptr<const Program> ProgramCache::programFor(const Graph& graph, cons
   return program;
 }
 
-std::shared_ptr<const Program> ProgramCache::compile(const Graph& graph, Variant& variant, const Settings& settings) {
+std::shared_ptr<const Program> ProgramCache::compile(const Graph& graph, Specialization& specialization,
+                                                     const Settings& settings) {
   RECORD_FUNCTION("bide::compile", c10::ArrayRef<const c10::IValue>());
-  JournalEvent event(EventKind::Compile,
-                     c10::str("a graph of ", graph.nodes.size(), " ops", describeNovelty(graph, variant)));
+  TimedEvent event(EventKind::Compile,
+                   c10::str("a graph of ", graph.nodes.size(), " ops", describeRecompile(graph, specialization)));
   for (const Graph::Node& node : graph.nodes) {
-    node.place->wasCompiled = true;
-    node.place->parent->compiled = node.place;
+    node.trieNode->wasCompiled = true;
+    node.trieNode->parent->compiled = node.trieNode;
   }
-  compiler::Trace trace = toTrace(graph, variant.live, variant, settings);
-  ++variant.compiles;
+  compiler::Trace trace = toTrace(graph, specialization.live, specialization, settings);
+  ++specialization.compiles;
   try {
     return compileGraph(graph, trace, settings);
   } catch (const std::exception& error) {
-    variant.hopeless = true;
+    specialization.uncompilable = true;
     if (!std::exchange(warned_, true)) TORCH_WARN(describeFailure(trace, error));
     return nullptr;
   }

@@ -11,25 +11,25 @@ namespace bide {
 class ProgramCache {
  public:
   /// Null if the graph is to run op by op.
-  std::shared_ptr<const Program> programFor(const Graph& graph, const std::shared_ptr<Variant>& variant,
+  std::shared_ptr<const Program> programFor(const Graph& graph, const std::shared_ptr<Specialization>& specialization,
                                             const Settings& settings);
   void forgetPaths() {
-    runaways_ = {};
-    ventures_ = 0;
+    recompileLimit_ = {};
+    speculativeCompiles_ = 0;
   }
 
  private:
   /// Whether to compile a graph that may never come again.
-  bool ventures(const Graph& graph, const Variant& variant);
-  std::shared_ptr<const Program> compile(const Graph& graph, Variant& variant, const Settings& settings);
+  bool compilesSpeculatively(const Graph& graph, const Specialization& specialization);
+  std::shared_ptr<const Program> compile(const Graph& graph, Specialization& specialization, const Settings& settings);
 
   /// By structure, which paths that differ only in the classes of their numbers share.
   absl::flat_hash_map<std::vector<int64_t>, std::shared_ptr<const Program>> programs_;
   absl::flat_hash_map<const Program*, int64_t> lastUse_;
-  RunawayGuard runaways_;
+  RecompileLimit recompileLimit_;
   int64_t clock_ = 0;
   /// Since a training loop was last steady.
-  int ventures_ = 0;
+  int speculativeCompiles_ = 0;
   bool warned_ = false;
 };
 

@@ -5,37 +5,38 @@
 namespace bide {
 namespace {
 
-using compile_policy::kSteadySightings;
+using compile_policy::kSteadyHits;
 
 /// A line is given up on when half of the last programs that it compiled have been abandoned.
 constexpr size_t kRemembered = 32;
-constexpr int kMostAbandoned = 16;
+constexpr int kMaxAbandoned = 16;
 /// A graph is overdue once it has stayed away for this many of its own periods.
 constexpr int64_t kOverduePeriods = 4;
 
 /// It was hardly used, and is long overdue.
-bool isAbandoned(const Variant* variant, int64_t now) {
-  return variant == nullptr || (variant->sightings < kSteadySightings &&
-                                now - variant->lastSeen > kOverduePeriods * (variant->lastSeen - variant->seenBefore));
+bool isAbandoned(const Specialization* specialization, int64_t now) {
+  return specialization == nullptr ||
+         (specialization->hitCount < kSteadyHits &&
+          now - specialization->lastSeen > kOverduePeriods * (specialization->lastSeen - specialization->seenBefore));
 }
 
 }  // namespace
 
-bool RunawayGuard::allows(const std::shared_ptr<Variant>& variant) {
-  if (variant->sightings >= kSteadySightings) return true;
-  SourceLine source = language().currentLine();
+bool RecompileLimit::allows(const std::shared_ptr<Specialization>& specialization) {
+  if (specialization->hitCount >= kSteadyHits) return true;
+  SourceLine source = frontend().currentLine();
   Line& line = lines_[{source.file, source.line}];
-  if (line.ranAway) return false;
-  auto abandoned = [&](const auto& earlier) { return isAbandoned(earlier.lock().get(), variant->lastSeen); };
-  if (std::ranges::count_if(line.variants, abandoned) >= kMostAbandoned) {
-    line = {.ranAway = true};
+  if (line.isOverLimit) return false;
+  auto abandoned = [&](const auto& earlier) { return isAbandoned(earlier.lock().get(), specialization->lastSeen); };
+  if (std::ranges::count_if(line.specializations, abandoned) >= kMaxAbandoned) {
+    line = {.isOverLimit = true};
     TORCH_WARN("bide keeps compiling graphs that end at ", source.str(),
-               " and do not come again. From now on they run ", "op by op, unless one comes ", kSteadySightings,
+               " and do not come again. From now on they run ", "op by op, unless one comes ", kSteadyHits,
                " times. bide.explain() says how they differ.");
     return false;
   }
-  line.variants.push_back(variant);
-  if (line.variants.size() > kRemembered) line.variants.pop_front();
+  line.specializations.push_back(specialization);
+  if (line.specializations.size() > kRemembered) line.specializations.pop_front();
   return true;
 }
 

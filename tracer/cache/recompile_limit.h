@@ -9,16 +9,16 @@
 
 namespace bide {
 
-class RunawayGuard {
+class RecompileLimit {
  public:
-  /// Whether a variant that is flushed at the user's current line may be compiled. Warns once for each line.
-  bool allows(const std::shared_ptr<Variant>& variant);
+  /// Whether a specialization that is flushed at the user's current line may be compiled. Warns once for each line.
+  bool allows(const std::shared_ptr<Specialization>& specialization);
 
  private:
   struct Line {
     /// The latest that were compiled.
-    std::deque<std::weak_ptr<const Variant>> variants;
-    bool ranAway = false;
+    std::deque<std::weak_ptr<const Specialization>> specializations;
+    bool isOverLimit = false;
   };
 
   absl::flat_hash_map<std::pair<const std::string*, int>, Line> lines_;

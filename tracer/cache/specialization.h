@@ -7,41 +7,44 @@
 
 namespace bide {
 
-/// A path of the trie with one set of live buffers, and either one shape or general sizes.
-struct Variant {
-  Variant(const Graph& graph, std::vector<bool> live) : live(std::move(live)), shape(graph), offsets(graph) {
-    for (const Graph::Node& node : graph.nodes) path.push_back(node.place);
+/// A path of the trie with one set of live buffers, and either one shape or symbolic sizes.
+struct Specialization {
+  Specialization(const Graph& graph, std::vector<bool> live) : live(std::move(live)), shape(graph), offsets(graph) {
+    for (const Graph::Node& node : graph.nodes) path.push_back(node.trieNode);
   }
 
   std::vector<const TrieNode*> path;
   std::vector<bool> live;
   Shape shape;
-  Offsets offsets;
-  /// If these are general, they take the place of the two above.
-  Sizes sizes;
-  int64_t sightings = 0;
-  /// The graphs that had been flushed along its path before its first, and anywhere before its last two.
+  SymbolicOffsets offsets;
+  /// If these are symbolic, `shape` and `offsets` are not used.
+  SymbolicSizes sizes;
+  int64_t hitCount = 0;
+  /// How many graphs had been flushed along its path before its first hit.
   int64_t firstSeen = 0;
+  /// How many had been flushed in all at its last hit, and at the one before.
   int64_t lastSeen = 0;
   int64_t seenBefore = 0;
   int compiles = 0;
   /// Why it differs from the nearest graph that was compiled, where the path does not show that.
-  const char* novelty = nullptr;
+  const char* recompileReason = nullptr;
   std::weak_ptr<const Program> program;
-  /// It cannot be compiled, or its offsets or sizes never settle.
-  bool hopeless = false;
+  /// It cannot be compiled, or its offsets or sizes keep changing in new ways.
+  bool uncompilable = false;
   std::string savedIn;
   /// What was flushed after it the last time, and whether that was so the time before too.
-  std::weak_ptr<Variant> successor;
+  std::weak_ptr<Specialization> successor;
   bool successorIsSteady = false;
 };
 
-/// Gives a run of the variant's program this graph's symbols, and the eager calls that go with its sizes.
-inline void fitRun(Run& run, const Graph& graph, const Variant& variant) {
-  run.symbols() = (variant.sizes.isGeneral() ? variant.sizes.match(graph) : variant.offsets.match(graph)).value();
-  if (!variant.sizes.isGeneral()) return;
+/// Gives a run of the specialization's program this graph's symbols, and the eager calls that go with its sizes.
+inline void fitRun(Run& run, const Graph& graph, const Specialization& specialization) {
+  run.symbols() =
+      (specialization.sizes.isSymbolic() ? specialization.sizes.match(graph) : specialization.offsets.match(graph))
+          .value();
+  if (!specialization.sizes.isSymbolic()) return;
   run.ops().clear();
-  for (const Graph::Node& node : graph.nodes) run.ops().push_back(node.signature().eager.get());
+  for (const Graph::Node& node : graph.nodes) run.ops().push_back(node.meta().eager.get());
 }
 
 }  // namespace bide

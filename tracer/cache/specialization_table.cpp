@@ -6,107 +6,107 @@ namespace bide {
 namespace {
 
 // These bound the table's memory, and the time of a search in it.
-constexpr size_t kMostLineagesOfPath = 16;
-constexpr size_t kMostShapesOfLineage = 16;
-constexpr size_t kMostStoredOperands = 2'000'000;
+constexpr size_t kMaxSetsOfPath = 16;
+constexpr size_t kMaxShapesOfSet = 16;
+constexpr size_t kMaxStoredOperands = 2'000'000;
 /// The first fit of sizes takes this many shapes. More seldom tell more sizes apart.
-constexpr size_t kMostSamples = 4;
+constexpr size_t kMaxSamples = 4;
 
-void outgrow(Variant& variant, const char* novelty) {
-  variant.program.reset();
-  variant.hopeless |= variant.compiles >= compile_policy::kMostCompilesOfVariant;
-  if (variant.compiles != 0) variant.novelty = novelty;
+void invalidate(Specialization& specialization, const char* recompileReason) {
+  specialization.program.reset();
+  specialization.uncompilable |= specialization.compiles >= compile_policy::kMaxRecompiles;
+  if (specialization.compiles != 0) specialization.recompileReason = recompileReason;
 }
 
 }  // namespace
 
-VariantTable::Lineage& VariantTable::lineageOf(const Graph& graph, const std::vector<bool>& live) {
-  if (storedOperands_ > kMostStoredOperands) *this = {};
-  std::vector<Lineage>& lineages = lineages_[graph.nodes.back().place];
-  auto found = std::ranges::find(lineages, live, &Lineage::live);
-  if (found == lineages.end()) {
-    if (lineages.size() == kMostLineagesOfPath) lineages.pop_back();
-    found = lineages.insert(lineages.end(), {.live = live});
+SpecializationTable::SpecializationSet& SpecializationTable::setOf(const Graph& graph, const std::vector<bool>& live) {
+  if (storedOperands_ > kMaxStoredOperands) *this = {};
+  std::vector<SpecializationSet>& sets = sets_[graph.nodes.back().trieNode];
+  auto found = std::ranges::find(sets, live, &SpecializationSet::live);
+  if (found == sets.end()) {
+    if (sets.size() == kMaxSetsOfPath) sets.pop_back();
+    found = sets.insert(sets.end(), {.live = live});
   }
-  std::rotate(lineages.begin(), found, found + 1);
-  return lineages.front();
+  std::rotate(sets.begin(), found, found + 1);
+  return sets.front();
 }
 
-Variant& VariantTable::fixedVariantOf(const Graph& graph, Lineage& lineage, int64_t scope) {
-  auto& variants = lineage.fixed;
-  if (std::exchange(lineage.scope, scope) != scope) lineage.shapesInScope = 0;
-  auto found = std::ranges::find(variants, Shape(graph), &Variant::shape);
-  if (found != variants.begin() || found == variants.end() || lineage.shapesInScope == 0) ++lineage.shapesInScope;
-  if (found == variants.end()) {
-    bool hasProgram = std::ranges::any_of(variants, &Variant::compiles);
-    if (variants.size() == kMostShapesOfLineage) variants.pop_back();
-    found = variants.insert(variants.end(), std::make_shared<Variant>(graph, lineage.live));
-    (*found)->firstSeen = lineage.sightings;
-    if (hasProgram || lineage.general) (*found)->novelty = "it has other sizes";
-    ++lineage.shapes;
+Specialization& SpecializationTable::fixedSpecializationOf(const Graph& graph, SpecializationSet& set, int64_t scope) {
+  auto& specializations = set.fixed;
+  if (std::exchange(set.scope, scope) != scope) set.shapesInScope = 0;
+  auto found = std::ranges::find(specializations, Shape(graph), &Specialization::shape);
+  if (found != specializations.begin() || found == specializations.end() || set.shapesInScope == 0) ++set.shapesInScope;
+  if (found == specializations.end()) {
+    bool hasProgram = std::ranges::any_of(specializations, &Specialization::compiles);
+    if (specializations.size() == kMaxShapesOfSet) specializations.pop_back();
+    found = specializations.insert(specializations.end(), std::make_shared<Specialization>(graph, set.live));
+    (*found)->firstSeen = set.hitCount;
+    if (hasProgram || set.symbolic) (*found)->recompileReason = "it has other sizes";
+    ++set.shapes;
   }
-  std::rotate(variants.begin(), found, found + 1);
-  ++lineage.sightings;
-  Variant& variant = *variants.front();
-  if (!variant.offsets.match(graph)) {
-    variant.offsets.generalize(graph);
-    outgrow(variant, "a storage offset changed");
+  std::rotate(specializations.begin(), found, found + 1);
+  ++set.hitCount;
+  Specialization& specialization = *specializations.front();
+  if (!specialization.offsets.match(graph)) {
+    specialization.offsets.generalize(graph);
+    invalidate(specialization, "a storage offset changed");
   }
-  return variant;
+  return specialization;
 }
 
-bool VariantTable::wantsGeneral(const Graph& graph, const Lineage& lineage, Policy policy, bool interrupted) {
-  const Variant& fixed = *lineage.fixed.front();
+bool SpecializationTable::wantsSymbolic(const Graph& graph, const SpecializationSet& set, Policy policy,
+                                        bool interrupted) {
+  const Specialization& fixed = *set.fixed.front();
   if (policy == Policy::Never || !fixed.program.expired()) return false;
-  if (lineage.general)
-    return !lineage.general->hopeless && !compile_policy::deservesOwnProgram(graph, fixed, lineage.sightings);
-  if (fixed.sightings > 1 || lineage.fixed.size() < 2) return false;
-  bool hasProgram = std::ranges::any_of(lineage.fixed, &Variant::compiles);
-  return compile_policy::wantsGeneralSizes(graph, {lineage.shapes, lineage.shapesInScope, hasProgram, interrupted},
-                                           policy);
+  if (set.symbolic)
+    return !set.symbolic->uncompilable && !compile_policy::deservesOwnProgram(graph, fixed, set.hitCount);
+  if (fixed.hitCount > 1 || set.fixed.size() < 2) return false;
+  bool hasProgram = std::ranges::any_of(set.fixed, &Specialization::compiles);
+  return compile_policy::wantsSymbolicSizes(graph, {set.shapes, set.shapesInScope, hasProgram, interrupted}, policy);
 }
 
-void VariantTable::generalize(const Graph& graph, Lineage& lineage) {
-  if (!lineage.general) {
-    lineage.general = std::make_shared<Variant>(graph, lineage.live);
-    lineage.general->novelty = "its sizes changed, and are now arguments";
-    for (size_t i = 1; i < std::min(kMostSamples, lineage.fixed.size()); ++i)
-      lineage.general->sizes.generalize(lineage.fixed[i]->shape, lineage.fixed[i]->offsets.sample());
-  } else if (lineage.general->sizes.match(graph)) {
+void SpecializationTable::generalize(const Graph& graph, SpecializationSet& set) {
+  if (!set.symbolic) {
+    set.symbolic = std::make_shared<Specialization>(graph, set.live);
+    set.symbolic->recompileReason = "its sizes changed, and are now arguments";
+    for (size_t i = 1; i < std::min(kMaxSamples, set.fixed.size()); ++i)
+      set.symbolic->sizes.generalize(set.fixed[i]->shape, set.fixed[i]->offsets.sample());
+  } else if (set.symbolic->sizes.match(graph)) {
     return;
   }
-  lineage.general->sizes.generalize(lineage.fixed.front()->shape, Offsets(graph).sample());
-  outgrow(*lineage.general, "its sizes changed in a new way");
+  set.symbolic->sizes.generalize(set.fixed.front()->shape, SymbolicOffsets(graph).sample());
+  invalidate(*set.symbolic, "its sizes changed in a new way");
 }
 
-std::shared_ptr<Variant> VariantTable::find(const Graph& graph, const std::vector<bool>& live, const Settings& settings,
-                                            bool interrupted) {
-  Lineage& lineage = lineageOf(graph, live);
-  size_t stored = lineage.fixed.size();
-  auto sight = [&](Variant& variant) {
-    ++variant.sightings;
-    variant.seenBefore = std::exchange(variant.lastSeen, clock_);
+std::shared_ptr<Specialization> SpecializationTable::find(const Graph& graph, const std::vector<bool>& live,
+                                                          const Settings& settings, bool interrupted) {
+  SpecializationSet& set = setOf(graph, live);
+  size_t stored = set.fixed.size();
+  auto noteHit = [&](Specialization& specialization) {
+    ++specialization.hitCount;
+    specialization.seenBefore = std::exchange(specialization.lastSeen, clock_);
   };
   ++clock_;
-  sight(fixedVariantOf(graph, lineage, settings.scope));
-  if (lineage.fixed.size() > stored) storedOperands_ += graph.operands.size();
-  if (!wantsGeneral(graph, lineage, settings.policy, interrupted)) return lineage.fixed.front();
-  generalize(graph, lineage);
-  sight(*lineage.general);
-  return lineage.general;
+  noteHit(fixedSpecializationOf(graph, set, settings.scope));
+  if (set.fixed.size() > stored) storedOperands_ += graph.operands.size();
+  if (!wantsSymbolic(graph, set, settings.policy, interrupted)) return set.fixed.front();
+  generalize(graph, set);
+  noteHit(*set.symbolic);
+  return set.symbolic;
 }
 
-void VariantTable::sweep(SignatureTable::Set& kept) {
+void SpecializationTable::sweep(OpMetaCache::Set& kept) {
   storedOperands_ = 0;
-  for (auto& [leaf, lineages] : lineages_) {
-    for (Lineage& lineage : lineages) {
-      if (lineage.general) {
-        lineage.general->shape.signatures.clear();
-        std::erase_if(lineage.fixed, [](const auto& variant) { return variant->sightings == 1; });
+  for (auto& [leaf, sets] : sets_) {
+    for (SpecializationSet& set : sets) {
+      if (set.symbolic) {
+        set.symbolic->shape.metas.clear();
+        std::erase_if(set.fixed, [](const auto& specialization) { return specialization->hitCount == 1; });
       }
-      for (const std::shared_ptr<Variant>& variant : lineage.fixed) {
-        kept.insert(variant->shape.signatures.begin(), variant->shape.signatures.end());
-        storedOperands_ += variant->offsets.count();
+      for (const std::shared_ptr<Specialization>& specialization : set.fixed) {
+        kept.insert(specialization->shape.metas.begin(), specialization->shape.metas.end());
+        storedOperands_ += specialization->offsets.count();
       }
     }
   }

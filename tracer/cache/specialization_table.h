@@ -1,4 +1,4 @@
-// Finds the variant for a recording, and decides when sizes and offsets become symbols.
+// Finds the specialization for a recording, and decides when sizes and offsets become symbols.
 #pragma once
 
 #include <absl/container/flat_hash_map.h>
@@ -9,33 +9,33 @@
 
 namespace bide {
 
-class VariantTable {
+class SpecializationTable {
  public:
-  /// A variant that matches the graph. `interrupted` says that the graph ends only because an op was new.
-  std::shared_ptr<Variant> find(const Graph& graph, const std::vector<bool>& live, const Settings& settings,
-                                bool interrupted);
-  /// Drops the shapes that have not come again, and adds the signatures of the others to `kept`.
-  void sweep(SignatureTable::Set& kept);
+  /// A specialization that matches the graph. `interrupted` says that the graph ends only because an op was new.
+  std::shared_ptr<Specialization> find(const Graph& graph, const std::vector<bool>& live, const Settings& settings,
+                                       bool interrupted);
+  /// Drops the shapes that have not come again, and adds the OpMetas of the others to `kept`.
+  void sweep(OpMetaCache::Set& kept);
 
  private:
-  /// The variants of one path with one set of live buffers.
-  struct Lineage {
+  /// The specializations of one path with one set of live buffers.
+  struct SpecializationSet {
     /// The latest first.
-    std::vector<std::shared_ptr<Variant>> fixed;
-    std::shared_ptr<Variant> general;
+    std::vector<std::shared_ptr<Specialization>> fixed;
+    std::shared_ptr<Specialization> symbolic;
     std::vector<bool> live;
-    int64_t sightings = 0;
+    int64_t hitCount = 0;
     int64_t shapes = 0;
     int64_t scope = 0;
     int64_t shapesInScope = 0;
   };
 
-  Lineage& lineageOf(const Graph& graph, const std::vector<bool>& live);
-  static Variant& fixedVariantOf(const Graph& graph, Lineage& lineage, int64_t scope);
-  static bool wantsGeneral(const Graph& graph, const Lineage& lineage, Policy policy, bool interrupted);
-  static void generalize(const Graph& graph, Lineage& lineage);
+  SpecializationSet& setOf(const Graph& graph, const std::vector<bool>& live);
+  static Specialization& fixedSpecializationOf(const Graph& graph, SpecializationSet& set, int64_t scope);
+  static bool wantsSymbolic(const Graph& graph, const SpecializationSet& set, Policy policy, bool interrupted);
+  static void generalize(const Graph& graph, SpecializationSet& set);
 
-  absl::flat_hash_map<const TrieNode*, std::vector<Lineage>> lineages_;
+  absl::flat_hash_map<const TrieNode*, std::vector<SpecializationSet>> sets_;
   size_t storedOperands_ = 0;
   int64_t clock_ = 0;
 };

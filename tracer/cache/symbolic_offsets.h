@@ -6,9 +6,9 @@
 
 namespace bide {
 
-class Offsets {
+class SymbolicOffsets {
  public:
-  explicit Offsets(const Graph& graph);
+  explicit SymbolicOffsets(const Graph& graph);
 
   /// The values of the symbols that give this graph's offsets, if there are any such.
   std::optional<std::vector<int64_t>> match(const Graph& graph) const;

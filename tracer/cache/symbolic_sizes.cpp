@@ -16,16 +16,16 @@ namespace {
 /// Sizes that have all been multiples of this are taken to stay so, which lets kernels use whole vectors.
 constexpr int64_t kFactor = 8;
 /// The search for sums and products is cubic in these.
-constexpr size_t kMostCandidates = 24;
+constexpr size_t kMaxCandidates = 24;
 /// Kernels that were shaped for short rows would be slow, and their sums rough, on very long ones. So a size may grow
 /// by this factor, or up to the length below, before the graph is compiled again.
-constexpr int64_t kMostGrowth = 64;
+constexpr int64_t kMaxGrowth = 64;
 constexpr int64_t kAlwaysSuited = 16384;
 
 void forEachLayout(const Shape& shape, c10::function_ref<void(const Layout&)> visit) {
-  for (const Signature* signature : shape.signatures) {
-    for (const Signature::Operand& operand : signature->operands) visit(operand.layout);
-    for (const Signature::Result& result : signature->results) visit(result.layout);
+  for (const OpMeta* meta : shape.metas) {
+    for (const OpMeta::Operand& operand : meta->operands) visit(operand.layout);
+    for (const OpMeta::Result& result : meta->results) visit(result.layout);
   }
 }
 
@@ -43,15 +43,15 @@ std::vector<int64_t> numbersOf(const Shape& shape, const std::vector<int64_t>& o
 /// A number of the graph: its value in each sample.
 using Values = std::vector<int64_t>;
 
-struct Form {
+struct SizeExpr {
   Values values;
   Size size;
 };
 
 bool isConstant(const Values& values) { return std::ranges::count(values, values[0]) == std::ssize(values); }
 
-Form combine(const Form& a, Token::Kind operation, const Form& b) {
-  Form result{a.values};
+SizeExpr combine(const SizeExpr& a, Token::Kind operation, const SizeExpr& b) {
+  SizeExpr result{a.values};
   for (size_t i = 0; i < b.values.size(); ++i) {
     int64_t& value = result.values[i];
     // What overflows is no number of the graph.
@@ -68,15 +68,15 @@ Form combine(const Form& a, Token::Kind operation, const Form& b) {
   return result;
 }
 
-Form operator*(const Form& a, const Form& b) { return combine(a, Token::Kind::Multiply, b); }
-Form operator+(const Form& a, const Form& b) { return combine(a, Token::Kind::Add, b); }
+SizeExpr operator*(const SizeExpr& a, const SizeExpr& b) { return combine(a, Token::Kind::Multiply, b); }
+SizeExpr operator+(const SizeExpr& a, const SizeExpr& b) { return combine(a, Token::Kind::Add, b); }
 
 }  // namespace
 
 /// Numbers that are equal in every sample get one form, so that what must agree within an op does.
-class Sizes::Fitter {
+class SymbolicSizes::Fitter {
  public:
-  explicit Fitter(Sizes& sizes) : sizes_(sizes), last_(sizes.samples_.back()) {}
+  explicit Fitter(SymbolicSizes& sizes) : sizes_(sizes), last_(sizes.samples_.back()) {}
 
   void run(const Shape& shape) {
     std::vector<size_t> sizePositions;
@@ -93,15 +93,15 @@ class Sizes::Fitter {
     std::vector<size_t> offsetPositions(last_.size() - position);
     std::iota(offsetPositions.begin(), offsetPositions.end(), position);
     fitRising(std::move(offsetPositions));
-    for (size_t at = 0; at < last_.size(); ++at) sizes_.formOf_.push_back(formAt(at));
-    for (Form& form : forms_) sizes_.forms_.push_back(std::move(form.size));
+    for (size_t at = 0; at < last_.size(); ++at) sizes_.exprOf_.push_back(exprAt(at));
+    for (SizeExpr& expr : exprs_) sizes_.exprs_.push_back(std::move(expr.size));
   }
 
  private:
   /// The smallest become symbols, of which the others are made with no subtraction.
   void fitRising(std::vector<size_t> positions) {
     std::ranges::stable_sort(positions, {}, [&](size_t at) { return last_[at]; });
-    for (size_t at : positions) formAt(at);
+    for (size_t at : positions) exprAt(at);
   }
 
   /// A dense layout's strides and extent are products of its sizes, and must come out as those.
@@ -110,42 +110,42 @@ class Sizes::Fitter {
     std::iota(dims.begin(), dims.end(), first);
     std::ranges::sort(dims, {}, [&](size_t at) { return std::pair(last_[at + rank], -last_[at]); });
     for (size_t at : dims) {
-      int stride = formAt(at + rank);
-      int size = formAt(at);
-      if (multiplied_.emplace(stride, size).second) add(forms_[stride] * forms_[size]);
+      int stride = exprAt(at + rank);
+      int size = exprAt(at);
+      if (multiplied_.emplace(stride, size).second) add(exprs_[stride] * exprs_[size]);
     }
   }
 
-  int add(Form form) {
-    if (isConstant(form.values)) form.size = form.values[0];
-    auto [entry, isNew] = known_.try_emplace(form.values, static_cast<int>(forms_.size()));
-    if (isNew) forms_.push_back(std::move(form));
+  int add(SizeExpr expr) {
+    if (isConstant(expr.values)) expr.size = expr.values[0];
+    auto [entry, isNew] = known_.try_emplace(expr.values, static_cast<int>(exprs_.size()));
+    if (isNew) exprs_.push_back(std::move(expr));
     return entry->second;
   }
 
-  int formAt(size_t position) {
+  int exprAt(size_t position) {
     Values values;
     for (const std::vector<int64_t>& sample : sizes_.samples_) values.push_back(sample[position]);
     if (auto found = known_.find(values); found != known_.end()) return found->second;
     if (isConstant(values)) return add({values});
-    if (std::optional<Form> multiple = findMultiple(values)) return add(*multiple);
-    std::optional<Form> sum = findSum(values);
-    Form form = sum ? *sum : newSymbol(values, position);
-    if (sum && candidates_.size() < kMostCandidates) candidates_.push_back(form);
-    return add(form);
+    if (std::optional<SizeExpr> multiple = findMultiple(values)) return add(*multiple);
+    std::optional<SizeExpr> sum = findSum(values);
+    SizeExpr expr = sum ? *sum : newSymbol(values, position);
+    if (sum && candidates_.size() < kMaxCandidates) candidates_.push_back(expr);
+    return add(expr);
   }
 
-  Form constant(int64_t value) const { return {Values(sizes_.samples_.size(), value), value}; }
+  SizeExpr constant(int64_t value) const { return {Values(sizes_.samples_.size(), value), value}; }
 
   /// A constant times a product of up to three candidates.
-  std::optional<Form> findMultiple(const Values& values) const {
-    std::vector<std::pair<Form, size_t>> products{{constant(1), 0}};
+  std::optional<SizeExpr> findMultiple(const Values& values) const {
+    std::vector<std::pair<SizeExpr, size_t>> products{{constant(1), 0}};
     for (int degree = 0; degree < 3; ++degree) {
       for (const auto& [product, first] : std::exchange(products, {})) {
         for (size_t i = first; i < candidates_.size(); ++i) {
-          Form longer = product * candidates_[i];
+          SizeExpr longer = product * candidates_[i];
           if (longer.values.back() <= 0 || values.back() % longer.values.back() != 0) continue;
-          Form scaled = longer * constant(values.back() / longer.values.back());
+          SizeExpr scaled = longer * constant(values.back() / longer.values.back());
           if (scaled.values == values) return scaled;
           products.emplace_back(std::move(longer), i);
         }
@@ -155,53 +155,53 @@ class Sizes::Fitter {
   }
 
   /// A candidate plus a constant or another candidate.
-  std::optional<Form> findSum(const Values& values) const {
-    for (const Form& a : candidates_) {
+  std::optional<SizeExpr> findSum(const Values& values) const {
+    for (const SizeExpr& a : candidates_) {
       int64_t rest = values.back() - a.values.back();
-      if (Form sum = a + constant(rest); rest > 0 && sum.values == values) return sum;
-      for (const Form& b : candidates_) {
-        if (Form sum = a + b; sum.values == values) return sum;
+      if (SizeExpr sum = a + constant(rest); rest > 0 && sum.values == values) return sum;
+      for (const SizeExpr& b : candidates_) {
+        if (SizeExpr sum = a + b; sum.values == values) return sum;
       }
     }
     return std::nullopt;
   }
 
-  Form newSymbol(Values values, size_t position) {
+  SizeExpr newSymbol(Values values, size_t position) {
     int64_t factor = std::ranges::all_of(values, [](int64_t value) { return value % kFactor == 0; }) ? kFactor : 1;
     for (int64_t& value : values) value /= factor;
-    constexpr int64_t kLargestHint = int64_t{1} << 31;
-    auto typical = static_cast<int64_t>(std::bit_floor<uint64_t>(std::min(std::ranges::max(values), kLargestHint)));
-    Form symbol{std::move(values)};
-    symbol.size.program = {{Token::Kind::Symbol, std::ssize(sizes_.symbols_), typical}};
-    sizes_.symbols_.push_back({position, factor, typical});
-    if (candidates_.size() < kMostCandidates) candidates_.push_back(symbol);
+    constexpr int64_t kMaxHint = int64_t{1} << 31;
+    auto hint = static_cast<int64_t>(std::bit_floor<uint64_t>(std::min(std::ranges::max(values), kMaxHint)));
+    SizeExpr symbol{std::move(values)};
+    symbol.size.program = {{Token::Kind::Symbol, std::ssize(sizes_.symbols_), hint}};
+    sizes_.symbols_.push_back({position, factor, hint});
+    if (candidates_.size() < kMaxCandidates) candidates_.push_back(symbol);
     return symbol * constant(factor);
   }
 
-  Sizes& sizes_;
+  SymbolicSizes& sizes_;
   const std::vector<int64_t>& last_;
-  std::vector<Form> forms_;
-  std::vector<Form> candidates_;
+  std::vector<SizeExpr> exprs_;
+  std::vector<SizeExpr> candidates_;
   absl::flat_hash_map<Values, int> known_;
   absl::flat_hash_set<std::pair<int, int>> multiplied_;
 };
 
 Shape::Shape(const Graph& graph) {
-  signatures.reserve(graph.nodes.size());
+  metas.reserve(graph.nodes.size());
   elements.reserve(graph.buffers.size());
-  for (const Graph::Node& node : graph.nodes) signatures.push_back(&node.signature());
-  for (const Buffer* buffer : graph.buffers) elements.push_back(buffer->elements());
+  for (const Graph::Node& node : graph.nodes) metas.push_back(&node.meta());
+  for (const LazyStorage* buffer : graph.buffers) elements.push_back(buffer->elements());
 }
 
-void Sizes::generalize(const Shape& shape, const std::vector<int64_t>& offsets) {
+void SymbolicSizes::generalize(const Shape& shape, const std::vector<int64_t>& offsets) {
   samples_.push_back(numbersOf(shape, offsets));
   symbols_.clear();
-  forms_.clear();
-  formOf_.clear();
-  if (isGeneral()) Fitter(*this).run(shape);
+  exprs_.clear();
+  exprOf_.clear();
+  if (isSymbolic()) Fitter(*this).run(shape);
 }
 
-std::optional<std::vector<int64_t>> Sizes::match(const Graph& graph) const {
+std::optional<std::vector<int64_t>> SymbolicSizes::match(const Graph& graph) const {
   std::vector<int64_t> symbols;
   std::vector<int64_t> offsets;
   offsets.reserve(graph.operands.size());
@@ -209,39 +209,39 @@ std::optional<std::vector<int64_t>> Sizes::match(const Graph& graph) const {
   std::vector<int64_t> numbers = numbersOf(Shape(graph), offsets);
   for (const Symbol& symbol : symbols_) {
     symbols.push_back(numbers[symbol.position] / symbol.factor);
-    if (symbol.isSize && symbols.back() > symbol.typical * kMostGrowth && numbers[symbol.position] > kAlwaysSuited)
+    if (symbol.isSize && symbols.back() > symbol.hint * kMaxGrowth && numbers[symbol.position] > kAlwaysSuited)
       return std::nullopt;
   }
   std::vector<int64_t> values;
-  values.reserve(forms_.size());
-  for (const Size& form : forms_) values.push_back(form.evaluate(symbols));
-  if (!std::ranges::equal(numbers, formOf_, {}, {}, [&](int form) { return values[form]; })) return std::nullopt;
+  values.reserve(exprs_.size());
+  for (const Size& expr : exprs_) values.push_back(expr.evaluate(symbols));
+  if (!std::ranges::equal(numbers, exprOf_, {}, {}, [&](int expr) { return values[expr]; })) return std::nullopt;
   return symbols;
 }
 
-void Sizes::applyTo(compiler::Trace& trace) const {
-  if (!isGeneral()) return;
-  auto form = formOf_.begin();
-  for (compiler::Trace::Buffer& buffer : trace.buffers) buffer.elements = forms_[*form++];
+void SymbolicSizes::applyTo(compiler::Trace& trace) const {
+  if (!isSymbolic()) return;
+  auto expr = exprOf_.begin();
+  for (compiler::Trace::Buffer& buffer : trace.buffers) buffer.elements = exprs_[*expr++];
   for (compiler::Trace::Node& node : trace.nodes) {
     for (std::vector<compiler::View>* views : {&node.operands, &node.results}) {
       for (compiler::View& view : *views) {
-        for (Size& size : view.sizes) size = forms_[*form++];
-        for (Size& stride : view.strides) stride = forms_[*form++];
+        for (Size& size : view.sizes) size = exprs_[*expr++];
+        for (Size& stride : view.strides) stride = exprs_[*expr++];
       }
     }
   }
   for (compiler::Trace::Node& node : trace.nodes) {
-    for (compiler::View& view : node.operands) view.offset = forms_[*form++];
+    for (compiler::View& view : node.operands) view.offset = exprs_[*expr++];
   }
 }
 
-void Sizes::appendTo(std::vector<int64_t>& key) const {
-  key.insert(key.end(), formOf_.begin(), formOf_.end());
-  for (const Size& form : forms_) {
-    key.insert(key.end(), {form.constant, std::ssize(form.program)});
-    for (const Token& token : form.program)
-      key.insert(key.end(), {static_cast<int64_t>(token.kind), token.value, token.typical});
+void SymbolicSizes::appendTo(std::vector<int64_t>& key) const {
+  key.insert(key.end(), exprOf_.begin(), exprOf_.end());
+  for (const Size& expr : exprs_) {
+    key.insert(key.end(), {expr.constant, std::ssize(expr.program)});
+    for (const Token& token : expr.program)
+      key.insert(key.end(), {static_cast<int64_t>(token.kind), token.value, token.hint});
   }
 }
 

@@ -11,14 +11,14 @@ struct Shape {
   explicit Shape(const Graph& graph);
   bool operator==(const Shape&) const = default;
 
-  std::vector<const Signature*> signatures;
+  std::vector<const OpMeta*> metas;
   /// Of each buffer.
   std::vector<int64_t> elements;
 };
 
 /// Polynomials over symbols that give every size, stride and offset of several shapes. They are guessed from those
 /// samples, and checked against each graph that they are to serve.
-class Sizes {
+class SymbolicSizes {
  public:
   /// Makes this shape match too.
   void generalize(const Shape& shape, const std::vector<int64_t>& offsets);
@@ -27,26 +27,26 @@ class Sizes {
   /// Puts the polynomials in place of the sizes of a matching graph's trace.
   void applyTo(compiler::Trace& trace) const;
 
-  bool isGeneral() const { return samples_.size() > 1; }
+  bool isSymbolic() const { return samples_.size() > 1; }
 
   void appendTo(std::vector<int64_t>& key) const;
 
  private:
-  friend class Forecast;
+  friend class PrefixMatcher;
   class Fitter;
   /// The number at `position` is `factor` times the symbol.
   struct Symbol {
     size_t position;
     int64_t factor;
-    int64_t typical;
+    int64_t hint;
     bool isSize;
   };
 
   std::vector<std::vector<int64_t>> samples_;
   std::vector<Symbol> symbols_;
-  std::vector<compiler::Size> forms_;
+  std::vector<compiler::Size> exprs_;
   /// For each number of a sample.
-  std::vector<int> formOf_;
+  std::vector<int> exprOf_;
 };
 
 }  // namespace bide

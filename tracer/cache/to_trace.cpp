@@ -23,7 +23,7 @@ Argument constantOf(const c10::IValue& value) {
   if (value.isInt()) return {.kind = Argument::Kind::Int, .integer = value.toInt()};
   if (value.isDouble()) return {.kind = Argument::Kind::Float, .real = value.toDouble()};
   if (value.isString()) return {.kind = Argument::Kind::String, .text = value.toStringRef()};
-  // The only tensor that is not a hole is a wrapped True or False.
+  // The only tensor that is not a placeholder is a wrapped True or False.
   if (value.isTensor() && value.toTensor().defined()) return constantOf(*value.toTensor().const_data_ptr<bool>());
   if (!value.isList()) return {};
   Argument list{.kind = Argument::Kind::List};
@@ -40,14 +40,15 @@ void addArguments(const EagerOp& op, Trace::Node& node, std::vector<DType>& scal
     return Argument{.kind = kind, .dtype = typeOf(dtype), .integer = std::ssize(scalars) - 1 - node.firstScalar};
   };
   int64_t operands = 0;
-  for (const Hole& hole : op.holes) {
-    Argument& whole = node.arguments[hole.argument].second;
-    Argument& argument = hole.item == Hole::kWhole ? whole : whole.items[hole.item];
-    if (hole.kind == Hole::Kind::Operand) {
+  for (const Placeholder& placeholder : op.placeholders) {
+    Argument& whole = node.arguments[placeholder.argument].second;
+    Argument& argument = placeholder.item == Placeholder::kWhole ? whole : whole.items[placeholder.item];
+    if (placeholder.kind == Placeholder::Kind::Operand) {
       argument = {.kind = Argument::Kind::Tensor, .integer = operands++};
     } else {
-      argument = newScalar(hole.kind == Hole::Kind::HostTensor ? Argument::Kind::HostTensor : Argument::Kind::Scalar,
-                           hole.dtype);
+      argument = newScalar(
+          placeholder.kind == Placeholder::Kind::HostTensor ? Argument::Kind::HostTensor : Argument::Kind::Scalar,
+          placeholder.dtype);
     }
   }
   if (op.drawsRandomly) {
@@ -55,25 +56,26 @@ void addArguments(const EagerOp& op, Trace::Node& node, std::vector<DType>& scal
       node.arguments.emplace_back(name, newScalar(Argument::Kind::Scalar, c10::kLong));
     }
   }
-  if (op.ambient.defaultDtype() != c10::kFloat) {
-    node.arguments.emplace_back("default_dtype",
-                                Argument{.kind = Argument::Kind::DType, .dtype = typeOf(op.ambient.defaultDtype())});
+  if (op.globalState.defaultDtype() != c10::kFloat) {
+    node.arguments.emplace_back(
+        "default_dtype", Argument{.kind = Argument::Kind::DType, .dtype = typeOf(op.globalState.defaultDtype())});
   }
 }
 
-bool keepsEagerKernel(const Signature& signature, const Settings& settings) {
-  const OpInfo& op = *signature.op;
+bool keepsEagerKernel(const OpMeta& meta, const Settings& settings) {
+  const OpInfo& op = *meta.op;
   // Generated scatters use atomics, whose order is not fixed.
-  if (op.scatters && settings.device == c10::kCUDA && signature.eager->ambient.isDeterministic()) return true;
+  if (op.scatters && settings.device == c10::kCUDA && meta.eager->globalState.isDeterministic()) return true;
   return settings.fallbacks.contains(op.baseName) || settings.fallbacks.contains(op.name) ||
          settings.fallbacks.contains(op.name.substr(0, op.name.find('.')));
 }
 
 }  // namespace
 
-Trace toTrace(const Graph& graph, const std::vector<bool>& live, const Variant& variant, const Settings& settings) {
+Trace toTrace(const Graph& graph, const std::vector<bool>& live, const Specialization& specialization,
+              const Settings& settings) {
   Trace trace;
-  for (const Buffer* buffer : graph.buffers) {
+  for (const LazyStorage* buffer : graph.buffers) {
     trace.buffers.push_back({.dtype = typeOf(buffer->dtype),
                              .elements = buffer->elements(),
                              .input = buffer->input,
@@ -81,28 +83,27 @@ Trace toTrace(const Graph& graph, const std::vector<bool>& live, const Variant& 
                              .live = live[buffer->index]});
   }
   for (const Graph::Node& recorded : graph.nodes) {
-    const Signature& signature = recorded.signature();
-    Trace::Node& node = trace.nodes.emplace_back(Trace::Node{.op = signature.op->name,
-                                                             .firstScalar = recorded.firstScalar,
-                                                             .opaque = keepsEagerKernel(signature, settings)});
-    if (SourceLine source = recorded.place->source; source.file != nullptr) node.source = {*source.file, source.line};
-    addArguments(*signature.eager, node, trace.scalars);
-    if (settings.device == c10::kCUDA && signature.op->convolves &&
-        !signature.eager->ambient.convolvesOnTensorCores(signature.operands[0].layout.dtype)) {
+    const OpMeta& meta = recorded.meta();
+    Trace::Node& node = trace.nodes.emplace_back(Trace::Node{
+        .op = meta.op->name, .firstScalar = recorded.firstScalar, .opaque = keepsEagerKernel(meta, settings)});
+    if (SourceLine source = recorded.trieNode->source; source.file != nullptr)
+      node.source = {*source.file, source.line};
+    addArguments(*meta.eager, node, trace.scalars);
+    if (settings.device == c10::kCUDA && meta.op->convolves &&
+        !meta.eager->globalState.convolvesOnTensorCores(meta.operands[0].layout.dtype)) {
       node.arguments.emplace_back("no_tensor_cores", Argument{.kind = Argument::Kind::Bool, .integer = 1});
     }
-    for (int i = 0; i < std::ssize(signature.operands); ++i) {
-      int place = recorded.firstOperand + i;
+    for (int i = 0; i < std::ssize(meta.operands); ++i) {
+      int number = recorded.firstOperand + i;
       node.operands.push_back(
-          viewOf(graph.operands[place].buffer, signature.operands[i].layout, variant.offsets.of(place)));
-      if (signature.operands[i].written) node.mutated.push_back(i);
+          viewOf(graph.operands[number].buffer, meta.operands[i].layout, specialization.offsets.of(number)));
+      if (meta.operands[i].written) node.mutated.push_back(i);
     }
-    for (int i = 0; i < std::ssize(signature.results); ++i) {
-      node.results.push_back(
-          viewOf(recorded.firstResult + i, signature.results[i].layout, signature.results[i].offset));
+    for (int i = 0; i < std::ssize(meta.results); ++i) {
+      node.results.push_back(viewOf(recorded.firstResult + i, meta.results[i].layout, meta.results[i].offset));
     }
   }
-  variant.sizes.applyTo(trace);
+  specialization.sizes.applyTo(trace);
   return trace;
 }
 

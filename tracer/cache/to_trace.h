@@ -6,7 +6,7 @@
 
 namespace bide {
 
-compiler::Trace toTrace(const Graph& graph, const std::vector<bool>& live, const Variant& variant,
+compiler::Trace toTrace(const Graph& graph, const std::vector<bool>& live, const Specialization& specialization,
                         const Settings& settings);
 
 }  // namespace bide

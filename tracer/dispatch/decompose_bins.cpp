@@ -17,7 +17,7 @@ Tensor selectRow(const Tensor& self, int64_t dim, const Tensor& index) {
   return self.index_select(dim, index);
 }
 
-/// The same values, which are spoiled if `isWrong`.
+/// The same values, which are poisoned if `isWrong`.
 Tensor unless(const Tensor& isWrong, const Tensor& values, const char* op) {
   auto select =
       c10::Dispatcher::singleton().findSchemaOrThrow(op, "").typed<Tensor(const Tensor&, int64_t, const Tensor&)>();
@@ -50,7 +50,7 @@ TORCH_LIBRARY_FRAGMENT(bide, library) {
 
 }  // namespace
 
-bool repeatAsBins(torch::jit::Stack& stack) {
+bool decomposeRepeatInterleave(torch::jit::Stack& stack) {
   const Tensor& repeats = torch::jit::peek(stack, 0, 2).toTensor();
   int64_t total = stack.back().isInt() ? stack.back().toInt() : 0;
   c10::ScalarType dtype = repeats.scalar_type();

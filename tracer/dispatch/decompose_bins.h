@@ -5,7 +5,7 @@
 
 namespace bide {
 
-/// Records `repeat_interleave` as a search among the ends of its bins. False if it cannot wait.
-bool repeatAsBins(torch::jit::Stack& stack);
+/// Records `repeat_interleave` as a search among the ends of its bins. False if it cannot be deferred.
+bool decomposeRepeatInterleave(torch::jit::Stack& stack);
 
 }  // namespace bide

@@ -72,7 +72,7 @@ struct Backward {
 
 }  // namespace
 
-bool convolveThenAddBias(torch::jit::Stack& stack, RunKernel record) {
+bool decomposeConvolution(torch::jit::Stack& stack, RunKernel record) {
   enum : uint8_t { kInput, kWeight, kBias, kTransposed = 6, kGroups = 8, kCount };
   std::span<c10::IValue> arguments = std::span(stack).last(kCount);
   if (!arguments[kBias].isTensor() || !arguments[kGroups].isInt()) return false;
@@ -91,7 +91,7 @@ bool convolveThenAddBias(torch::jit::Stack& stack, RunKernel record) {
   return true;
 }
 
-bool takeConvolutionBackwardApart(torch::jit::Stack& stack, RunKernel record) {
+bool decomposeConvolutionBackward(torch::jit::Stack& stack, RunKernel record) {
   Backward call(stack);
   c10::List<bool> wanted = stack.back().toBoolList();
   if (!call.gradient.defined() || !isOnGpu(call.gradient)) return false;

@@ -6,8 +6,8 @@
 
 namespace bide {
 
-/// Both make the call by way of `record`, and return false if there is nothing to take apart.
-bool convolveThenAddBias(torch::jit::Stack& stack, RunKernel record);
-bool takeConvolutionBackwardApart(torch::jit::Stack& stack, RunKernel record);
+/// Both make the call by way of `record`, and return false if there is nothing to decompose.
+bool decomposeConvolution(torch::jit::Stack& stack, RunKernel record);
+bool decomposeConvolutionBackward(torch::jit::Stack& stack, RunKernel record);
 
 }  // namespace bide

@@ -8,9 +8,9 @@ namespace bide {
 Decomposition decompositionOf(const OpInfo& op) {
   if (op.foreign) return nullptr;
   if (op.name == "repeat_interleave.Tensor")
-    return [](torch::jit::Stack& stack, RunKernel) { return repeatAsBins(stack); };
-  if (op.name == "convolution") return convolveThenAddBias;
-  return op.name == "convolution_backward" ? takeConvolutionBackwardApart : nullptr;
+    return [](torch::jit::Stack& stack, RunKernel) { return decomposeRepeatInterleave(stack); };
+  if (op.name == "convolution") return decomposeConvolution;
+  return op.name == "convolution_backward" ? decomposeConvolutionBackward : nullptr;
 }
 
 }  // namespace bide

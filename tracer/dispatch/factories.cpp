@@ -28,7 +28,7 @@ class NoMemory final : public c10::Allocator {
 using MakeTensor = c10::function_ref<at::TensorBase(c10::Allocator*, c10::DispatchKeySet, c10::ScalarType)>;
 
 /// Undefined if the tensor should get its memory now.
-at::Tensor promised(const c10::TensorOptions& options, MakeTensor make) {
+at::Tensor makeUnallocated(const c10::TensorOptions& options, MakeTensor make) {
   c10::Device device = options.device();
   c10::ScalarType dtype = options.dtype().toScalarType();
   if (!mayDefer(device.type()) || options.layout() != c10::kStrided || options.pinned_memory() ||
@@ -51,7 +51,7 @@ at::Tensor promised(const c10::TensorOptions& options, MakeTensor make) {
   if (bytes == 0 || !couldFit(bytes, device)) return {};
   TracerLock lock;
   if (!Tracer::defersOn(device.type())) return {};
-  Tracer::get().promise(storage, bytes);
+  Tracer::get().allocateLazily(storage, bytes);
   return tensor;
 }
 
@@ -64,9 +64,10 @@ at::Tensor empty(c10::SymIntArrayRef sizes, std::optional<c10::ScalarType> dtype
                  std::optional<c10::Device> device, std::optional<bool> pinned,
                  std::optional<c10::MemoryFormat> format) {
   if (std::optional<c10::IntArrayRef> known = c10::asIntArrayRefSlowOpt(sizes)) {
-    at::Tensor tensor = promised(optionsOf(dtype, layout, device, pinned), [&](auto* allocator, auto keys, auto type) {
-      return at::detail::empty_generic(*known, allocator, keys, type, format);
-    });
+    at::Tensor tensor =
+        makeUnallocated(optionsOf(dtype, layout, device, pinned), [&](auto* allocator, auto keys, auto type) {
+          return at::detail::empty_generic(*known, allocator, keys, type, format);
+        });
     if (tensor.defined()) return tensor;
   }
   c10::DispatchKeySet keys(c10::computeDispatchKey(dtype, layout, device));
@@ -79,9 +80,10 @@ at::Tensor emptyStrided(c10::SymIntArrayRef sizes, c10::SymIntArrayRef strides, 
   std::optional<c10::IntArrayRef> knownSizes = c10::asIntArrayRefSlowOpt(sizes);
   std::optional<c10::IntArrayRef> knownStrides = c10::asIntArrayRefSlowOpt(strides);
   if (knownSizes && knownStrides) {
-    at::Tensor tensor = promised(optionsOf(dtype, layout, device, pinned), [&](auto* allocator, auto keys, auto type) {
-      return at::detail::empty_strided_generic(*knownSizes, *knownStrides, allocator, keys, type);
-    });
+    at::Tensor tensor =
+        makeUnallocated(optionsOf(dtype, layout, device, pinned), [&](auto* allocator, auto keys, auto type) {
+          return at::detail::empty_strided_generic(*knownSizes, *knownStrides, allocator, keys, type);
+        });
     if (tensor.defined()) return tensor;
   }
   c10::DispatchKeySet keys(c10::computeDispatchKey(dtype, layout, device));
@@ -92,7 +94,7 @@ at::Tensor emptyStrided(c10::SymIntArrayRef sizes, c10::SymIntArrayRef strides, 
 at::Tensor recordCast(const at::Tensor& source, c10::ScalarType dtype) {
   static const auto* const kCopy = new OpInfo(c10::Dispatcher::singleton().findSchemaOrThrow("aten::copy_", ""));
   if (!isPlain(source) || !source.is_non_overlapping_and_dense()) return {};
-  at::Tensor result = promised(source.options().dtype(dtype), [&](auto* allocator, auto keys, auto type) {
+  at::Tensor result = makeUnallocated(source.options().dtype(dtype), [&](auto* allocator, auto keys, auto type) {
     return at::detail::empty_strided_generic(source.sizes(), source.strides(), allocator, keys, type);
   });
   if (!result.defined()) return {};
@@ -100,7 +102,7 @@ at::Tensor recordCast(const at::Tensor& source, c10::ScalarType dtype) {
   Borrowed<3> arguments(false, source, false);
   arguments.values[0] = result;
   auto disown = c10::make_scope_exit([&] { arguments.values[0] = {}; });
-  Signature::Values returns;
+  OpMeta::Values returns;
   return recordIfKnown(*kCopy, source.key_set(), arguments.values, returns) ? result : result.copy_(source);
 }
 

@@ -50,9 +50,9 @@ c10::DeviceType deferredType() { return Tracer::defersOn(c10::kCPU) ? c10::kCPU 
 
 const char* describe(EagerReason reason) {
   switch (reason) {
-    case EagerReason::NotDeferrable: return "is not an op that can wait";
-    case EagerReason::Arguments: return "cannot wait with these arguments";
-    case EagerReason::Operands: return "cannot wait with these operands";
+    case EagerReason::NotDeferrable: return "is not a deferrable op";
+    case EagerReason::Arguments: return "cannot be deferred with these arguments";
+    case EagerReason::Operands: return "cannot be deferred with these operands";
     case EagerReason::ReadAfterEachOp: return "was not deferred, since a value is read after every op";
     case EagerReason::NewShapes: return "was new for these shapes";
     case EagerReason::ReadsHostMemory: break;
@@ -60,54 +60,54 @@ const char* describe(EagerReason reason) {
   return "reads host memory";
 }
 
-std::unique_ptr<Signature> probe(const Invocation& call, RunKernel run) {
+std::unique_ptr<OpMeta> probe(const OpCall& call, RunKernel run) {
   if (!call.op.convolves) return learnByProbing(call, run);
   return learnByProbing(call, [&](Stack& stack) {
     TracerLock lock;
     if (!Tracer::get().settings().runsGpuKernels()) return run(stack);
-    Launcher::get().runErrand([&] { run(stack); }, call.device);
+    LaunchThread::get().runOnThread([&] { run(stack); }, call.device);
   });
 }
 
-/// Returns the reason if the op has to run at once after all.
+/// Returns the reason if the op has to run eagerly after all.
 std::optional<EagerReason> defer(const OpInfo& op, Stack& stack, RunKernel run) {
   std::span<c10::IValue> arguments = std::span(stack).last(op.arguments.size());
 
   for (bool isRetry = false;; isRetry = true) {
-    Invocation call(op, torch::jit::last(stack, arguments.size()), deferredType());
+    OpCall call(op, torch::jit::last(stack, arguments.size()), deferredType());
     if (!call.deferrable) return EagerReason::Arguments;
-    Signature::Values returns;
+    OpMeta::Values returns;
     Tracer::Verdict verdict{};
-    std::optional<Outline> outline;
+    std::optional<ShapePattern> pattern;
     bool probes = false;
     {
       RECORD_FUNCTION("bide::record", c10::ArrayRef<const c10::IValue>());
       TracerLock lock;
       Tracer& tracer = Tracer::get();
       verdict = tracer.record(call, arguments, returns);
-      if (verdict == Tracer::Verdict::Unknown) {
-        if (tracer.signatures().foretell(call, outline.emplace(call))) continue;
+      if (verdict == Tracer::Verdict::NoMeta) {
+        if (tracer.metas().infer(call, pattern.emplace(call))) continue;
         probes = tracer.settings().policy != Policy::Auto || isRetry ||
-                 needsProbe(call, {tracer.signatures().timesLearned(*outline), tracer.isInTrainingStep(),
-                                   tracer.hasPendingOps()});
+                 needsProbe(call,
+                            {tracer.metas().timesLearned(*pattern), tracer.isInTrainingStep(), tracer.hasPendingOps()});
       }
     }
-    if (verdict == Tracer::Verdict::AtOnce) return EagerReason::Operands;
-    if (verdict == Tracer::Verdict::Pointless) return EagerReason::ReadAfterEachOp;
-    if (verdict == Tracer::Verdict::TryAgain) continue;
-    if (!outline) {
+    if (verdict == Tracer::Verdict::RunEagerly) return EagerReason::Operands;
+    if (verdict == Tracer::Verdict::NotWorthDeferring) return EagerReason::ReadAfterEachOp;
+    if (verdict == Tracer::Verdict::Retry) continue;
+    if (!pattern) {
       torch::jit::drop(stack, arguments.size());
       for (c10::IValue& value : returns) stack.push_back(std::move(value));
       return std::nullopt;
     }
-    auto runForReal = [&](Stack& real) { runAtOnce(op, real, run, EagerReason::NewShapes); };
-    std::unique_ptr<Signature> signature = probes ? probe(call, run) : nullptr;
-    bool probed = signature != nullptr;
-    if (!probed) signature = learnByRunning(call, stack, runForReal);
+    auto runForReal = [&](Stack& real) { runEagerly(op, real, run, EagerReason::NewShapes); };
+    std::unique_ptr<OpMeta> meta = probes ? probe(call, run) : nullptr;
+    bool probed = meta != nullptr;
+    if (!probed) meta = learnByRunning(call, stack, runForReal);
     // What fails on zeros and not on the real values depends on values.
-    if (probes && !probed) signature->deferrable = false;
+    if (probes && !probed) meta->deferrable = false;
     TracerLock lock;
-    Tracer::get().learn(std::move(signature), *outline);
+    Tracer::get().learn(std::move(meta), *pattern);
     if (!probed) return std::nullopt;
   }
 }
@@ -116,7 +116,7 @@ bool answerFromHost(Stack& stack) {
   std::optional<c10::Scalar> value;
   {
     TracerLock lock;
-    Tracer::get().spoilRegion();
+    Tracer::get().abortRegionCapture();
     Tracer::get().noteRead();
     value = Tracer::get().peek(stack.back().toTensor());
   }
@@ -126,7 +126,7 @@ bool answerFromHost(Stack& stack) {
 
 }  // namespace
 
-void runAtOnce(const OpInfo& op, Stack& stack, RunKernel run, EagerReason reason) {
+void runEagerly(const OpInfo& op, Stack& stack, RunKernel run, EagerReason reason) {
   Touched touched;
   for (size_t i = 0; i < op.arguments.size(); ++i) {
     touched.add(torch::jit::peek(stack, i, op.arguments.size()), op.arguments[i].written);
@@ -138,25 +138,25 @@ void runAtOnce(const OpInfo& op, Stack& stack, RunKernel run, EagerReason reason
   {
     TracerLock lock;
     Tracer& tracer = Tracer::get();
-    tracer.spoilRegion();
+    tracer.abortRegionCapture();
     if (touched.gpu && Tracer::defersOn(c10::kCUDA)) tracer.enterStream(*touched.gpu);
     Cause cause{computes ? describe(reason) : "read a value", &op.handle.operator_name(),
                 reason == EagerReason::NewShapes};
-    if (touched.hidden) tracer.settleAll(cause);
+    if (touched.hidden) tracer.materializeAll(cause);
     for (auto [storage, written] : touched.storages) {
-      if (isPrivateFile(*storage)) tracer.settleAll(cause);
-      Buffer* buffer = Buffer::of(*storage);
-      if (buffer != nullptr && (written || buffer->written || !buffer->input)) tracer.settle(*buffer, cause);
+      if (isPrivateFile(*storage)) tracer.materializeAll(cause);
+      LazyStorage* buffer = LazyStorage::of(*storage);
+      if (buffer != nullptr && (written || buffer->written || !buffer->input)) tracer.materialize(*buffer, cause);
       if (op.collective || servesCollective()) markAsInCollective(*storage);
     }
-    if (reason == EagerReason::ReadAfterEachOp) tracer.noteOpAtOnce();
+    if (reason == EagerReason::ReadAfterEachOp) tracer.noteEagerOp();
     watchesErrors = !tracer.errors().empty();
     if (watchesErrors) {
       for (auto [storage, written] : touched.storages) tracer.errors().raiseFor(storage);
       if (computes) tracer.errors().noteUse();
     }
   }
-  std::optional<JournalEvent> event;
+  std::optional<TimedEvent> event;
   if (isOutermost && computes) {
     bool hostWork = !touched.gpu && (op.random || touched.small);
     count(hostWork ? counterOf(Metric::HostOps) : *op.counterOn(touched.gpu.has_value()));
@@ -164,7 +164,7 @@ void runAtOnce(const OpInfo& op, Stack& stack, RunKernel run, EagerReason reason
       event.emplace(EventKind::Fallback, Cause{describe(reason), &op.handle.operator_name()}.str());
   }
   {
-    ThreadModeGuard atOnce(ThreadMode::AtOnce);
+    ThreadModeGuard eager(ThreadMode::Eager);
     bool served = std::exchange(servesCollective(), op.collective || servesCollective());
     auto restore = c10::make_scope_exit([&] { servesCollective() = served; });
     run(stack);
@@ -176,9 +176,9 @@ void runAtOnce(const OpInfo& op, Stack& stack, RunKernel run, EagerReason reason
 }
 
 bool recordIfKnown(const OpInfo& op, c10::DispatchKeySet keys, std::span<c10::IValue> arguments,
-                   Signature::Values& returns) {
+                   OpMeta::Values& returns) {
   if (modeOfCaller() != ThreadMode::Record || !isRelevant(keys) || at::in_parallel_region()) return false;
-  Invocation call(op, c10::ArrayRef<c10::IValue>(arguments.data(), arguments.size()), deferredType());
+  OpCall call(op, c10::ArrayRef<c10::IValue>(arguments.data(), arguments.size()), deferredType());
   if (!call.deferrable) return false;
   RECORD_FUNCTION("bide::record", c10::ArrayRef<const c10::IValue>());
   TracerLock lock;
@@ -188,13 +188,13 @@ bool recordIfKnown(const OpInfo& op, c10::DispatchKeySet keys, std::span<c10::IV
 void intercept(const OpInfo& op, c10::DispatchKeySet keys, Stack& stack, RunKernel run) {
   ThreadMode mode = modeOfCaller();
   if (mode == ThreadMode::Bypass || !isRelevant(keys) || at::in_parallel_region()) return run(stack);
-  if (mode == ThreadMode::AtOnce) return runAtOnce(op, stack, run, EagerReason::NotDeferrable);
+  if (mode == ThreadMode::Eager) return runEagerly(op, stack, run, EagerReason::NotDeferrable);
   auto record = [&](Stack& arguments) {
     if (std::optional<EagerReason> reason = op.deferrable ? defer(op, arguments, run) : EagerReason::NotDeferrable)
-      runAtOnce(op, arguments, run, *reason);
+      runEagerly(op, arguments, run, *reason);
   };
   if (op.readsValue && answerFromHost(stack)) return;
-  if (op.takeApart == nullptr || !op.takeApart(stack, record)) record(stack);
+  if (op.decompose == nullptr || !op.decompose(stack, record)) record(stack);
 }
 
 }  // namespace bide

@@ -13,6 +13,6 @@ struct ProbeContext {
   bool hasPendingOps;
 };
 
-bool needsProbe(const Invocation& call, const ProbeContext& context);
+bool needsProbe(const OpCall& call, const ProbeContext& context);
 
 }  // namespace bide

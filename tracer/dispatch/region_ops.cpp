@@ -8,17 +8,17 @@ std::tuple<bool, std::vector<at::Tensor>, std::vector<int64_t>> replayRegion(int
                                                                              std::vector<at::Tensor> tensors,
                                                                              std::vector<int64_t> numbers,
                                                                              bool tracksGradients) {
-  Regions::Inputs inputs{region, std::move(tensors), std::move(numbers), tracksGradients};
+  RegionCache::Inputs inputs{region, std::move(tensors), std::move(numbers), tracksGradients};
   TracerLock lock;
-  std::optional<Regions::Outputs> outputs = Tracer::get().replayRegion(inputs);
+  std::optional<RegionCache::Outputs> outputs = Tracer::get().replayRegion(inputs);
   if (!outputs) return {};
   return {true, std::move(outputs->tensors), std::move(outputs->numbers)};
 }
 
 void finishRegion(std::vector<at::Tensor> given, std::vector<at::Tensor> tensors, std::vector<int64_t> numbers,
                   bool succeeded) {
-  Regions::Inputs inputs{.tensors = std::move(given)};
-  Regions::Outputs outputs{std::move(tensors), std::move(numbers)};
+  RegionCache::Inputs inputs{.tensors = std::move(given)};
+  RegionCache::Outputs outputs{std::move(tensors), std::move(numbers)};
   TracerLock lock;
   Tracer::get().finishRegion(inputs, succeeded ? &outputs : nullptr);
 }

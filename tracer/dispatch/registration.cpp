@@ -27,7 +27,7 @@ OperatorEntry& entryOf(c10::OperatorHandle op) { return definitionOf(op)->op; }
 
 class TracingKernel final : public c10::OperatorKernel {
  public:
-  explicit TracingKernel(const c10::OperatorHandle& op) : op_(op) { op_.takeApart = decompositionOf(op_); }
+  explicit TracingKernel(const c10::OperatorHandle& op) : op_(op) { op_.decompose = decompositionOf(op_); }
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
     intercept(op_, keys, *stack, [&](Stack& arguments) { op.redispatchBoxed(keys & kBelowTracer, &arguments); });
@@ -52,7 +52,7 @@ class GuardKernel final : public c10::OperatorKernel {
     };
     bool inScope = Tracer::defersOn(c10::kCPU) || Tracer::defersOn(c10::kCUDA);
     if (!inScope || threadMode() == ThreadMode::Bypass) return run(*stack);
-    runAtOnce(op_, *stack, run, EagerReason::ReadsHostMemory);
+    runEagerly(op_, *stack, run, EagerReason::ReadsHostMemory);
   }
 
  private:
@@ -139,7 +139,7 @@ Registrar& registerKernels() {
       new c10::RegistrationHandleRAII(c10::Dispatcher::singleton().addRegistrationListener(std::move(registrar)));
   std::ignore = kRegistration;
   registerFactories();
-  steerAttention();
+  installSdpaChoice();
   return result;
 }
 

@@ -33,7 +33,7 @@ SDPBackend chooseWithoutCudnn(c10::function_ref<SDPBackend()> ask) {
   SDPBackend choice{};
   std::unique_lock lock(flagMutex);
   // Python code on other threads, such as `sdpa_kernel`, saves the flag and restores it later.
-  language().exclusively([&] {
+  frontend().exclusively([&] {
     auto restore = c10::make_scope_exit(
         [before = at::globalContext().userEnabledCuDNNSDP()] { at::globalContext().setSDPUseCuDNN(before); });
     at::globalContext().setSDPUseCuDNN(false);
@@ -69,7 +69,7 @@ int64_t choose(const Tensor& query, const Tensor& key, const Tensor& value, cons
 
 }  // namespace
 
-void steerAttention() {
+void installSdpaChoice() {
   void*& kernel = kernelsOf(at::native::_fused_sdp_choice_stub).cuda_dispatch_ptr;
   if (kernel == nullptr) return;
   usualChoice = reinterpret_cast<at::native::fused_sdp_choice_fn>(kernel);

@@ -5,6 +5,6 @@
 namespace bide {
 
 /// For the rest of the process. It changes nothing outside a scope.
-void steerAttention();
+void installSdpaChoice();
 
 }  // namespace bide

@@ -16,7 +16,7 @@ class UnboxedKernel final : public c10::OperatorKernel {
   Tensor operator()(c10::DispatchKeySet keys, const Arguments&... arguments) {
     if (threadMode() == ThreadMode::Bypass) return typed_.redispatch(keys & kBelowTracer, arguments...);
     Borrowed<sizeof...(Arguments)> borrowed(arguments...);
-    if (Signature::Values returns; recordIfKnown(op_, keys, borrowed.values, returns))
+    if (OpMeta::Values returns; recordIfKnown(op_, keys, borrowed.values, returns))
       return std::move(returns[0]).toTensor();
     torch::jit::Stack stack{arguments...};
     intercept(op_, keys, stack, [&](torch::jit::Stack& boxed) { typed_.redispatchBoxed(keys & kBelowTracer, &boxed); });

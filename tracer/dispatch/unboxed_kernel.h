@@ -33,7 +33,7 @@ class Borrowed {
   }
 };
 
-/// Nothing unless the op can wait, takes a few tensors and numbers, and makes one new tensor.
+/// Nothing unless the op can be deferred, takes a few tensors and numbers, and makes one new tensor.
 std::optional<c10::KernelFunction> makeUnboxedKernel(const c10::OperatorHandle& op);
 
 }  // namespace bide

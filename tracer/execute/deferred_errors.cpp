@@ -15,7 +15,7 @@ std::vector<std::pair<WeakStorage, uint64_t>> dependents(const Graph& graph, std
     for (int buffer : graph.writtenBy(graph.nodes[i])) ofBuffer[buffer] |= ofNode[i];
   }
   std::vector<std::pair<WeakStorage, uint64_t>> result;
-  for (const Buffer* buffer : graph.buffers) {
+  for (const LazyStorage* buffer : graph.buffers) {
     if (ofBuffer[buffer->index] != 0 && buffer->isLive())
       result.emplace_back(buffer->storage(), ofBuffer[buffer->index]);
   }
@@ -31,40 +31,40 @@ std::exception_ptr badIndex(const OpInfo& op, SourceLine source) {
 
 }  // namespace
 
-void LateErrors::add(std::exception_ptr error, std::vector<WeakStorage> spoiled) {
-  errors_.push_back({.exception = std::move(error), .spoiled = std::move(spoiled), .badIndex = false});
+void DeferredErrors::add(std::exception_ptr error, std::vector<WeakStorage> poisoned) {
+  errors_.push_back({.exception = std::move(error), .poisoned = std::move(poisoned), .badIndex = false});
 }
 
-void LateErrors::add(std::exception_ptr error, const Graph& graph, int node) {
-  std::vector<WeakStorage> spoiled;
-  for (auto& [storage, bits] : dependents(graph, {&node, 1})) spoiled.push_back(std::move(storage));
-  add(std::move(error), std::move(spoiled));
+void DeferredErrors::add(std::exception_ptr error, const Graph& graph, int node) {
+  std::vector<WeakStorage> poisoned;
+  for (auto& [storage, bits] : dependents(graph, {&node, 1})) poisoned.push_back(std::move(storage));
+  add(std::move(error), std::move(poisoned));
 }
 
-void LateErrors::addBadIndex(const Graph& graph, int node) {
-  add(badIndex(*graph.nodes[node].signature().op, graph.nodes[node].place->source), graph, node);
+void DeferredErrors::addBadIndex(const Graph& graph, int node) {
+  add(badIndex(*graph.nodes[node].meta().op, graph.nodes[node].trieNode->source), graph, node);
   errors_.back().badIndex = true;
 }
 
-void LateErrors::watch(const Graph& graph, ErrorFlags flags, std::span<const int> nodes) {
+void DeferredErrors::watch(const Graph& graph, ErrorFlags flags, std::span<const int> nodes) {
   bool finished = graph.stream.device_type() == c10::kCPU;
   if (flags.data() == nullptr || (finished && !flags.any())) return;
   Watch& watch = watches_.emplace_back(Watch{.flags = std::move(flags), .results = dependents(graph, nodes)});
-  for (int node : nodes) watch.checks.push_back({graph.nodes[node].signature().op, graph.nodes[node].place->source});
+  for (int node : nodes) watch.checks.push_back({graph.nodes[node].meta().op, graph.nodes[node].trieNode->source});
   if (!finished) watch.done.emplace(graph.stream.device_type()).record(graph.stream);
   collect(/*wait=*/false);
   // The flags must outlast the kernels that may set them.
   while (!watches_.empty() && watches_.front().done->query() && !watches_.front().flags.any()) watches_.pop_front();
 }
 
-void LateErrors::noteUse() {
+void DeferredErrors::noteUse() {
   collect(/*wait=*/false);
   for (auto watch = watches_.rbegin(); watch != watches_.rend() && !watch->used; ++watch) {
     watch->used = std::ranges::any_of(watch->results, [](const auto& result) { return !result.first.expired(); });
   }
 }
 
-void LateErrors::collect(bool wait) {
+void DeferredErrors::collect(bool wait) {
   std::erase_if(watches_, [&](Watch& watch) {
     if (!wait && !watch.flags.any()) return false;
     if (watch.done) watch.done->synchronize();
@@ -75,16 +75,16 @@ void LateErrors::collect(bool wait) {
                                      .badIndex = true,
                                      .spread = watch.used});
       for (const auto& [storage, bits] : watch.results) {
-        if ((bits & bitOf(check)) != 0) error.spoiled.push_back(storage);
+        if ((bits & bitOf(check)) != 0) error.poisoned.push_back(storage);
       }
     }
     return true;
   });
 }
 
-void LateErrors::raiseIf(c10::function_ref<bool(const Error&)> matches) {
+void DeferredErrors::raiseIf(c10::function_ref<bool(const Error&)> matches) {
   std::erase_if(errors_, [](const Error& error) {
-    return !error.spread && std::ranges::all_of(error.spoiled, &WeakStorage::expired);
+    return !error.spread && std::ranges::all_of(error.poisoned, &WeakStorage::expired);
   });
   auto found = std::ranges::find_if(errors_, matches);
   if (found == errors_.end()) return;
@@ -94,20 +94,20 @@ void LateErrors::raiseIf(c10::function_ref<bool(const Error&)> matches) {
   std::rethrow_exception(exception);
 }
 
-void LateErrors::raiseFor(const c10::StorageImpl* storage) {
+void DeferredErrors::raiseFor(const c10::StorageImpl* storage) {
   if (empty()) return;
   collect(/*wait=*/false);
   raiseIf([&](const Error& error) {
     return error.spread ||
-           std::ranges::find(error.spoiled, storage, &WeakStorage::_unsafe_get_target) != error.spoiled.end();
+           std::ranges::find(error.poisoned, storage, &WeakStorage::_unsafe_get_target) != error.poisoned.end();
   });
 }
 
-void LateErrors::raiseFailures() {
+void DeferredErrors::raiseFailures() {
   raiseIf([](const Error& error) { return !error.badIndex; });
 }
 
-void LateErrors::raiseAll() {
+void DeferredErrors::raiseAll() {
   collect(/*wait=*/true);
   raiseIf([](const Error&) { return true; });
 }

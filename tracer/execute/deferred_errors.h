@@ -1,4 +1,4 @@
-// Errors that show only when a graph runs. Each is raised once, when a tensor that it has spoiled is read.
+// Errors that show only when a graph runs. Each is raised once, when a tensor that it has poisoned is read.
 #pragma once
 
 #include <c10/core/Event.h>
@@ -10,10 +10,10 @@
 
 namespace bide {
 
-class LateErrors {
+class DeferredErrors {
  public:
-  void add(std::exception_ptr error, std::vector<WeakStorage> spoiled);
-  /// A node's error spoils what depends on the node.
+  void add(std::exception_ptr error, std::vector<WeakStorage> poisoned);
+  /// A node's error poisons what depends on the node.
   void add(std::exception_ptr error, const Graph& graph, int node);
   void addBadIndex(const Graph& graph, int node);
   /// Looks after the flags of a graph that has been launched. `nodes` has the node of each check.
@@ -26,15 +26,15 @@ class LateErrors {
   void raiseFor(const c10::StorageImpl* storage);
   /// Raises an error that is not a bad index.
   void raiseFailures();
-  /// Waits for all checks, and raises any error that has spoiled a tensor that still exists.
+  /// Waits for all checks, and raises any error that has poisoned a tensor that still exists.
   void raiseAll();
 
  private:
   struct Error {
     std::exception_ptr exception;
-    std::vector<WeakStorage> spoiled;
+    std::vector<WeakStorage> poisoned;
     bool badIndex;
-    /// Its results were used before it was known, so any tensor may be spoiled.
+    /// Its results were used before it was known, so any tensor may be poisoned.
     bool spread = false;
   };
   struct Watch {

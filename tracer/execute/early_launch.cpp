@@ -4,7 +4,7 @@ namespace bide {
 namespace {
 
 /// A shorter graph is recorded in less time than the GPU would gain.
-constexpr size_t kFewestNodes = 32;
+constexpr size_t kMinNodes = 32;
 /// Each visit has a fixed cost, so there is one for this many nodes.
 constexpr size_t kNodesPerVisit = 8;
 /// An op on a longer list takes Python long enough for the GPU to run dry.
@@ -12,76 +12,76 @@ constexpr size_t kLongList = 16;
 
 }  // namespace
 
-void Binding::catchUp(const Graph& graph) {
+void BoundRun::catchUp(const Graph& graph) {
   for (; buffers_ < graph.buffers.size(); ++buffers_) {
     if (graph.buffers[buffers_]->input) run.bind(static_cast<int>(buffers_), graph.buffers[buffers_]->memory.get());
   }
   for (; scalars_ < graph.scalars.size(); ++scalars_) run.scalars()[scalars_] = graph.scalars[scalars_];
 }
 
-void Lookahead::follow(const Graph& graph) {
+void EarlyLaunch::follow(const Graph& graph) {
   if (!expected_) return;
-  bool isUrgent =
-      launcher_ != nullptr && (launcher_->awaitsCaller() || graph.operandsOf(graph.nodes.back()).size() > kLongList);
+  bool isUrgent = launchThread_ != nullptr &&
+                  (launchThread_->awaitsCaller() || graph.operandsOf(graph.nodes.back()).size() > kLongList);
   if (!isUrgent && graph.nodes.size() % kNodesPerVisit != 0) return;
-  if (!forecast_) forecast_.emplace(*expected_);
-  if (!forecast_->check(graph)) return drop();
-  if (!binding_) {
+  if (!matcher_) matcher_.emplace(*expected_);
+  if (!matcher_->check(graph)) return drop();
+  if (!bound_) {
     std::shared_ptr<const Program> program = expected_->program.lock();
     if (!program) return drop();
-    binding_ = std::make_unique<Binding>(std::move(program));
-    binding_->run.symbols() = forecast_->symbols();
-    if (expected_->sizes.isGeneral()) binding_->run.ops().resize(expected_->path.size());
-    binding_->foreseen = true;
-    launcher_ = &Launcher::get();
-    launcher_->start(binding_->run, graph.stream);
+    bound_ = std::make_unique<BoundRun>(std::move(program));
+    bound_->run.symbols() = matcher_->symbols();
+    if (expected_->sizes.isSymbolic()) bound_->run.ops().resize(expected_->path.size());
+    bound_->startedEarly = true;
+    launchThread_ = &LaunchThread::get();
+    launchThread_->start(bound_->run, graph.stream);
   }
-  size_t depth = forecast_->nodesBorneOut();
-  const Program& program = binding_->run.program();
+  size_t depth = matcher_->nodesConfirmed();
+  const Program& program = bound_->run.program();
   while (stepsAllowed_ < program.firstInputWrite && std::cmp_less_equal(program.nodesNeeded[stepsAllowed_], depth)) {
     ++stepsAllowed_;
   }
   bindSizes(graph, depth);
-  binding_->catchUp(graph);
-  launcher_->allow(stepsAllowed_);
+  bound_->catchUp(graph);
+  launchThread_->allow(stepsAllowed_);
 }
 
 /// Writes only what no step has been allowed to read.
-void Lookahead::bindSizes(const Graph& graph, size_t depth) {
-  Run& run = binding_->run;
+void EarlyLaunch::bindSizes(const Graph& graph, size_t depth) {
+  Run& run = bound_->run;
   for (size_t i = 0; i < run.symbols().size(); ++i) {
-    if (run.symbols()[i] != forecast_->symbols()[i]) run.symbols()[i] = forecast_->symbols()[i];
+    if (run.symbols()[i] != matcher_->symbols()[i]) run.symbols()[i] = matcher_->symbols()[i];
   }
   for (; !run.ops().empty() && nodesBound_ < depth; ++nodesBound_)
-    run.ops()[nodesBound_] = graph.nodes[nodesBound_].signature().eager.get();
+    run.ops()[nodesBound_] = graph.nodes[nodesBound_].meta().eager.get();
 }
 
-std::unique_ptr<Binding> Lookahead::claim(const Variant& variant, const Program* program) {
+std::unique_ptr<BoundRun> EarlyLaunch::claim(const Specialization& specialization, const Program* program) {
   // After an error the flush starts afresh. It meets the same error, if it was one, and knows what to do about it.
-  bool foreseen = binding_ && std::exchange(launcher_, nullptr)->stop() && expected_.get() == &variant &&
-                  &binding_->run.program() == program;
-  std::unique_ptr<Binding> binding = foreseen ? std::move(binding_) : nullptr;
+  bool startedEarly = bound_ && std::exchange(launchThread_, nullptr)->stop() && expected_.get() == &specialization &&
+                      &bound_->run.program() == program;
+  std::unique_ptr<BoundRun> bound = startedEarly ? std::move(bound_) : nullptr;
   drop();
-  return binding;
+  return bound;
 }
 
-void Lookahead::expectAfter(const std::shared_ptr<Variant>& flushed) {
-  if (std::shared_ptr<Variant> last = last_.lock()) {
+void EarlyLaunch::expectAfter(const std::shared_ptr<Specialization>& flushed) {
+  if (std::shared_ptr<Specialization> last = last_.lock()) {
     last->successorIsSteady = last->successor.lock() == flushed;
     last->successor = flushed;
   }
   last_ = flushed;
-  std::shared_ptr<Variant> next = flushed->successor.lock();
-  if (!next || !flushed->successorIsSteady || next->path.size() < kFewestNodes) return;
+  std::shared_ptr<Specialization> next = flushed->successor.lock();
+  if (!next || !flushed->successorIsSteady || next->path.size() < kMinNodes) return;
   std::shared_ptr<const Program> program = next->program.lock();
   if (program && program->target.isGpu()) expected_ = std::move(next);
 }
 
-void Lookahead::drop() {
-  if (launcher_ != nullptr) std::exchange(launcher_, nullptr)->stop();
-  forecast_.reset();
+void EarlyLaunch::drop() {
+  if (launchThread_ != nullptr) std::exchange(launchThread_, nullptr)->stop();
+  matcher_.reset();
   expected_.reset();
-  binding_.reset();
+  bound_.reset();
   stepsAllowed_ = 0;
   nodesBound_ = 0;
 }

@@ -12,19 +12,19 @@ namespace bide {
 class Executor {
  public:
   /// Never throws: what goes wrong is kept in `errors`.
-  void execute(const Graph& graph, const Settings& settings, Cause cause, LateErrors& errors) BIDE_NEEDS_LOCK;
-  void follow(const Graph& graph) BIDE_NEEDS_LOCK { lookahead_.follow(graph); }
-  /// The signatures that it still needs.
-  SignatureTable::Set sweep();
+  void execute(const Graph& graph, const Settings& settings, Cause cause, DeferredErrors& errors) BIDE_NEEDS_LOCK;
+  void follow(const Graph& graph) BIDE_NEEDS_LOCK { earlyLaunch_.follow(graph); }
+  /// The OpMetas that it still needs.
+  OpMetaCache::Set sweep();
   void forgetPaths();
 
  private:
-  void run(const Graph& graph, const std::shared_ptr<Variant>& variant, const Settings& settings,
-           LateErrors& errors) BIDE_NEEDS_LOCK;
+  void run(const Graph& graph, const std::shared_ptr<Specialization>& specialization, const Settings& settings,
+           DeferredErrors& errors) BIDE_NEEDS_LOCK;
 
-  VariantTable variants_;
+  SpecializationTable specializations_;
   ProgramCache cache_;
-  Lookahead lookahead_;
+  EarlyLaunch earlyLaunch_;
 };
 
 }  // namespace bide

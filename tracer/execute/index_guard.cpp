@@ -2,35 +2,37 @@
 
 namespace bide {
 
-void guardIndices(const Signature& signature, std::span<at::Tensor> operands, const ErrorFlags& flags, size_t check) {
-  const EagerOp& op = *signature.eager;
-  const std::string& baseName = signature.op->baseName;
+void guardIndices(const OpMeta& meta, std::span<at::Tensor> operands, const ErrorFlags& flags, size_t check) {
+  const EagerOp& op = *meta.eager;
+  const std::string& baseName = meta.op->baseName;
   const c10::FunctionSchema& schema = op.handle.schema();
   auto integer = [&](const char* name) { return op.arguments[schema.argumentIndexWithName(name).value()].toInt(); };
-  auto holeNamed = [&](const char* name) {
-    return std::ranges::find(op.holes, schema.argumentIndexWithName(name).value(), &Hole::argument) - op.holes.begin();
+  auto operandNamed = [&](const char* name) {
+    return std::ranges::find(op.placeholders, schema.argumentIndexWithName(name).value(), &Placeholder::argument) -
+           op.placeholders.begin();
   };
   auto sizeOfSelf = [&](int64_t dim) {
-    const at::Tensor& self = operands[holeNamed("self")];
+    const at::Tensor& self = operands[operandNamed("self")];
     return self.dim() == 0 ? 1 : self.size(dim);
   };
 
   for (size_t i = 0; i < operands.size(); ++i) {
-    const Hole& hole = op.holes[i];
-    const std::string& name = schema.arguments()[hole.argument].name();
+    const Placeholder& placeholder = op.placeholders[i];
+    const std::string& name = schema.arguments()[placeholder.argument].name();
     if (name != "index" && name != "indices" && name != "target") continue;
-    if (hole.item != Hole::kWhole && (hole.dtype == c10::kBool || hole.dtype == c10::kByte)) continue;
+    if (placeholder.item != Placeholder::kWhole && (placeholder.dtype == c10::kBool || placeholder.dtype == c10::kByte))
+      continue;
     int64_t size = 0;
-    if (hole.item != Hole::kWhole) {
-      size = sizeOfSelf(hole.item);
+    if (placeholder.item != Placeholder::kWhole) {
+      size = sizeOfSelf(placeholder.item);
     } else if (name == "target") {
-      size = sizeOfSelf(operands[holeNamed("self")].dim() > 1 ? 1 : 0);
+      size = sizeOfSelf(operands[operandNamed("self")].dim() > 1 ? 1 : 0);
     } else if (name == "indices") {
       size = integer("num_weights");
     } else {
-      size = baseName == "take" ? operands[holeNamed("self")].numel() : sizeOfSelf(integer("dim"));
+      size = baseName == "take" ? operands[operandNamed("self")].numel() : sizeOfSelf(integer("dim"));
     }
-    bool wraps = hole.item != Hole::kWhole || baseName == "take" || baseName == "index_fill";
+    bool wraps = placeholder.item != Placeholder::kWhole || baseName == "take" || baseName == "index_fill";
     at::Tensor& index = operands[i];
     at::Tensor wide = index.to(c10::kLong);
     at::Tensor bad = wide.clamp(wraps ? -size : 0, size - 1).ne(wide);

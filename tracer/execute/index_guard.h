@@ -7,6 +7,6 @@
 namespace bide {
 
 /// Replaces indices that are out of range by zero, and has the GPU set the flag of `check` if there were any.
-void guardIndices(const Signature& signature, std::span<at::Tensor> operands, const ErrorFlags& flags, size_t check);
+void guardIndices(const OpMeta& meta, std::span<at::Tensor> operands, const ErrorFlags& flags, size_t check);
 
 }  // namespace bide

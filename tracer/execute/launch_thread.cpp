@@ -18,11 +18,11 @@ constexpr auto kPatience = std::chrono::milliseconds(2);
 /// Only a library that builds a kernel takes this long.
 constexpr auto kLongWait = std::chrono::milliseconds(200);
 /// Python and autograd take one each.
-constexpr int kFewestCores = 4;
+constexpr int kMinCores = 4;
 
 bool hasCoreToSpare() {
   cpu_set_t cores;
-  return sched_getaffinity(0, sizeof(cores), &cores) == 0 && CPU_COUNT(&cores) >= kFewestCores;
+  return sched_getaffinity(0, sizeof(cores), &cores) == 0 && CPU_COUNT(&cores) >= kMinCores;
 }
 
 /// For about a microsecond. A thread that polls harder slows the one that shares its core.
@@ -35,25 +35,25 @@ void relax() {
 
 /// Without the GIL, which a profiler may make the thread ask for.
 void waitUntil(c10::function_ref<bool()> isDone) {
-  void* suspended = language().suspend();
+  void* suspended = frontend().suspend();
   for (Clock::time_point start = Clock::now(); !isDone(); relax()) {
     Clock::duration waited = Clock::now() - start;
     if (waited > kPatience) std::this_thread::yield();
     if (waited > kLongWait) std::this_thread::sleep_for(kPatience);
   }
-  language().resume(suspended);
+  frontend().resume(suspended);
 }
 
 }  // namespace
 
-Launcher& Launcher::get() {
+LaunchThread& LaunchThread::get() {
   // A forked child has no thread, and the parent's may have left the mutex locked.
-  static auto* instance = new Launcher;
-  if (instance->threadsProcess_ != 0 && instance->threadsProcess_ != getpid()) instance = new Launcher;
+  static auto* instance = new LaunchThread;
+  if (instance->threadsProcess_ != 0 && instance->threadsProcess_ != getpid()) instance = new LaunchThread;
   return *instance;
 }
 
-bool Launcher::startThread(c10::DeviceType type) {
+bool LaunchThread::startThread(c10::DeviceType type) {
   static const bool kHasCore = hasCoreToSpare();
   // The simulator is there for tests, which must reach the thread on any machine.
   if (!kHasCore && type != c10::kCPU) return false;
@@ -66,7 +66,7 @@ bool Launcher::startThread(c10::DeviceType type) {
   return true;
 }
 
-void Launcher::start(Run& run, c10::Stream stream) {
+void LaunchThread::start(Run& run, c10::Stream stream) {
   run_ = &run;
   stream_ = stream;
   allowed_ = 0;
@@ -76,33 +76,33 @@ void Launcher::start(Run& run, c10::Stream stream) {
   if (usesThread_) state_ = State::Working;
 }
 
-void Launcher::wake() {
+void LaunchThread::wake() {
   std::scoped_lock lock(mutex_);
   asleep_ = false;
   wake_.notify_one();
 }
 
-void Launcher::runErrand(c10::function_ref<void()> errand, c10::Device device) {
-  if (!startThread(device.type())) return errand();
+void LaunchThread::runOnThread(c10::function_ref<void()> task, c10::Device device) {
+  if (!startThread(device.type())) return task();
   c10::Stream stream = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
   std::exception_ptr failure;
   const std::function<void()> guarded = [&] {
     try {
       c10::StreamGuard guard(stream);
-      errand();
+      task();
     } catch (const std::exception&) {
       failure = std::current_exception();
     }
   };
-  errand_ = &guarded;
+  task_ = &guarded;
   waitUntil([&] {
     if (asleep_) wake();
-    return errand_ == nullptr;
+    return task_ == nullptr;
   });
   if (failure) std::rethrow_exception(failure);
 }
 
-void Launcher::attempt(size_t step) {
+void LaunchThread::attempt(size_t step) {
   try {
     run_->advance(step + 1, *stream_);
   } catch (const std::exception&) {
@@ -111,7 +111,7 @@ void Launcher::attempt(size_t step) {
   }
 }
 
-void Launcher::allow(size_t end) {
+void LaunchThread::allow(size_t end) {
   if (allowed_ != end) allowed_ = end;
   size_t own = usesThread_ ? std::min(end, handedBack_ == SIZE_MAX ? 0 : handedBack_ + 1) : end;
   if (!failed_ && run_->stepsTaken() < own) {
@@ -123,7 +123,7 @@ void Launcher::allow(size_t end) {
   if (asleep_ && !failed_ && run_->stepsTaken() < end) wake();
 }
 
-bool Launcher::stop() {
+bool LaunchThread::stop() {
   if (usesThread_) {
     std::unique_lock lock(mutex_);
     state_ = asleep_ ? State::Idle : State::Stopping;
@@ -134,7 +134,7 @@ bool Launcher::stop() {
   return !failed_;
 }
 
-void Launcher::finish(Run& run, c10::Stream stream) {
+void LaunchThread::finish(Run& run, c10::Stream stream) {
   std::span<const compiler::Plan::Step> steps = run.program().plan.steps;
   size_t end = steps.size();
   while (end > run.stepsTaken() && !std::holds_alternative<compiler::Plan::Call>(steps[end - 1].action)) --end;
@@ -149,15 +149,15 @@ void Launcher::finish(Run& run, c10::Stream stream) {
   run.advance(steps.size(), stream);
 }
 
-void Launcher::serve() {
+void LaunchThread::serve() {
   CleanDispatch clean;
   while (true) {
     for (Clock::time_point busy = Clock::now(); Clock::now() - busy < kPatience; relax()) {
       if (state_ == State::Stopping) state_ = State::Idle;
       while (state_ == State::Working && takeStep()) busy = Clock::now();
-      if (const std::function<void()>* errand = errand_) {
-        (*errand)();
-        errand_ = nullptr;
+      if (const std::function<void()>* task = task_) {
+        (*task)();
+        task_ = nullptr;
         busy = Clock::now();
       }
     }
@@ -168,7 +168,7 @@ void Launcher::serve() {
   }
 }
 
-bool Launcher::takeStep() {
+bool LaunchThread::takeStep() {
   size_t next = handedBack_ == SIZE_MAX && !failed_ ? run_->stepsTaken() : SIZE_MAX;
   if (next >= allowed_) return false;
   if (run_->program().touchesGlobalState(next)) {

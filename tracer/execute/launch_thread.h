@@ -10,9 +10,9 @@
 
 namespace bide {
 
-class Launcher {
+class LaunchThread {
  public:
-  static Launcher& get() BIDE_NEEDS_LOCK;
+  static LaunchThread& get() BIDE_NEEDS_LOCK;
 
   void start(Run& run, c10::Stream stream);
   /// Lets the steps before `end` be taken. Those that touch global state are taken here, by the caller.
@@ -23,7 +23,7 @@ class Launcher {
   /// Takes the rest of a run, with the library calls on this thread, and throws what a step throws.
   void finish(Run& run, c10::Stream stream);
   /// Has the thread do something that calls no Python, on the caller's current stream, and throws what that throws.
-  void runErrand(c10::function_ref<void()> errand, c10::Device device);
+  void runOnThread(c10::function_ref<void()> task, c10::Device device);
 
  private:
   enum class State : uint8_t { Idle, Working, Stopping };
@@ -48,7 +48,7 @@ class Launcher {
   alignas(64) std::atomic<size_t> handedBack_ = SIZE_MAX;
   std::atomic<bool> failed_ = false;
   std::exception_ptr failure_;
-  std::atomic<const std::function<void()>*> errand_ = nullptr;
+  std::atomic<const std::function<void()>*> task_ = nullptr;
   std::atomic<bool> asleep_ = false;
   /// Only for the condition variable.
   std::mutex mutex_;

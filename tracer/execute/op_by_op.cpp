@@ -9,18 +9,18 @@ namespace bide {
 namespace {
 
 /// Up to these, computing a value on the host takes less time than a flush and a wait for the device.
-constexpr int64_t kLargestOnHost = int64_t{2} << 20;
-constexpr int kMostOpsOnHost = 64;
+constexpr int64_t kMaxOnHost = int64_t{2} << 20;
+constexpr int kMaxOpsOnHost = 64;
 
-class Interpreter {
+class OpByOpRun {
  public:
-  Interpreter(const Graph& graph, c10::Device device, std::vector<c10::DataPtr>& memory, std::vector<bool> spoiled)
-      : graph_(graph), device_(device), memory_(memory), outcome_{.spoiled = std::move(spoiled)} {
-    outcome_.spoiled.resize(memory.size());
+  OpByOpRun(const Graph& graph, c10::Device device, std::vector<c10::DataPtr>& memory, std::vector<bool> poisoned)
+      : graph_(graph), device_(device), memory_(memory), outcome_{.poisoned = std::move(poisoned)} {
+    outcome_.poisoned.resize(memory.size());
     if (device.is_cuda()) outcome_.flags = ErrorFlags(device, graph.checks.size());
   }
 
-  Interpretation run(const std::vector<bool>& wanted, bool counted) BIDE_NEEDS_LOCK {
+  OpByOpOutcome run(const std::vector<bool>& wanted, bool counted) BIDE_NEEDS_LOCK {
     std::vector<bool> needed = graph_.nodesFor(wanted);
     std::vector<int> lastUse(memory_.size(), -1);
     for (int node = 0; node < std::ssize(needed); ++node) {
@@ -29,7 +29,7 @@ class Interpreter {
     }
     for (int node = 0; node < std::ssize(needed); ++node) {
       if (!needed[node]) continue;
-      if (counted) count(*graph_.nodes[node].signature().eager->counter);
+      if (counted) count(*graph_.nodes[node].meta().eager->counter);
       attempt(node);
       for (int buffer : buffersOf(graph_.nodes[node])) {
         if (lastUse[buffer] == node && !wanted[buffer]) memory_[buffer].clear();
@@ -49,43 +49,43 @@ class Interpreter {
     const Graph::Node& node = graph_.nodes[index];
     try {
       if (std::ranges::none_of(graph_.operandsOf(node),
-                               [&](auto operand) -> bool { return outcome_.spoiled[operand.buffer]; })) {
+                               [&](auto operand) -> bool { return outcome_.poisoned[operand.buffer]; })) {
         return call(index);
       }
     } catch (const std::exception&) {
       outcome_.failures.emplace_back(index, std::current_exception());
     }
-    for (int buffer : graph_.writtenBy(node)) outcome_.spoiled[buffer] = true;
+    for (int buffer : graph_.writtenBy(node)) outcome_.poisoned[buffer] = true;
   }
 
   void call(int index) BIDE_NEEDS_LOCK {
     const Graph::Node& node = graph_.nodes[index];
-    const Signature& signature = node.signature();
+    const OpMeta& meta = node.meta();
     Tensors operands;
-    for (size_t i = 0; i < signature.operands.size(); ++i) {
+    for (size_t i = 0; i < meta.operands.size(); ++i) {
       auto [buffer, offset] = graph_.operandsOf(node)[i];
       int64_t bytes = graph_.buffers[buffer]->bytes;
       if (!memory_[buffer]) memory_[buffer] = allocate(device_, bytes);
-      const Layout& layout = signature.operands[i].layout;
+      const Layout& layout = meta.operands[i].layout;
       const at::Tensor& made = latest_.tensor;
       bool isLatest = buffer == latest_.buffer && made.defined() && made.storage_offset() == offset &&
                       made.sizes().equals(layout.sizes) && made.strides().equals(layout.strides);
       operands.push_back(isLatest ? std::move(latest_.tensor)
                                   : tensorOver(memory_[buffer].get(), bytes, device_, layout, offset));
     }
-    if (signature.op->indexes && device_.is_cuda()) {
+    if (meta.op->indexes && device_.is_cuda()) {
       auto check = std::ranges::lower_bound(graph_.checks, index);
-      guardIndices(signature, operands, outcome_.flags, check - graph_.checks.begin());
+      guardIndices(meta, operands, outcome_.flags, check - graph_.checks.begin());
     }
     Tensors results;
-    auto run = [&] { results = signature.eager->call(operands, graph_.scalars.data() + node.firstScalar, device_); };
-    if (signature.op->convolves && device_.is_cuda()) {
-      Launcher::get().runErrand(run, device_);
+    auto run = [&] { results = meta.eager->call(operands, graph_.scalars.data() + node.firstScalar, device_); };
+    if (meta.op->convolves && device_.is_cuda()) {
+      LaunchThread::get().runOnThread(run, device_);
     } else {
       run();
     }
     for (size_t i = 0; i < results.size(); ++i) {
-      const Signature::Result& result = signature.results[i];
+      const OpMeta::Result& result = meta.results[i];
       memory_[node.firstResult + i] = takeMemory(results[i], result.bytes, result.layout, result.offset);
       latest_ = {node.firstResult + static_cast<int>(i), std::move(results[i])};
     }
@@ -94,7 +94,7 @@ class Interpreter {
   const Graph& graph_;
   c10::Device device_;
   std::vector<c10::DataPtr>& memory_;
-  Interpretation outcome_;
+  OpByOpOutcome outcome_;
   /// The last result, which is most often the next operand.
   struct {
     int buffer = -1;
@@ -104,15 +104,15 @@ class Interpreter {
 
 }  // namespace
 
-Interpretation interpret(const Graph& graph, const std::vector<bool>& wanted, c10::Device device,
-                         std::vector<c10::DataPtr>& memory, bool counted, std::vector<bool> spoiled) {
-  return Interpreter(graph, device, memory, std::move(spoiled)).run(wanted, counted);
+OpByOpOutcome runOpByOp(const Graph& graph, const std::vector<bool>& wanted, c10::Device device,
+                        std::vector<c10::DataPtr>& memory, bool counted, std::vector<bool> poisoned) {
+  return OpByOpRun(graph, device, memory, std::move(poisoned)).run(wanted, counted);
 }
 
-std::optional<c10::Scalar> evaluateOnHost(const Graph& graph, const Buffer& buffer, const at::Tensor& tensor) {
+std::optional<c10::Scalar> evaluateOnHost(const Graph& graph, const LazyStorage& buffer, const at::Tensor& tensor) {
   // Integers, because those come out the same on every device.
-  auto suits = [](const Buffer& used) {
-    return !used.input && used.bytes <= kLargestOnHost && !c10::isFloatingType(used.dtype);
+  auto suits = [](const LazyStorage& used) {
+    return !used.input && used.bytes <= kMaxOnHost && !c10::isFloatingType(used.dtype);
   };
   if (!buffer.written || !suits(buffer) || tensor.scalar_type() != buffer.dtype || tensor.numel() != 1 ||
       !isPlain(tensor)) {
@@ -125,7 +125,7 @@ std::optional<c10::Scalar> evaluateOnHost(const Graph& graph, const Buffer& buff
   for (size_t i = 0; i < needed.size(); ++i) {
     if (!needed[i]) continue;
     const Graph::Node& node = graph.nodes[i];
-    if (++ops > kMostOpsOnHost || node.signature().op->random ||
+    if (++ops > kMaxOpsOnHost || node.meta().op->random ||
         !std::ranges::all_of(graph.operandsOf(node),
                              [&](auto operand) { return suits(*graph.buffers[operand.buffer]); }) ||
         !std::ranges::all_of(graph.writtenBy(node), [&](int written) { return suits(*graph.buffers[written]); })) {
@@ -134,7 +134,7 @@ std::optional<c10::Scalar> evaluateOnHost(const Graph& graph, const Buffer& buff
   }
   CleanDispatch clean;
   std::vector<c10::DataPtr> memory(wanted.size());
-  if (!interpret(graph, wanted, c10::kCPU, memory, /*counted=*/false).failures.empty()) return std::nullopt;
+  if (!runOpByOp(graph, wanted, c10::kCPU, memory, /*counted=*/false).failures.empty()) return std::nullopt;
   count(Metric::HostOps, ops);
   return at::native::_local_scalar_dense_cpu(
       tensorOver(memory[buffer.index].get(), buffer.bytes, c10::kCPU, {buffer.dtype}, tensor.storage_offset()));

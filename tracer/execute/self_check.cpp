@@ -18,7 +18,7 @@ at::Tensor wholeOf(const Graph& graph, int index, void* address) {
 
 Memory copyInputs(const Graph& graph) {
   Memory memory(graph.buffers.size());
-  for (const Buffer* buffer : graph.buffers) {
+  for (const LazyStorage* buffer : graph.buffers) {
     if (!buffer->input) continue;
     memory[buffer->index] = allocate(graph.stream.device(), buffer->bytes);
     wholeOf(graph, buffer->index, memory[buffer->index].get())
@@ -44,11 +44,12 @@ std::optional<std::string> compare(const at::Tensor& got, const at::Tensor& want
 }
 
 /// The first node whose result is in a `live` buffer that the two ways compute differently.
-std::optional<std::string> firstDifference(const Graph& graph, const Variant& variant, const std::vector<bool>& live,
+std::optional<std::string> firstDifference(const Graph& graph, const Specialization& specialization,
+                                           const std::vector<bool>& live,
                                            std::shared_ptr<const Program> program) BIDE_NEEDS_LOCK {
   c10::Device device = graph.stream.device();
   Memory want = copyInputs(graph);
-  Interpretation reference = interpret(graph, live, device, want, /*counted=*/false);
+  OpByOpOutcome reference = runOpByOp(graph, live, device, want, /*counted=*/false);
   Memory got = copyInputs(graph);
   Run run(std::move(program));
   for (int i = 0; i < std::ssize(got); ++i) {
@@ -56,7 +57,7 @@ std::optional<std::string> firstDifference(const Graph& graph, const Variant& va
     if (!live[i]) run.donate(i, std::move(got[i]));
   }
   run.scalars() = graph.scalars;
-  fitRun(run, graph, variant);
+  fitRun(run, graph, specialization);
   run.advance(run.program().plan.steps.size(), graph.stream);
   if (device.is_cuda()) graph.stream.synchronize();
   if (!reference.failures.empty() || run.takeErrorFlags().any()) return std::nullopt;
@@ -67,15 +68,15 @@ std::optional<std::string> firstDifference(const Graph& graph, const Variant& va
   }
   for (size_t i = 0; i < graph.nodes.size(); ++i) {
     const Graph::Node& node = graph.nodes[i];
-    const Signature& signature = node.signature();
+    const OpMeta& meta = node.meta();
     std::vector<std::tuple<int, Layout, int64_t>> views;
     // Library ops have results that they leave undefined, and are eager's own kernels in any case.
-    for (size_t r = 0; r < signature.results.size() && (r == 0 || !signature.op->library); ++r) {
-      views.emplace_back(node.firstResult + r, signature.results[r].layout, signature.results[r].offset);
+    for (size_t r = 0; r < meta.results.size() && (r == 0 || !meta.op->library); ++r) {
+      views.emplace_back(node.firstResult + r, meta.results[r].layout, meta.results[r].offset);
     }
-    for (size_t o = 0; o < signature.operands.size(); ++o) {
+    for (size_t o = 0; o < meta.operands.size(); ++o) {
       auto [buffer, offset] = graph.operandsOf(node)[o];
-      if (signature.operands[o].written) views.emplace_back(buffer, signature.operands[o].layout, offset);
+      if (meta.operands[o].written) views.emplace_back(buffer, meta.operands[o].layout, offset);
     }
     for (const auto& [buffer, layout, offset] : views) {
       if (!live[buffer] || lastWriter[buffer] != i || layout.numel() == 0) continue;
@@ -84,7 +85,7 @@ std::optional<std::string> firstDifference(const Graph& graph, const Variant& va
         return tensorOver(memory[buffer].get(), graph.buffers[buffer]->bytes, device, layout, offset);
       };
       if (std::optional<std::string> difference = compare(view(got), view(want))) {
-        return c10::str("aten::", signature.op->name, ", called at ", node.place->source.str(),
+        return c10::str("aten::", meta.op->name, ", called at ", node.trieNode->source.str(),
                         ", differs from eager in ", *difference);
       }
     }
@@ -94,14 +95,15 @@ std::optional<std::string> firstDifference(const Graph& graph, const Variant& va
 
 }  // namespace
 
-void checkProgram(const Graph& graph, const Variant& variant, std::shared_ptr<const Program> program,
+void checkProgram(const Graph& graph, const Specialization& specialization, std::shared_ptr<const Program> program,
                   const Settings& settings) {
-  std::optional<std::string> difference = firstDifference(graph, variant, variant.live, std::move(program));
+  std::optional<std::string> difference =
+      firstDifference(graph, specialization, specialization.live, std::move(program));
   if (!difference) return;
   // The cause may be a value that the program never stores.
   std::vector<bool> all(graph.buffers.size(), true);
-  std::optional<std::string> earlier =
-      firstDifference(graph, variant, all, compileGraph(graph, toTrace(graph, all, variant, settings), settings));
+  std::optional<std::string> earlier = firstDifference(
+      graph, specialization, all, compileGraph(graph, toTrace(graph, all, specialization, settings), settings));
   TORCH_WARN("bide: the result of ", earlier.value_or(*difference));
 }
 

@@ -6,7 +6,7 @@
 namespace bide {
 
 /// Runs both on copies of the inputs, and warns of the first value that differs.
-void checkProgram(const Graph& graph, const Variant& variant, std::shared_ptr<const Program> program,
+void checkProgram(const Graph& graph, const Specialization& specialization, std::shared_ptr<const Program> program,
                   const Settings& settings) BIDE_NEEDS_LOCK;
 
 }  // namespace bide

@@ -3,18 +3,18 @@
 namespace bide {
 
 c10::SmallVector<int, 4> Graph::writtenBy(const Node& node) const {
-  const Signature& signature = node.signature();
+  const OpMeta& meta = node.meta();
   c10::SmallVector<int, 4> written;
-  for (size_t i = 0; i < signature.results.size(); ++i) written.push_back(node.firstResult + static_cast<int>(i));
-  for (size_t i = 0; i < signature.operands.size(); ++i) {
-    if (signature.operands[i].written) written.push_back(operandsOf(node)[i].buffer);
+  for (size_t i = 0; i < meta.results.size(); ++i) written.push_back(node.firstResult + static_cast<int>(i));
+  for (size_t i = 0; i < meta.operands.size(); ++i) {
+    if (meta.operands[i].written) written.push_back(operandsOf(node)[i].buffer);
   }
   return written;
 }
 
 std::vector<bool> Graph::liveness() const {
   std::vector<bool> live(buffers.size());
-  for (size_t i = 0; i < buffers.size(); ++i) live[i] = buffers[i]->lingers || buffers[i]->isLive();
+  for (size_t i = 0; i < buffers.size(); ++i) live[i] = buffers[i]->keepAlive || buffers[i]->isLive();
   return live;
 }
 
@@ -47,7 +47,7 @@ int64_t Graph::peakBytes(const std::vector<bool>& live) const {
       --uses[operand.buffer];
       releaseIfDone(operand.buffer);
     }
-    for (int i = 0; i < std::ssize(node.signature().results); ++i) releaseIfDone(node.firstResult + i);
+    for (int i = 0; i < std::ssize(node.meta().results); ++i) releaseIfDone(node.firstResult + i);
   }
   return peak;
 }

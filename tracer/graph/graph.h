@@ -12,10 +12,10 @@ struct Graph {
     int64_t offset;
   };
   struct Node {
-    const Signature& signature() const { return *recordedAs; }
+    const OpMeta& meta() const { return *opMeta; }
 
-    TrieNode* place;
-    const Signature* recordedAs;
+    TrieNode* trieNode;
+    const OpMeta* opMeta;
     int firstOperand;
     /// Results have buffers of their own, one after the other.
     int firstResult;
@@ -23,7 +23,7 @@ struct Graph {
   };
 
   std::span<const Operand> operandsOf(const Node& node) const {
-    return std::span(operands).subspan(node.firstOperand, node.signature().operands.size());
+    return std::span(operands).subspan(node.firstOperand, node.meta().operands.size());
   }
   /// The buffers that a node makes or updates.
   c10::SmallVector<int, 4> writtenBy(const Node& node) const;
@@ -31,7 +31,7 @@ struct Graph {
   std::vector<bool> liveness() const;
   /// Which nodes the final contents of the `wanted` buffers depend on.
   std::vector<bool> nodesFor(std::vector<bool> wanted) const;
-  /// The most memory that the results would take at once, op by op.
+  /// The most memory that the results would take at one time, op by op.
   int64_t peakBytes(const std::vector<bool>& live) const;
   void clear();
 
@@ -39,7 +39,7 @@ struct Graph {
   std::vector<Node> nodes;
   std::vector<Operand> operands;
   std::vector<int64_t> scalars;
-  std::vector<Buffer*> buffers;
+  std::vector<LazyStorage*> buffers;
   /// The nodes that check indices.
   std::vector<int> checks;
   bool hasBackward = false;

@@ -10,15 +10,15 @@
 namespace bide {
 namespace {
 
-constexpr size_t kLargestRange = size_t{64} << 30;
-constexpr size_t kSmallestRange = size_t{1} << 20;
+constexpr size_t kMaxRange = size_t{64} << 30;
+constexpr size_t kMinRange = size_t{1} << 20;
 constexpr std::string_view kMessage =
     "bide: the memory of a tensor was read while ops that write it were still pending. Code that keeps a raw pointer, "
     "or reads const_data_ptr() outside any registered op, belongs in `with bide.eager():`.\n";
 
 struct Range {
   char* start = nullptr;
-  size_t bytes = kLargestRange;
+  size_t bytes = kMaxRange;
   struct sigaction previous{};
 };
 
@@ -37,7 +37,7 @@ void onFault(int signal, siginfo_t* info, void* context) {
 
 void* reserve() {
   // A limit on address space may refuse a large range.
-  for (; range.bytes >= kSmallestRange; range.bytes /= 4) {
+  for (; range.bytes >= kMinRange; range.bytes /= 4) {
     void* start = mmap(nullptr, range.bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (start == MAP_FAILED) continue;
     range.start = static_cast<char*>(start);

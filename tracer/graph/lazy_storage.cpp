@@ -26,13 +26,13 @@ class StorageSet {
 };
 
 struct Registry {
-  std::vector<Buffer*> idleOnCpu;
-  std::vector<Buffer*> idleOnCuda;
-  StorageSet lent;
+  std::vector<LazyStorage*> idleOnCpu;
+  std::vector<LazyStorage*> idleOnCuda;
+  StorageSet externallyAliased;
   StorageSet inCollectives;
   StorageSet privateFiles;
 
-  std::vector<Buffer*>& idle(c10::DeviceType type) { return type == c10::kCPU ? idleOnCpu : idleOnCuda; }
+  std::vector<LazyStorage*>& idle(c10::DeviceType type) { return type == c10::kCPU ? idleOnCpu : idleOnCuda; }
 };
 
 Registry& registry() BIDE_NEEDS_LOCK {
@@ -42,86 +42,87 @@ Registry& registry() BIDE_NEEDS_LOCK {
 
 }  // namespace
 
-bool Buffer::canAdopt(c10::StorageImpl& storage) {
+bool LazyStorage::canAdopt(c10::StorageImpl& storage) {
   const c10::DataPtr& data = storage._mutable_data_ptr_no_checks();
   if (isTaken(storage)) return false;
   if (data.get() == nullptr && storage.nbytes() == 0) return storage.resizable();
   // PyTorch marks memory that it lends to NumPy as not resizable, and wraps foreign and shared memory in a context.
   constexpr uintptr_t kAlignment = 64;
   return storage.resizable() && data.get() != nullptr && data.get() == data.get_context() &&
-         reinterpret_cast<uintptr_t>(data.get()) % kAlignment == 0 && !registry().lent.contains(&storage);
+         reinterpret_cast<uintptr_t>(data.get()) % kAlignment == 0 && !registry().externallyAliased.contains(&storage);
 }
 
-Buffer& Buffer::takeIdle(c10::DeviceType type) {
-  std::vector<Buffer*>& idle = registry().idle(type);
-  if (idle.empty()) idle.push_back(new Buffer(type));
-  Buffer& buffer = *idle.back();
+LazyStorage& LazyStorage::takeIdle(c10::DeviceType type) {
+  std::vector<LazyStorage*>& idle = registry().idle(type);
+  if (idle.empty()) idle.push_back(new LazyStorage(type));
+  LazyStorage& buffer = *idle.back();
   idle.pop_back();
   return buffer;
 }
 
-void Buffer::prefetchIdle(c10::DeviceType type) {
-  const std::vector<Buffer*>& idle = registry().idle(type);
+void LazyStorage::prefetchIdle(c10::DeviceType type) {
+  const std::vector<LazyStorage*>& idle = registry().idle(type);
   if (idle.size() < 2) return;
   __builtin_prefetch(idle.back()->context());
   __builtin_prefetch(idle.end()[-2]);
-  __builtin_prefetch(&idle.end()[-2]->lingers);
+  __builtin_prefetch(&idle.end()[-2]->keepAlive);
 }
 
-Buffer& Buffer::temporary(c10::DeviceType type, int64_t bytes) {
-  Buffer& buffer = takeIdle(type);
+LazyStorage& LazyStorage::temporary(c10::DeviceType type, int64_t bytes) {
+  LazyStorage& buffer = takeIdle(type);
   buffer.bytes = bytes;
   return buffer;
 }
 
-Buffer& Buffer::standFor(c10::StorageImpl& storage, void* shownAddress) {
+LazyStorage& LazyStorage::standFor(c10::StorageImpl& storage, void* shownAddress) {
   c10::Device device = storage.device();
-  Buffer& buffer = takeIdle(device.type());
+  LazyStorage& buffer = takeIdle(device.type());
   buffer.memory = std::move(storage._mutable_data_ptr_no_checks());
   buffer.bytes = static_cast<int64_t>(storage.nbytes());
   buffer.attach(storage, device, shownAddress);
   return buffer;
 }
 
-Buffer& Buffer::adopt(c10::StorageImpl& storage) {
-  Buffer& buffer = standFor(storage, storage._mutable_data_ptr_no_checks().get());
+LazyStorage& LazyStorage::adopt(c10::StorageImpl& storage) {
+  LazyStorage& buffer = standFor(storage, storage._mutable_data_ptr_no_checks().get());
   buffer.input = true;
   // No result may take over a file's memory.
-  buffer.lingers =
+  buffer.keepAlive =
       registry().inCollectives.contains(&storage) || registry().privateFiles.contains(buffer.memory.get_context());
   return buffer;
 }
 
-Buffer& Buffer::promise(c10::StorageImpl& storage, int64_t bytes) {
+LazyStorage& LazyStorage::allocateLazily(c10::StorageImpl& storage, int64_t bytes) {
   storage.set_nbytes(static_cast<size_t>(bytes));
   return standFor(storage, pendingAddress());
 }
 
-void Buffer::hide(c10::StorageImpl& storage) {
+void LazyStorage::hide(c10::StorageImpl& storage) {
   c10::DataPtr& shown = storage._mutable_data_ptr_no_checks();
   c10::DeleterFnPtr deleter = shown.get_deleter();
   if (shown.get() != pendingAddress()) shown = {pendingAddress(), shown.release_context(), deleter, shown.device()};
 }
 
-void Buffer::settle() {
+void LazyStorage::materialize() {
   // This may be the last slice of a file, whose storage must not go under the lock.
-  if (lingers && registry().privateFiles.contains(memory.get_context()))
+  if (keepAlive && registry().privateFiles.contains(memory.get_context()))
     TracerLock::dropLater(
         c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(static_cast<c10::StorageImpl*>(memory.get_context())));
   index = -1;
-  input = written = lingers = false;
+  input = written = keepAlive = false;
   detach(memory, /*isLost=*/!memory && bytes != 0);
 }
 
-void Buffer::reuse() { registry().idle(type_).push_back(this); }
+void LazyStorage::reuse() { registry().idle(type_).push_back(this); }
 
 bool isPending(c10::TensorImpl& tensor) {
   TracerLock lock;
-  const Buffer* buffer = tensor.has_storage() ? Buffer::of(*tensor.unsafe_storage().unsafeGetStorageImpl()) : nullptr;
+  const LazyStorage* buffer =
+      tensor.has_storage() ? LazyStorage::of(*tensor.unsafe_storage().unsafeGetStorageImpl()) : nullptr;
   return buffer != nullptr && buffer->written;
 }
 
-void markAsLent(c10::StorageImpl& storage) { registry().lent.insert(storage); }
+void markAsExternallyAliased(c10::StorageImpl& storage) { registry().externallyAliased.insert(storage); }
 
 void markAsPrivateFile(c10::StorageImpl& storage) { registry().privateFiles.insert(storage); }
 
@@ -131,7 +132,8 @@ bool isSliceOfPrivateFile(c10::StorageImpl& storage) {
   // A slice's context is the storage that it was cut from.
   const void* whole = storage._mutable_data_ptr_no_checks().get_context();
   const Registry& all = registry();
-  return all.privateFiles.contains(whole) && !all.lent.contains(whole) && !all.lent.contains(&storage);
+  return all.privateFiles.contains(whole) && !all.externallyAliased.contains(whole) &&
+         !all.externallyAliased.contains(&storage);
 }
 
 void markAsInCollective(c10::StorageImpl& storage) { registry().inCollectives.insert(storage); }

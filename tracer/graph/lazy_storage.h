@@ -8,56 +8,56 @@
 
 namespace bide {
 
-class Buffer final : public StorageHook {
+class LazyStorage final : public StorageHook {
  public:
   /// The record behind a storage, if it has one.
-  static Buffer* of(c10::StorageImpl& storage) { return static_cast<Buffer*>(StorageHook::of(storage)); }
+  static LazyStorage* of(c10::StorageImpl& storage) { return static_cast<LazyStorage*>(StorageHook::of(storage)); }
   /// Whether only PyTorch can reach a storage's memory, and it came from the standard allocator.
   static bool canAdopt(c10::StorageImpl& storage) BIDE_NEEDS_LOCK;
   /// Takes the memory of such a storage, which stays readable until `hide`.
-  static Buffer& adopt(c10::StorageImpl& storage) BIDE_NEEDS_LOCK;
+  static LazyStorage& adopt(c10::StorageImpl& storage) BIDE_NEEDS_LOCK;
   /// Gives a storage that has no memory a size, and no memory yet.
-  static Buffer& promise(c10::StorageImpl& storage, int64_t bytes) BIDE_NEEDS_LOCK;
+  static LazyStorage& allocateLazily(c10::StorageImpl& storage, int64_t bytes) BIDE_NEEDS_LOCK;
 
   /// A buffer that no storage stands for.
-  static Buffer& temporary(c10::DeviceType type, int64_t bytes) BIDE_NEEDS_LOCK;
+  static LazyStorage& temporary(c10::DeviceType type, int64_t bytes) BIDE_NEEDS_LOCK;
 
   static void prefetchIdle(c10::DeviceType type) BIDE_NEEDS_LOCK;
 
   /// Makes the memory unreadable, since a pending op writes it.
   void hide(c10::StorageImpl& storage);
   /// Hands the memory to the storage, which is an ordinary one again, and ends the record.
-  void settle() BIDE_NEEDS_LOCK;
+  void materialize() BIDE_NEEDS_LOCK;
   int64_t elements() const { return bytes / static_cast<int64_t>(c10::elementSize(dtype)); }
 
   c10::DataPtr memory;
   int64_t bytes = 0;
-  /// The place in the pending graph, or -1 until an op uses it.
+  /// Its number among the pending graph's buffers, or -1 until an op uses it.
   int index = -1;
   c10::ScalarType dtype = c10::ScalarType::Undefined;
   bool input = false;
   bool written = false;
   /// It counts as live in any case. If another thread lets go of it, the program then does not depend on timing.
-  bool lingers = false;
+  bool keepAlive = false;
 
  private:
-  explicit Buffer(c10::DeviceType type) : StorageHook(type, typeid(Buffer)) {}
-  static Buffer& takeIdle(c10::DeviceType type) BIDE_NEEDS_LOCK;
-  static Buffer& standFor(c10::StorageImpl& storage, void* shownAddress) BIDE_NEEDS_LOCK;
+  explicit LazyStorage(c10::DeviceType type) : StorageHook(type, typeid(LazyStorage)) {}
+  static LazyStorage& takeIdle(c10::DeviceType type) BIDE_NEEDS_LOCK;
+  static LazyStorage& standFor(c10::StorageImpl& storage, void* shownAddress) BIDE_NEEDS_LOCK;
   void reuse() override BIDE_NEEDS_LOCK;
 };
 
-/// Whether an op that writes the tensor is waiting. Takes the lock.
+/// Whether an op that writes the tensor is pending. Takes the lock.
 bool isPending(c10::TensorImpl& tensor);
 
 /// Says that code outside PyTorch has a pointer to this storage's memory, so that ops on it are never deferred.
-void markAsLent(c10::StorageImpl& storage) BIDE_NEEDS_LOCK;
+void markAsExternallyAliased(c10::StorageImpl& storage) BIDE_NEEDS_LOCK;
 /// Says that a storage maps a file for this process alone, as loaders of weights do. Ops on its slices are deferred,
-/// though they may be unaligned, so the caller has to mark it as lent if two slices overlap.
+/// though they may be unaligned, so the caller has to mark it as externally aliased if two slices overlap.
 void markAsPrivateFile(c10::StorageImpl& storage) BIDE_NEEDS_LOCK;
 bool isPrivateFile(const c10::StorageImpl& storage) BIDE_NEEDS_LOCK;
 bool isSliceOfPrivateFile(c10::StorageImpl& storage) BIDE_NEEDS_LOCK;
-/// Says that a collective's worker has had the storage, so that its buffers linger.
+/// Says that a collective's worker has had the storage, so that its buffers are kept alive.
 void markAsInCollective(c10::StorageImpl& storage) BIDE_NEEDS_LOCK;
 
 }  // namespace bide

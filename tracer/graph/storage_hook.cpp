@@ -131,9 +131,9 @@ c10::DataPtr StorageHook::allocate(size_t bytes) {
   if (--waiting_ == 0) recycle();
   observer->raiseErrorsFor(storage._unsafe_get_target());
   // PyTorch puts this in place of the storage's pointer, which it abandons without freeing.
-  const c10::DataPtr& settled = storage._unsafe_get_target()->data_ptr();
+  const c10::DataPtr& materialized = storage._unsafe_get_target()->data_ptr();
   handedBack = true;
-  return {settled.get(), settled.get_context(), settled.get_deleter(), settled.device()};
+  return {materialized.get(), materialized.get_context(), materialized.get_deleter(), materialized.device()};
 }
 
 void StorageHook::copy_data(void* to, const void* from, size_t bytes) const {

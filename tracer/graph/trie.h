@@ -12,13 +12,13 @@ namespace bide {
 
 /// What a repeated step reads comes first, in one line of the cache.
 struct alignas(64) TrieNode {
-  static constexpr int64_t kNewBlank = -1;
+  static constexpr int64_t kNewUnallocated = -1;
   static constexpr int64_t kNewInput = -2;
 
   /// The one that came here last. All that come here are of one shape class.
-  const Signature* signature = nullptr;
+  const OpMeta* meta = nullptr;
   /// For each operand: its buffer's number or, if the graph has not used it before, one of the constants above.
-  c10::SmallVector<int64_t, 2> wiring;
+  c10::SmallVector<int64_t, 2> operandIds;
   /// The child that came last.
   TrieNode* predicted = nullptr;
   /// The operands that share a buffer, one of them written.
@@ -36,15 +36,15 @@ struct alignas(64) TrieNode {
 class Trie {
  public:
   TrieNode* root() { return &root_; }
-  SignatureTable& signatures() { return signatures_; }
+  OpMetaCache& metas() { return metas_; }
 
   /// `after` is only a hint.
-  const Signature* findSignature(const TrieNode& after, const CallKey& key) const;
-  TrieNode* findChild(TrieNode& parent, const Signature& signature, c10::IntArrayRef wiring);
+  const OpMeta* findMeta(const TrieNode& after, const CallKey& key) const;
+  TrieNode* findChild(TrieNode& parent, const OpMeta& meta, c10::IntArrayRef operandIds);
   TrieNode* addChild(TrieNode& parent, TrieNode child);
 
-  /// Drops the signatures that neither a node nor `kept` holds.
-  void sweep(SignatureTable::Set kept);
+  /// Drops the OpMetas that neither a node nor `kept` holds.
+  void sweep(OpMetaCache::Set kept);
   bool isFull() const;
 
  private:
@@ -54,7 +54,7 @@ class Trie {
   TrieNode root_;
   std::deque<TrieNode> nodes_;
   absl::flat_hash_map<Edge, TrieNode*> children_;
-  SignatureTable signatures_;
+  OpMetaCache metas_;
   size_t words_ = 0;
 };
 

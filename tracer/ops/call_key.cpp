@@ -52,7 +52,7 @@ struct CallKey::Token {
 
   Kind kind;
   c10::ScalarType dtype = c10::ScalarType::Undefined;
-  Hole::Kind passedAs = Hole::Kind::Operand;
+  Placeholder::Kind passedAs = Placeholder::Kind::Operand;
   uint8_t misalignment : 6 = 0;
   bool isInference : 1 = false;
   bool bumpsVersions : 1 = false;
@@ -62,8 +62,8 @@ struct CallKey::Token {
 
 void CallKey::add(const Token& token) { structure_.push_back(std::bit_cast<int64_t>(token)); }
 
-CallKey::CallKey(const OpInfo& op, const Ambient& ambient)
-    : structure_{std::bit_cast<int64_t>(&op), static_cast<int64_t>(ambient.bits())} {}
+CallKey::CallKey(const OpInfo& op, const GlobalOpState& globalState)
+    : structure_{std::bit_cast<int64_t>(&op), static_cast<int64_t>(globalState.bits())} {}
 
 void CallKey::addNone() { add({Token::Kind::None}); }
 
@@ -89,7 +89,9 @@ void CallKey::addSize(int64_t size) {
   sizeArguments_.push_back(size);
 }
 
-void CallKey::addRunTimeNumber(const Hole& hole) { add({Token::Kind::RunTimeNumber, hole.dtype, hole.kind}); }
+void CallKey::addRunTimeNumber(const Placeholder& placeholder) {
+  add({Token::Kind::RunTimeNumber, placeholder.dtype, placeholder.kind});
+}
 
 void CallKey::addOperand(const c10::TensorImpl& tensor, int misalignment) {
   add({.kind = Token::Kind::Operand,

@@ -33,7 +33,7 @@ struct NumberRange {
 class CallKey {
  public:
   CallKey() = default;
-  CallKey(const OpInfo& op, const Ambient& ambient);
+  CallKey(const OpInfo& op, const GlobalOpState& globalState);
 
   // One of these for each argument, and for each item of a list.
   void addNone();
@@ -44,7 +44,7 @@ class CallKey {
   /// A number that decides a result's size.
   void addSize(int64_t size);
   /// A number that each run supplies.
-  void addRunTimeNumber(const Hole& hole);
+  void addRunTimeNumber(const Placeholder& placeholder);
   /// `misalignment` is in bytes, and zero unless it changes what the op does.
   void addOperand(const c10::TensorImpl& tensor, int misalignment);
 

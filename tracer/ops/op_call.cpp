@@ -15,9 +15,9 @@ bool isConstant(NumberUse use, const c10::Scalar& number) {
   if (use == NumberUse::Constant || isSize(use) || number.isBoolean()) return true;
   double value = number.toDouble();
   if (use == NumberUse::ConstantIfOne) return value == 1;
-  constexpr double kLargestRound = 8;
+  constexpr double kMaxRound = 8;
   return use == NumberUse::ConstantIfRound &&
-         (std::isinf(value) || (std::abs(value) <= kLargestRound && std::fmod(value, 0.5) == 0));
+         (std::isinf(value) || (std::abs(value) <= kMaxRound && std::fmod(value, 0.5) == 0));
 }
 
 }  // namespace
@@ -29,10 +29,14 @@ bool isPlain(const at::Tensor& tensor) {
   return keys == c10::DispatchKeySet(c10::DispatchKey::CPU) || keys == c10::DispatchKeySet(c10::DispatchKey::CUDA);
 }
 
-Invocation::Invocation(const OpInfo& op, c10::ArrayRef<c10::IValue> arguments, c10::DeviceType scope)
-    : op(op), arguments(arguments), ambient(Ambient::capture(op.library)), scope_(scope), key_(op, ambient) {
+OpCall::OpCall(const OpInfo& op, c10::ArrayRef<c10::IValue> arguments, c10::DeviceType scope)
+    : op(op),
+      arguments(arguments),
+      globalState(GlobalOpState::capture(op.library)),
+      scope_(scope),
+      key_(op, globalState) {
   for (size_t i = 0; i < arguments.size(); ++i) {
-    if (!add(arguments[i], static_cast<int>(i), Hole::kWhole)) return;
+    if (!add(arguments[i], static_cast<int>(i), Placeholder::kWhole)) return;
   }
   if (operands.empty() || mayFailByValue()) return;
   addNumberRanges();
@@ -41,7 +45,7 @@ Invocation::Invocation(const OpInfo& op, c10::ArrayRef<c10::IValue> arguments, c
   deferrable = !op.random || device.is_cuda();
 }
 
-bool Invocation::add(const c10::IValue& value, int argument, int item) {
+bool OpCall::add(const c10::IValue& value, int argument, int item) {
   if (value.isTensor() && value.toTensor().defined()) return addTensor(value.toTensor(), argument, item);
   if (value.isNone() || value.isTensor() || value.isGenerator()) {
     key_.addNone();
@@ -49,7 +53,7 @@ bool Invocation::add(const c10::IValue& value, int argument, int item) {
     addNumber(value.toScalar(), argument, item);
   } else if (value.isString()) {
     key_.addText(value.toStringView());
-  } else if (value.isList() && item == Hole::kWhole) {
+  } else if (value.isList() && item == Placeholder::kWhole) {
     c10::ArrayRef<c10::IValue> items = value.toListRef();
     key_.addList(items.size());
     for (size_t i = 0; i < items.size(); ++i) {
@@ -61,7 +65,7 @@ bool Invocation::add(const c10::IValue& value, int argument, int item) {
   return !value.isGenerator() || value.toGenerator().device().type() == scope_;
 }
 
-bool Invocation::addTensor(const at::Tensor& tensor, int argument, int item) {
+bool OpCall::addTensor(const at::Tensor& tensor, int argument, int item) {
   c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
   c10::ScalarType dtype = tensor.scalar_type();
   if (!isPlain(tensor) || !toCompilerType(dtype)) return false;
@@ -72,14 +76,15 @@ bool Invocation::addTensor(const at::Tensor& tensor, int argument, int item) {
       key_.addWrappedBool(value.toBool());
       return true;
     }
-    addScalar({impl.is_wrapped_number() ? Hole::Kind::WrappedNumber : Hole::Kind::HostTensor, dtype, argument, item},
+    addScalar({impl.is_wrapped_number() ? Placeholder::Kind::WrappedNumber : Placeholder::Kind::HostTensor, dtype,
+               argument, item},
               toWord(value));
     return true;
   }
   if (impl.device_type() != scope_ || (!operands.empty() && impl.device() != device)) return false;
   device = impl.device();
   operands.push_back(&tensor);
-  operandHoles.push_back({Hole::Kind::Operand, dtype, argument, item});
+  operandPlaceholders.push_back({Placeholder::Kind::Operand, dtype, argument, item});
   // How many numbers a random kernel draws can depend on whether it may use vectors.
   constexpr int64_t kVectorBytes = 16;
   int64_t misalignment = op.random ? impl.storage_offset() * static_cast<int64_t>(impl.itemsize()) % kVectorBytes : 0;
@@ -87,29 +92,31 @@ bool Invocation::addTensor(const at::Tensor& tensor, int argument, int item) {
   return true;
 }
 
-void Invocation::addNumber(const c10::Scalar& number, int argument, int item) {
+void OpCall::addNumber(const c10::Scalar& number, int argument, int item) {
   NumberUse use = op.arguments[argument].numbers;
   if (isSize(use) && number.isIntegral(/*includeBool=*/false)) {
     key_.addSize(number.toLong());
-    if (use == NumberUse::SizeAndRunTime) addScalar({Hole::Kind::Number, c10::kLong, argument, item}, number.toLong());
+    if (use == NumberUse::SizeAndRunTime)
+      addScalar({Placeholder::Kind::Number, c10::kLong, argument, item}, number.toLong());
     return;
   }
   if (!isConstant(use, number)) {
-    return addScalar({Hole::Kind::Number, number.type(), argument, item}, toWord(number));
+    return addScalar({Placeholder::Kind::Number, number.type(), argument, item}, toWord(number));
   }
   key_.addConstant(number);
 }
 
-void Invocation::addScalar(const Hole& hole, int64_t word) {
-  key_.addRunTimeNumber(hole);
-  scalarHoles.push_back(hole);
+void OpCall::addScalar(const Placeholder& placeholder, int64_t word) {
+  key_.addRunTimeNumber(placeholder);
+  scalarPlaceholders.push_back(placeholder);
   scalars.push_back(word);
 }
 
-bool Invocation::mayFailByValue() const {
-  auto isInteger = [](const Hole& hole) { return !c10::isFloatingType(hole.dtype); };
-  if (op.divides && device.is_cpu() && std::ranges::all_of(operandHoles, isInteger)) {
-    bool byTensor = std::ranges::any_of(operandHoles, [](const Hole& hole) { return hole.argument == 1; });
+bool OpCall::mayFailByValue() const {
+  auto isInteger = [](const Placeholder& placeholder) { return !c10::isFloatingType(placeholder.dtype); };
+  if (op.divides && device.is_cpu() && std::ranges::all_of(operandPlaceholders, isInteger)) {
+    bool byTensor = std::ranges::any_of(operandPlaceholders,
+                                        [](const Placeholder& placeholder) { return placeholder.argument == 1; });
     bool rounds = op.baseName != "div" || (arguments.size() > 2 && arguments[2].isString());
     if (byTensor && rounds) return true;
   }
@@ -117,38 +124,39 @@ bool Invocation::mayFailByValue() const {
   if (op.baseName == "histc")
     return device.is_cpu() || arguments[2].toScalar().toDouble() >= arguments[3].toScalar().toDouble();
   // A mask among a list of indices selects as many elements as it has set, which is no matter if all get one value.
-  if (op.scatters && std::ranges::count(operandHoles, 1, &Hole::argument) == 1 && arguments[2].isTensor() &&
-      arguments[2].toTensor().dim() == 0) {
+  if (op.scatters && std::ranges::count(operandPlaceholders, 1, &Placeholder::argument) == 1 &&
+      arguments[2].isTensor() && arguments[2].toTensor().dim() == 0) {
     return false;
   }
-  return op.indexes && std::ranges::any_of(operandHoles, [](const Hole& hole) {
-           return hole.item != Hole::kWhole && (hole.dtype == c10::kBool || hole.dtype == c10::kByte);
+  return op.indexes && std::ranges::any_of(operandPlaceholders, [](const Placeholder& placeholder) {
+           return placeholder.item != Placeholder::kWhole &&
+                  (placeholder.dtype == c10::kBool || placeholder.dtype == c10::kByte);
          });
 }
 
-void Invocation::addNumberRanges() {
+void OpCall::addNumberRanges() {
   if (scalars.empty()) return;
   c10::ScalarType narrowest = c10::ScalarType::Undefined;
   bool hasIntegers = false;
-  for (const Hole& hole : operandHoles) {
+  for (const Placeholder& placeholder : operandPlaceholders) {
     // Masks and indices do not receive numbers.
-    if (hole.argument != 0 && (hole.dtype == c10::kBool || op.indexes)) continue;
-    narrowest = NumberRange::narrower(narrowest, hole.dtype);
-    hasIntegers |= !c10::isFloatingType(hole.dtype);
+    if (placeholder.argument != 0 && (placeholder.dtype == c10::kBool || op.indexes)) continue;
+    narrowest = NumberRange::narrower(narrowest, placeholder.dtype);
+    hasIntegers |= !c10::isFloatingType(placeholder.dtype);
   }
   for (size_t i = 0; i < scalars.size(); ++i) {
     // Attention's backward gets its random seed like this.
-    if (op.library && scalarHoles[i].kind == Hole::Kind::HostTensor) continue;
-    bool isFloat = c10::isFloatingType(scalarHoles[i].dtype);
+    if (op.library && scalarPlaceholders[i].kind == Placeholder::Kind::HostTensor) continue;
+    bool isFloat = c10::isFloatingType(scalarPlaceholders[i].dtype);
     double value = isFloat ? std::bit_cast<double>(scalars[i]) : static_cast<double>(scalars[i]);
     NumberRange range = NumberRange::of(value, narrowest);
     range.isNegative = hasIntegers && value < 0;
     range.isZeroDivisor = hasIntegers && op.divides && value == 0;
-    key_.addNumberRange(scalarHoles[i].argument, range);
+    key_.addNumberRange(scalarPlaceholders[i].argument, range);
   }
 }
 
-at::Generator Invocation::generator() const {
+at::Generator OpCall::generator() const {
   if (op.generator && arguments[*op.generator].isGenerator()) return arguments[*op.generator].toGenerator();
   return at::globalContext().defaultGenerator(device);
 }

@@ -6,12 +6,12 @@
 namespace bide {
 
 /// Points into the boxed arguments, which must outlive it.
-class Invocation {
+class OpCall {
  public:
-  Invocation(const OpInfo& op, c10::ArrayRef<c10::IValue> arguments, c10::DeviceType scope);
+  OpCall(const OpInfo& op, c10::ArrayRef<c10::IValue> arguments, c10::DeviceType scope);
 
   const CallKey& key() const { return key_; }
-  bool isWritten(size_t operand) const { return op.arguments[operandHoles[operand].argument].written; }
+  bool isWritten(size_t operand) const { return op.arguments[operandPlaceholders[operand].argument].written; }
   at::Generator generator() const;
   bool buildsAutogradGraph() const {
     return c10::GradMode::is_enabled() && std::ranges::any_of(operands, &at::Tensor::requires_grad);
@@ -19,20 +19,20 @@ class Invocation {
 
   const OpInfo& op;
   c10::ArrayRef<c10::IValue> arguments;
-  /// False if an argument is of a kind that cannot wait, and then nothing below is complete.
+  /// False if an argument is of a kind that cannot be deferred, and then nothing below is complete.
   bool deferrable = false;
   c10::Device device{c10::kCPU};
-  Ambient ambient;
+  GlobalOpState globalState;
   c10::SmallVector<const at::Tensor*, 8> operands;
-  c10::SmallVector<Hole, 8> operandHoles;
+  c10::SmallVector<Placeholder, 8> operandPlaceholders;
   c10::SmallVector<int64_t, 4> scalars;
-  c10::SmallVector<Hole, 4> scalarHoles;
+  c10::SmallVector<Placeholder, 4> scalarPlaceholders;
 
  private:
   bool add(const c10::IValue& value, int argument, int item);
   bool addTensor(const at::Tensor& tensor, int argument, int item);
   void addNumber(const c10::Scalar& number, int argument, int item);
-  void addScalar(const Hole& hole, int64_t word);
+  void addScalar(const Placeholder& placeholder, int64_t word);
   bool mayFailByValue() const;
   void addNumberRanges();
 

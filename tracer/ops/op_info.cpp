@@ -37,7 +37,7 @@ struct Table {
       "mm addmm bmm baddbmm addbmm mv addmv _addmm_activation _int_mm convolution convolution_backward "
       "_scaled_dot_product_flash_attention* _scaled_dot_product_efficient_attention* "
       "_scaled_dot_product_cudnn_attention* replicate replicate_backward"};
-  /// Eager kernels that can wait: the shapes of their results and their errors do not depend on values.
+  /// Eager kernels that can be deferred: the shapes of their results and their errors do not depend on values.
   BaseNames eagerNodes{
       "sort _logcumsumexp renorm logspace _upsample_* adaptive_* avg_pool3d* max_pool3d_with_indices "
       "grid_sampler_2d* grid_sampler_3d* special_* lgamma digamma polygamma erfinv i0 igamma igammac gcd lcm nextafter "

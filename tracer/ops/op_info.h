@@ -72,10 +72,10 @@ struct OpInfo {
   bool readsValue = false;
   /// What an index out of range stands for, in an op that exists only to report something else.
   const char* badIndexMessage = nullptr;
-  Decomposition takeApart = nullptr;
+  Decomposition decompose = nullptr;
 };
 
-/// The base names of ops that can wait, each as "generated", "library" or "eager".
+/// The base names of ops that can be deferred, each as "generated", "library" or "eager".
 std::map<std::string, const char*> deferredOps();
 /// Whether an op only makes views or calls other ops, so that the tracer can leave it alone.
 bool isTransparent(const c10::OperatorHandle& op);

@@ -9,18 +9,18 @@
 namespace bide {
 namespace {
 
-using Returned = Signature::Returned;
+using Returned = OpMeta::Returned;
 using torch::jit::Stack;
 
-void setArgument(Stack& arguments, const Hole& hole, c10::IValue value) {
-  if (hole.item == Hole::kWhole) {
-    arguments[hole.argument] = std::move(value);
+void setArgument(Stack& arguments, const Placeholder& placeholder, c10::IValue value) {
+  if (placeholder.item == Placeholder::kWhole) {
+    arguments[placeholder.argument] = std::move(value);
   } else {
-    arguments[hole.argument].toList().set(hole.item, std::move(value));
+    arguments[placeholder.argument].toList().set(placeholder.item, std::move(value));
   }
 }
 
-Stack copyArguments(const Invocation& call) {
+Stack copyArguments(const OpCall& call) {
   Stack arguments = call.arguments.vec();
   for (c10::IValue& argument : arguments) {
     if (argument.isList()) argument = argument.toList().copy();
@@ -28,15 +28,15 @@ Stack copyArguments(const Invocation& call) {
   return arguments;
 }
 
-EagerOp describeCall(const Invocation& call) {
+EagerOp describeCall(const OpCall& call) {
   EagerOp eager{.handle = call.op.handle,
                 .arguments = copyArguments(call),
-                .ambient = call.ambient,
+                .globalState = call.globalState,
                 .callsLibrary = call.op.callsLibraryOn(call.device.is_cuda()),
                 .counter = call.op.counterOn(call.device.is_cuda())};
-  eager.holes.assign(call.operandHoles.begin(), call.operandHoles.end());
-  eager.holes.insert(eager.holes.end(), call.scalarHoles.begin(), call.scalarHoles.end());
-  for (const Hole& hole : eager.holes) setArgument(eager.arguments, hole, {});
+  eager.placeholders.assign(call.operandPlaceholders.begin(), call.operandPlaceholders.end());
+  eager.placeholders.insert(eager.placeholders.end(), call.scalarPlaceholders.begin(), call.scalarPlaceholders.end());
+  for (const Placeholder& placeholder : eager.placeholders) setArgument(eager.arguments, placeholder, {});
   if (call.op.generator) eager.arguments[*call.op.generator] = {};
   return eager;
 }
@@ -52,38 +52,38 @@ bool mayBeGeneratorState(const Layout& layout, c10::Device device) {
 /// Compares the state before a kernel runs with the state after.
 class Observer {
  public:
-  Observer(const Invocation& call, Tensors operands)
-      : signature_(std::make_unique<Signature>(Signature{.op = &call.op, .key = call.key(), .deferrable = true})),
+  Observer(const OpCall& call, Tensors operands)
+      : meta_(std::make_unique<OpMeta>(OpMeta{.op = &call.op, .key = call.key(), .deferrable = true})),
         eager_(describeCall(call)),
         operands_(std::move(operands)),
         device_(call.device) {
     for (size_t i = 0; i < operands_.size(); ++i) {
       Layout layout = Layout::of(operands_[i]);
-      signature_->operands.push_back(
-          {layout, layout.span(), call.operandHoles[i].item, call.isWritten(i), versionOf(operands_[i])});
+      meta_->operands.push_back(
+          {layout, layout.span(), call.operandPlaceholders[i].item, call.isWritten(i), versionOf(operands_[i])});
       storages_.insert(&storageOf(operands_[i]));
     }
     if (call.op.random) generator_ = call.generator();
     if (generator_.defined()) before_ = reserveDraws(generator_, 0);
   }
 
-  std::unique_ptr<Signature> finish(c10::ArrayRef<c10::IValue> returned) {
-    for (size_t i = 0; i < operands_.size(); ++i) compare(signature_->operands[i], operands_[i]);
-    for (const c10::IValue& value : returned) signature_->returns.push_back(describe(value));
-    if (generator_.defined()) signature_->philoxIncrement = reserveDraws(generator_, 0).offset - before_.offset;
-    signature_->finishLayouts(device_);
-    eager_.drawsRandomly = signature_->philoxIncrement != 0;
-    signature_->eager = std::make_shared<EagerOp>(std::move(eager_));
-    return std::move(signature_);
+  std::unique_ptr<OpMeta> finish(c10::ArrayRef<c10::IValue> returned) {
+    for (size_t i = 0; i < operands_.size(); ++i) compare(meta_->operands[i], operands_[i]);
+    for (const c10::IValue& value : returned) meta_->returns.push_back(describe(value));
+    if (generator_.defined()) meta_->philoxIncrement = reserveDraws(generator_, 0).offset - before_.offset;
+    meta_->finishLayouts(device_);
+    eager_.drawsRandomly = meta_->philoxIncrement != 0;
+    meta_->eager = std::make_shared<EagerOp>(std::move(eager_));
+    return std::move(meta_);
   }
 
  private:
-  void compare(Signature::Operand& operand, const at::Tensor& after) {
+  void compare(OpMeta::Operand& operand, const at::Tensor& after) {
     operand.versionBumps = versionOf(after) - operand.versionBumps;
     if (Layout::of(after) == operand.layout) return;
     operand.resized = Layout::of(after);
-    signature_->resizes = true;
-    if (operand.span != 0 || after.storage_offset() != 0) signature_->deferrable = false;
+    meta_->resizes = true;
+    if (operand.span != 0 || after.storage_offset() != 0) meta_->deferrable = false;
   }
 
   Returned describe(const c10::IValue& value) {
@@ -97,9 +97,9 @@ class Observer {
   Returned describeTensor(const at::Tensor& tensor, int position) {
     if (!tensor.defined()) return {.kind = Returned::Kind::Value, .value = tensor};
     for (size_t i = 0; i < operands_.size(); ++i) {
-      if (signature_->operands[i].written && signature_->operands[i].item == Hole::kWhole &&
+      if (meta_->operands[i].written && meta_->operands[i].item == Placeholder::kWhole &&
           tensor.is_same(operands_[i])) {
-        return {.kind = Returned::Kind::Argument, .index = eager_.holes[i].argument};
+        return {.kind = Returned::Kind::Argument, .index = eager_.placeholders[i].argument};
       }
     }
     // Memory-efficient attention tells its backward where in the random stream it was.
@@ -108,17 +108,17 @@ class Observer {
     }
     if (!isPlain(tensor) || tensor.device() != device_ || !toCompilerType(tensor.scalar_type()) ||
         !storages_.insert(&storageOf(tensor)).second) {
-      signature_->deferrable = false;
+      meta_->deferrable = false;
       return {};
     }
     auto bytes = static_cast<int64_t>(tensor.storage().nbytes());
 
-    signature_->results.push_back({Layout::of(tensor), tensor.storage_offset(), bytes});
+    meta_->results.push_back({Layout::of(tensor), tensor.storage_offset(), bytes});
     eager_.results.push_back(position);
-    return {.kind = Returned::Kind::Result, .index = static_cast<int>(signature_->results.size() - 1)};
+    return {.kind = Returned::Kind::Result, .index = static_cast<int>(meta_->results.size() - 1)};
   }
 
-  std::unique_ptr<Signature> signature_;
+  std::unique_ptr<OpMeta> meta_;
   EagerOp eager_;
   Tensors operands_;
   c10::Device device_;
@@ -132,7 +132,7 @@ class Observer {
 /// Stand-ins for the operands. All that are read share one block of zeros, and all that are written another.
 class Dummies {
  public:
-  explicit Dummies(const Invocation& call) {
+  explicit Dummies(const OpCall& call) {
     std::array<int64_t, 2> sizes{};
     for (size_t i = 0; i < call.operands.size(); ++i) {
       int64_t& size = sizes.at(call.isWritten(i) ? 1 : 0);
@@ -184,14 +184,14 @@ c10::IValue build(const Returned& returned, std::span<c10::IValue> arguments, st
 
 }  // namespace
 
-Signature::Values Signature::buildReturns(std::span<c10::IValue> arguments, std::span<at::Tensor> made,
-                                          PhiloxState draws) const {
+OpMeta::Values OpMeta::buildReturns(std::span<c10::IValue> arguments, std::span<at::Tensor> made,
+                                    PhiloxState draws) const {
   Values values;
   for (const Returned& returned : returns) values.push_back(build(returned, arguments, made, draws));
   return values;
 }
 
-void Signature::takeOperands(const Invocation& call) {
+void OpMeta::takeOperands(const OpCall& call) {
   key = call.key();
   for (size_t i = 0; i < operands.size(); ++i) {
     operands[i].layout = Layout::of(*call.operands[i]);
@@ -203,7 +203,7 @@ void Signature::takeOperands(const Invocation& call) {
   eager = std::make_shared<EagerOp>(std::move(resized));
 }
 
-void Signature::finishLayouts(c10::Device device) {
+void OpMeta::finishLayouts(c10::Device device) {
   bytesMoved = 0;
   for (const auto& [layout, span, item, written, bumps, resized] : operands) {
     if (written && (mayOverlapItself(layout) || mayBeGeneratorState(layout, device))) deferrable = false;
@@ -215,7 +215,7 @@ void Signature::finishLayouts(c10::Device device) {
   }
 }
 
-std::unique_ptr<Signature> learnByRunning(const Invocation& call, Stack& stack, RunKernel run) {
+std::unique_ptr<OpMeta> learnByRunning(const OpCall& call, Stack& stack, RunKernel run) {
   Tensors operands;
   for (const at::Tensor* operand : call.operands) operands.push_back(*operand);
   Observer observer(call, std::move(operands));
@@ -224,7 +224,7 @@ std::unique_ptr<Signature> learnByRunning(const Invocation& call, Stack& stack, 
   return observer.finish(torch::jit::last(stack, returnCount));
 }
 
-std::unique_ptr<Signature> learnByProbing(const Invocation& call, RunKernel run) {
+std::unique_ptr<OpMeta> learnByProbing(const OpCall& call, RunKernel run) {
   ThreadModeGuard bypass(ThreadMode::Bypass);
   c10::DeviceGuard device(call.device);
   std::optional<PhiloxGuard> draws;
@@ -232,7 +232,8 @@ std::unique_ptr<Signature> learnByProbing(const Invocation& call, RunKernel run)
   try {
     Dummies dummies(call);
     Stack stack = copyArguments(call);
-    for (size_t i = 0; i < call.operands.size(); ++i) setArgument(stack, call.operandHoles[i], dummies.tensors[i]);
+    for (size_t i = 0; i < call.operands.size(); ++i)
+      setArgument(stack, call.operandPlaceholders[i], dummies.tensors[i]);
     Observer observer(call, dummies.tensors);
     run(stack);
     return observer.finish(stack);

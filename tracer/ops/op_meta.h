@@ -1,4 +1,5 @@
-// What an op does for one key. It is learned from a run of the eager kernel, so that layouts and errors are eager's.
+// The metadata of a call: what it returns and writes. It is learned from a run of the eager kernel, so that layouts and
+// errors are eager's.
 #pragma once
 
 #include "runtime/base/memory.h"
@@ -7,7 +8,7 @@
 
 namespace bide {
 
-struct Signature {
+struct OpMeta {
   struct Operand {
     Layout layout;
     int64_t span;
@@ -40,14 +41,14 @@ struct Signature {
   /// What the op returns, moved out of its arguments and the tensors that were made for its results.
   Values buildReturns(std::span<c10::IValue> arguments, std::span<at::Tensor> made, PhiloxState draws) const;
 
-  /// Becomes the signature of a call that differs only in sizes, as far as the operands go.
-  void takeOperands(const Invocation& call);
+  /// Becomes the OpMeta of a call that differs only in sizes, as far as the operands go.
+  void takeOperands(const OpCall& call);
   /// Works out what follows from the layouts.
   void finishLayouts(c10::Device device);
 
   const OpInfo* op = nullptr;
   CallKey key;
-  /// Shared by the signatures that differ from this one only in sizes.
+  /// Shared by the OpMetas that differ from this one only in sizes.
   const ShapeClass* shapeClass = nullptr;
   bool deferrable = false;
   bool resizes = false;
@@ -60,8 +61,8 @@ struct Signature {
 };
 
 /// Learns from the real call, whose arguments on `stack` become its results.
-std::unique_ptr<Signature> learnByRunning(const Invocation& call, torch::jit::Stack& stack, RunKernel run);
+std::unique_ptr<OpMeta> learnByRunning(const OpCall& call, torch::jit::Stack& stack, RunKernel run);
 /// Learns from a run on zeros, which leaves no trace. Null if that run fails.
-std::unique_ptr<Signature> learnByProbing(const Invocation& call, RunKernel run);
+std::unique_ptr<OpMeta> learnByProbing(const OpCall& call, RunKernel run);
 
 }  // namespace bide

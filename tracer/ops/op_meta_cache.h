@@ -1,4 +1,4 @@
-// The signatures that have been learned, and what they tell of calls with other sizes.
+// The OpMetas that have been learned, and what they tell of calls with other sizes.
 #pragma once
 
 #include <absl/container/flat_hash_map.h>
@@ -9,20 +9,20 @@
 
 namespace bide {
 
-class SignatureTable {
+class OpMetaCache {
  public:
-  using Set = absl::flat_hash_set<const Signature*>;
+  using Set = absl::flat_hash_set<const OpMeta*>;
 
-  const Signature* find(const CallKey& key) const;
-  /// Adds a signature that a run of the eager kernel has shown.
-  void learn(std::unique_ptr<Signature> signature, const Outline& outline);
-  /// Adds the call's signature if a rule that has been borne out gives it.
-  bool foretell(const Invocation& call, const Outline& outline);
+  const OpMeta* find(const CallKey& key) const;
+  /// Adds an OpMeta that a run of the eager kernel has shown.
+  void learn(std::unique_ptr<OpMeta> meta, const ShapePattern& pattern);
+  /// Adds the call's OpMeta if a rule that has been confirmed gives it.
+  bool infer(const OpCall& call, const ShapePattern& pattern);
   /// For how many other sizes such a call has been learned.
-  int timesLearned(const Outline& outline) const;
+  int timesLearned(const ShapePattern& pattern) const;
 
   bool needsSweep() const;
-  /// Drops the signatures that are not `kept`.
+  /// Drops the OpMetas that are not `kept`.
   void sweep(const Set& kept);
   /// Whether it holds too much that no sweep removes.
   bool isFull() const;
@@ -32,7 +32,7 @@ class SignatureTable {
     std::optional<ShapeRule> rule;
     bool confirmed = false;
   };
-  /// Points into the signature that it leads to.
+  /// Points into the OpMeta that it leads to.
   struct KeyRef {
     bool operator==(const KeyRef& other) const { return *key == *other.key; }
 
@@ -44,9 +44,9 @@ class SignatureTable {
     const CallKey* key;
   };
 
-  void add(std::unique_ptr<Signature> signature);
+  void add(std::unique_ptr<OpMeta> meta);
 
-  absl::flat_hash_map<KeyRef, std::unique_ptr<Signature>> signatures_;
+  absl::flat_hash_map<KeyRef, std::unique_ptr<OpMeta>> metas_;
   absl::node_hash_set<ShapeClass> shapeClasses_;
   absl::flat_hash_map<ShapeClass, int> timesLearned_;
   absl::flat_hash_map<ShapeClass, Guess> guesses_;

@@ -15,7 +15,7 @@ int64_t rankAmong(const std::vector<int64_t>& distinct, int64_t value) {
 
 }  // namespace
 
-void appendKind(const Layout& layout, std::vector<int64_t>& words) {
+void appendLayoutKey(const Layout& layout, std::vector<int64_t>& words) {
   words.push_back(std::ssize(layout.sizes));
   for (size_t dim = 0; dim < layout.sizes.size(); ++dim) {
     if (layout.sizes[dim] <= 1) {
@@ -39,7 +39,7 @@ std::optional<size_t> innerDimension(const Layout& layout, size_t dim) {
   return std::nullopt;
 }
 
-Outline::Outline(const Invocation& call) {
+ShapePattern::ShapePattern(const OpCall& call) {
   const CallKey& key = call.key();
   layoutKey = {{key.structure().begin(), key.structure().end()},
                {key.numberRanges().begin(), key.numberRanges().end()}};
@@ -47,19 +47,19 @@ Outline::Outline(const Invocation& call) {
   std::vector<int64_t> strides;
   c10::SmallVector<Layout, 4> layouts;
   for (const at::Tensor* operand : call.operands) {
-    appendKind(layouts.emplace_back(Layout::of(*operand)), layoutKey.words);
+    appendLayoutKey(layouts.emplace_back(Layout::of(*operand)), layoutKey.words);
     sizes.insert(sizes.end(), operand->sizes().begin(), operand->sizes().end());
     strides.insert(strides.end(), operand->strides().begin(), operand->strides().end());
   }
   keepDistinctAboveOne(sizes);
   keepDistinctAboveOne(strides);
   orderKey = layoutKey;
-  std::vector<int64_t>& pattern = orderKey.words;
-  for (int64_t argument : key.sizeArguments()) pattern.push_back(rankAmong(sizes, argument));
+  std::vector<int64_t>& words = orderKey.words;
+  for (int64_t argument : key.sizeArguments()) words.push_back(rankAmong(sizes, argument));
   for (const Layout& layout : layouts) {
     for (size_t dim = 0; dim < layout.sizes.size(); ++dim) {
-      pattern.insert(pattern.end(), {rankAmong(sizes, layout.sizes[dim]), rankAmong(strides, layout.strides[dim]),
-                                     static_cast<int64_t>(innerDimension(layout, dim).value_or(dim))});
+      words.insert(words.end(), {rankAmong(sizes, layout.sizes[dim]), rankAmong(strides, layout.strides[dim]),
+                                 static_cast<int64_t>(innerDimension(layout, dim).value_or(dim))});
     }
   }
 }

@@ -6,8 +6,8 @@
 
 namespace bide {
 
-struct Outline {
-  explicit Outline(const Invocation& call);
+struct ShapePattern {
+  explicit ShapePattern(const OpCall& call);
 
   /// Equal for calls that one program can serve: all but the sizes above 1 and the strides, of which the order stays.
   ShapeClass layoutKey;
@@ -18,7 +18,7 @@ struct Outline {
 };
 
 /// Appends what a layout keeps when only its sizes change.
-void appendKind(const Layout& layout, std::vector<int64_t>& words);
+void appendLayoutKey(const Layout& layout, std::vector<int64_t>& words);
 /// The dimension whose stride times size is the stride of `dim`, if there is one.
 std::optional<size_t> innerDimension(const Layout& layout, size_t dim);
 

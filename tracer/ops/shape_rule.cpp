@@ -10,18 +10,18 @@ namespace {
 
 /// The layouts of the new results, and then of the outputs that the op resizes.
 template <typename MaybeConst>
-auto layoutsMadeBy(MaybeConst& signature) {
-  c10::SmallVector<decltype(&signature.results[0].layout), 4> layouts;
-  for (auto& result : signature.results) layouts.push_back(&result.layout);
-  for (auto& operand : signature.operands) {
+auto layoutsMadeBy(MaybeConst& meta) {
+  c10::SmallVector<decltype(&meta.results[0].layout), 4> layouts;
+  for (auto& result : meta.results) layouts.push_back(&result.layout);
+  for (auto& operand : meta.operands) {
     if (operand.resized) layouts.push_back(&*operand.resized);
   }
   return layouts;
 }
 
-int64_t sumAlong(const Signature& signature, size_t rank, size_t dim) {
+int64_t sumAlong(const OpMeta& meta, size_t rank, size_t dim) {
   int64_t sum = 0;
-  for (const Signature::Operand& operand : signature.operands) {
+  for (const OpMeta::Operand& operand : meta.operands) {
     if (!operand.written && operand.layout.sizes.size() == rank) sum += operand.layout.sizes[dim];
   }
   return sum;
@@ -29,32 +29,32 @@ int64_t sumAlong(const Signature& signature, size_t rank, size_t dim) {
 
 }  // namespace
 
-std::optional<ShapeRule::Recipe> ShapeRule::inferRecipe(const Layout& layout, const Signature& sample,
-                                                        const Outline& outline) {
+std::optional<ShapeRule::Recipe> ShapeRule::inferRecipe(const Layout& layout, const OpMeta& sample,
+                                                        const ShapePattern& pattern) {
   using Kind = Source::Kind;
   Recipe recipe;
   size_t rank = layout.sizes.size();
   for (size_t dim = 0; dim < rank; ++dim) {
     int64_t size = layout.sizes[dim];
-    auto known = std::ranges::find(outline.sizes, size);
+    auto known = std::ranges::find(pattern.sizes, size);
     if (sample.op->baseName == "cat" && sumAlong(sample, rank, dim) == size) {
       recipe.sizes.push_back({Kind::Sum});
     } else if (size <= 1) {
       recipe.sizes.push_back({Kind::Literal, size});
-    } else if (known != outline.sizes.end()) {
-      recipe.sizes.push_back({Kind::Size, known - outline.sizes.begin()});
+    } else if (known != pattern.sizes.end()) {
+      recipe.sizes.push_back({Kind::Size, known - pattern.sizes.begin()});
     } else {
       return std::nullopt;
     }
-    auto lender = std::ranges::find_if(sample.operands, [&](const Signature::Operand& operand) {
+    auto source = std::ranges::find_if(sample.operands, [&](const OpMeta::Operand& operand) {
       return operand.layout.sizes.size() == rank && operand.layout.strides[dim] == layout.strides[dim];
     });
     if (layout.strides[dim] <= 1) {
       recipe.strides.push_back({Kind::Literal, layout.strides[dim]});
     } else if (std::optional<size_t> inner = innerDimension(layout, dim)) {
       recipe.strides.push_back({Kind::Inner, static_cast<int64_t>(*inner)});
-    } else if (lender != sample.operands.end()) {
-      recipe.strides.push_back({Kind::Operand, lender - sample.operands.begin()});
+    } else if (source != sample.operands.end()) {
+      recipe.strides.push_back({Kind::Operand, source - sample.operands.begin()});
     } else {
       return std::nullopt;
     }
@@ -64,35 +64,35 @@ std::optional<ShapeRule::Recipe> ShapeRule::inferRecipe(const Layout& layout, co
   return recipe;
 }
 
-std::optional<ShapeRule> ShapeRule::infer(const Signature& sample, const Outline& outline) {
-  auto fillsItsStorage = [](const Signature::Result& result) {
+std::optional<ShapeRule> ShapeRule::infer(const OpMeta& sample, const ShapePattern& pattern) {
+  auto fillsItsStorage = [](const OpMeta::Result& result) {
     return result.offset == 0 && result.bytes == result.layout.span() * result.layout.itemSize();
   };
   if (!sample.deferrable || !std::ranges::all_of(sample.results, fillsItsStorage)) return std::nullopt;
   ShapeRule rule;
   rule.sample_ = sample;
   for (const Layout* layout : layoutsMadeBy(sample)) {
-    std::optional<Recipe> recipe = inferRecipe(*layout, sample, outline);
+    std::optional<Recipe> recipe = inferRecipe(*layout, sample, pattern);
     if (!recipe) return std::nullopt;
     rule.recipes_.push_back(std::move(*recipe));
   }
   return rule;
 }
 
-bool ShapeRule::complete(Signature& signature, const Outline& outline) const {
+bool ShapeRule::complete(OpMeta& meta, const ShapePattern& pattern) const {
   const Recipe* recipe = recipes_.data();
-  for (Layout* layout : layoutsMadeBy(signature)) {
+  for (Layout* layout : layoutsMadeBy(meta)) {
     int64_t bytes = layout->itemSize();
     for (size_t dim : recipe->order) {
       auto valueOf = [&](Source source) {
         switch (source.kind) {
           case Source::Kind::Literal: return source.value;
-          case Source::Kind::Size: return outline.sizes[source.value];
-          case Source::Kind::Sum: return sumAlong(signature, layout->sizes.size(), dim);
+          case Source::Kind::Size: return pattern.sizes[source.value];
+          case Source::Kind::Sum: return sumAlong(meta, layout->sizes.size(), dim);
           case Source::Kind::Inner: return layout->strides[source.value] * layout->sizes[source.value];
           case Source::Kind::Operand: break;
         }
-        return signature.operands[source.value].layout.strides[dim];
+        return meta.operands[source.value].layout.strides[dim];
       };
       layout->sizes[dim] = valueOf(recipe->sizes[dim]);
       if (c10::mul_overflows(bytes, std::max<int64_t>(layout->sizes[dim], 1), &bytes)) return false;
@@ -100,25 +100,25 @@ bool ShapeRule::complete(Signature& signature, const Outline& outline) const {
     }
     ++recipe;
   }
-  for (Signature::Result& result : signature.results) result.bytes = result.layout.span() * result.layout.itemSize();
+  for (OpMeta::Result& result : meta.results) result.bytes = result.layout.span() * result.layout.itemSize();
   return true;
 }
 
-bool ShapeRule::explains(const Signature& sample, const Outline& outline) const {
-  Signature foretold = sample_;
-  for (size_t i = 0; i < sample.operands.size(); ++i) foretold.operands[i].layout = sample.operands[i].layout;
-  return sample.shapeClass == sample_.shapeClass && complete(foretold, outline) && foretold.results == sample.results &&
-         std::ranges::equal(foretold.operands, sample.operands, {}, &Signature::Operand::resized,
-                            &Signature::Operand::resized);
+bool ShapeRule::explains(const OpMeta& sample, const ShapePattern& pattern) const {
+  OpMeta inferred = sample_;
+  for (size_t i = 0; i < sample.operands.size(); ++i) inferred.operands[i].layout = sample.operands[i].layout;
+  return sample.shapeClass == sample_.shapeClass && complete(inferred, pattern) && inferred.results == sample.results &&
+         std::ranges::equal(inferred.operands, sample.operands, {}, &OpMeta::Operand::resized,
+                            &OpMeta::Operand::resized);
 }
 
-std::unique_ptr<Signature> ShapeRule::apply(const Invocation& call, const Outline& outline) const {
-  auto signature = std::make_unique<Signature>(sample_);
-  signature->takeOperands(call);
-  if (!complete(*signature, outline)) return nullptr;
-  signature->finishLayouts(call.device);
+std::unique_ptr<OpMeta> ShapeRule::apply(const OpCall& call, const ShapePattern& pattern) const {
+  auto meta = std::make_unique<OpMeta>(sample_);
+  meta->takeOperands(call);
+  if (!complete(*meta, pattern)) return nullptr;
+  meta->finishLayouts(call.device);
   auto fits = [&](const Layout* layout) { return couldFit(layout->span() * layout->itemSize(), call.device); };
-  return signature->deferrable && std::ranges::all_of(layoutsMadeBy(*signature), fits) ? std::move(signature) : nullptr;
+  return meta->deferrable && std::ranges::all_of(layoutsMadeBy(*meta), fits) ? std::move(meta) : nullptr;
 }
 
 }  // namespace bide

@@ -1,4 +1,4 @@
-// Foretells an op's signature for new sizes, from one that was learned for other sizes of the same pattern.
+// Infers an op's OpMeta for new sizes, from one that was learned for other sizes of the same pattern.
 #pragma once
 
 #include "tracer/ops/op_meta.h"
@@ -9,18 +9,18 @@ namespace bide {
 class ShapeRule {
  public:
   /// Nothing if some result's layout is not made of the operands' sizes and strides.
-  static std::optional<ShapeRule> infer(const Signature& sample, const Outline& outline);
+  static std::optional<ShapeRule> infer(const OpMeta& sample, const ShapePattern& pattern);
 
   /// Whether the rule gives another sample's layouts too.
-  bool explains(const Signature& sample, const Outline& outline) const;
+  bool explains(const OpMeta& sample, const ShapePattern& pattern) const;
   /// Null if this call is better left to the eager kernel.
-  std::unique_ptr<Signature> apply(const Invocation& call, const Outline& outline) const;
+  std::unique_ptr<OpMeta> apply(const OpCall& call, const ShapePattern& pattern) const;
 
  private:
   struct Source {
     enum class Kind : uint8_t {
       Literal,
-      /// The outline's size number `value`.
+      /// The pattern's size number `value`.
       Size,
       /// The sum of the operands' sizes along this dimension.
       Sum,
@@ -39,11 +39,11 @@ class ShapeRule {
     c10::SmallVector<size_t, 4> order;
   };
 
-  static std::optional<Recipe> inferRecipe(const Layout& layout, const Signature& sample, const Outline& outline);
+  static std::optional<Recipe> inferRecipe(const Layout& layout, const OpMeta& sample, const ShapePattern& pattern);
   /// Fills in the layouts that the op makes. False if one is too large to count.
-  bool complete(Signature& signature, const Outline& outline) const;
+  bool complete(OpMeta& meta, const ShapePattern& pattern) const;
 
-  Signature sample_;
+  OpMeta sample_;
   std::vector<Recipe> recipes_;
 };
 

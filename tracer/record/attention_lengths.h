@@ -12,13 +12,13 @@ class AttentionLengths {
   /// Notes a call, and says whether those with such heads have had more lengths than one model has.
   bool keepChanging(const at::Tensor& query, const at::Tensor& key) {
     auto& lengths = seen_[{query.size(1), key.size(1), query.size(3)}];
-    if (lengths.size() <= kMostSteadyLengths) lengths.emplace(query.size(2), key.size(2));
-    return lengths.size() > kMostSteadyLengths;
+    if (lengths.size() <= kMaxSteadyLengths) lengths.emplace(query.size(2), key.size(2));
+    return lengths.size() > kMaxSteadyLengths;
   }
 
  private:
   /// An encoder and a decoder have three pairs of lengths between them.
-  static constexpr size_t kMostSteadyLengths = 3;
+  static constexpr size_t kMaxSteadyLengths = 3;
 
   /// By the numbers of query heads and key heads, and their width.
   absl::flat_hash_map<std::tuple<int64_t, int64_t, int64_t>, absl::flat_hash_set<std::pair<int64_t, int64_t>>> seen_;

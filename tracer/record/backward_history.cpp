@@ -4,7 +4,7 @@ namespace bide {
 namespace {
 
 /// 8 MB. Past it, all histories are dropped.
-constexpr size_t kMostStoredWords = 1'000'000;
+constexpr size_t kMaxStoredWords = 1'000'000;
 /// A loop whose saved numbers keep changing gets a few attempts, and then two in each period: one to capture, and one
 /// to replay.
 constexpr int64_t kFreeAttempts = 6;
@@ -14,17 +14,17 @@ constexpr int64_t kAttemptsPerPeriod = 2;
 }  // namespace
 
 bool BackwardHistory::notePass() {
-  if (++sightings == 1) return false;
+  if (++hitCount == 1) return false;
   ++attempts;
   return attempts % kRetryPeriod < (attempts < kRetryPeriod ? kFreeAttempts : kAttemptsPerPeriod);
 }
 
-std::shared_ptr<BackwardHistory> BackwardHistories::find(std::vector<int64_t> structure, size_t steps) {
-  if (storedWords_ > kMostStoredWords) clear();
+std::shared_ptr<BackwardHistory> BackwardHistories::find(std::vector<int64_t> structure, size_t tasks) {
+  if (storedWords_ > kMaxStoredWords) clear();
   auto [entry, isNew] = histories_.try_emplace(std::move(structure));
   if (isNew) {
     storedWords_ += entry->first.capacity();
-    lowestRegion_ -= static_cast<int64_t>(steps);
+    lowestRegion_ -= static_cast<int64_t>(tasks);
     entry->second = std::make_shared<BackwardHistory>(lowestRegion_);
   }
   return entry->second;

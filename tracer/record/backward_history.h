@@ -13,16 +13,16 @@ struct BackwardHistory {
   /// Counts a pass, and says whether to try to replay it.
   bool notePass();
 
-  /// A pass's steps have the region numbers from here on.
+  /// A pass's tasks have the region numbers from here on.
   int64_t firstRegion;
-  int64_t sightings = 0;
+  int64_t hitCount = 0;
   /// Since a pass was last replayed, for the most part.
   int64_t attempts = 0;
 };
 
 class BackwardHistories {
  public:
-  std::shared_ptr<BackwardHistory> find(std::vector<int64_t> structure, size_t steps);
+  std::shared_ptr<BackwardHistory> find(std::vector<int64_t> structure, size_t tasks);
   void clear();
 
  private:

@@ -20,12 +20,12 @@ constexpr Lengths kInference{256, 4096};
 /// A forward pass waits for its backward, since whatever autograd has saved would have to be stored at a cut.
 constexpr Lengths kTraining{8192, 16384};
 /// One round of a loop gets a graph of its own if it has this many ops, and moves enough to hide the cost of a flush.
-constexpr size_t kFewestInRound = 32;
+constexpr size_t kMinInRound = 32;
 constexpr int64_t kHeavyOnCpu = int64_t{128} << 20;
 constexpr int64_t kHeavyOnGpu = int64_t{2} << 30;
 /// Inputs that the user has dropped stay allocated until the flush. On the CPU, other processes share the memory, so
 /// the limit is fixed. On a GPU it is this share of the card's.
-constexpr int64_t kMostDeadBytesOnCpu = int64_t{192} << 20;
+constexpr int64_t kMaxDeadBytesOnCpu = int64_t{192} << 20;
 constexpr int64_t kDeadShareDivisor = 32;
 /// Counting the dropped inputs visits every buffer, so it is done only this often on the way to the limit.
 constexpr int64_t kScansPerLimit = 4;
@@ -35,7 +35,7 @@ constexpr int64_t kLoneOpsForPattern = 32;
 constexpr size_t kManyPieces = 16;
 
 int64_t mostDeadBytes(c10::Device device) {
-  if (device.is_cpu()) return kMostDeadBytesOnCpu;
+  if (device.is_cpu()) return kMaxDeadBytesOnCpu;
   return static_cast<int64_t>(std::bit_floor<uint64_t>(capacityOf(device))) / kDeadShareDivisor;
 }
 
@@ -44,11 +44,11 @@ bool inBackward() { return torch::autograd::get_current_graph_task_id() != -1; }
 /// Whether the graph is the same heavy ops twice. One graph for each round leaves no odd rounds over at a read.
 bool isTwoRounds(const Graph& graph, c10::Device device) {
   size_t half = graph.nodes.size() / 2;
-  if (half < kFewestInRound || graph.nodes.size() % 2 != 0) return false;
+  if (half < kMinInRound || graph.nodes.size() % 2 != 0) return false;
   int64_t bytes = 0;
   for (size_t i = 0; i < half; ++i) {
-    if (graph.nodes[i].recordedAs != graph.nodes[half + i].recordedAs) return false;
-    bytes += graph.nodes[i].signature().bytesMoved;
+    if (graph.nodes[i].opMeta != graph.nodes[half + i].opMeta) return false;
+    bytes += graph.nodes[i].meta().bytesMoved;
   }
   return bytes >= (device.is_cpu() ? kHeavyOnCpu : kHeavyOnGpu);
 }
@@ -60,40 +60,40 @@ bool ReadAfterEachOp::holds() {
   return loneOps_ >= kLoneOpsForPattern;
 }
 
-bool isSmallAndReady(const Invocation& call) {
+bool isSmallAndReady(const OpCall& call) {
   // Such ops cost less than recording them, and their results are often read next, as Adam's step counts are.
   // A backward pass, though, can be replayed only if all its ops are deferred.
   return call.device.is_cpu() && !runsBackwardNodes() &&
          std::ranges::all_of(call.operands, [](const at::Tensor* operand) {
            if (operand->dim() != 0) return false;
-           const Buffer* buffer = Buffer::of(storageOf(*operand));
+           const LazyStorage* buffer = LazyStorage::of(storageOf(*operand));
            return buffer == nullptr || buffer->index < 0;
          });
 }
 
-bool joinsManyReadyPieces(const Invocation& call) {
+bool joinsManyReadyPieces(const OpCall& call) {
   // Such as a data loader's batch, which has nothing to fuse with.
   return call.operands.size() >= kManyPieces && call.op.baseName == "cat" &&
          std::ranges::all_of(call.operands, [](const at::Tensor* operand) {
-           const Buffer* buffer = Buffer::of(storageOf(*operand));
+           const LazyStorage* buffer = LazyStorage::of(storageOf(*operand));
            return buffer == nullptr || (buffer->input && !buffer->written);
          });
 }
 
-const char* Cuts::reasonBefore(const Graph& graph, c10::Device device, const Signature* signature,
-                               Question buildsAutogradGraph) {
+const char* FlushPolicy::reasonBefore(const Graph& graph, c10::Device device, const OpMeta* meta,
+                                      Question buildsAutogradGraph) {
   if (graph.nodes.empty()) return nullptr;
   if (sawBackward_ && buildsAutogradGraph() && !inBackward()) return "a training step ended";
   Lengths lengths = tracksGradients_ ? kTraining : kInference;
-  const Signature& first = graph.nodes.front().signature();
-  if (signature == &first) {
+  const OpMeta& first = graph.nodes.front().meta();
+  if (meta == &first) {
     bool hasTwo = !tracksGradients_ && isTwoRounds(graph, device);
-    if (hasTwo) graph.nodes[(graph.nodes.size() / 2) - 1].place->endsRound = true;
-    bool hasOne = !tracksGradients_ && graph.nodes.back().place->endsRound;
+    if (hasTwo) graph.nodes[(graph.nodes.size() / 2) - 1].trieNode->endsRound = true;
+    bool hasOne = !tracksGradients_ && graph.nodes.back().trieNode->endsRound;
     if (hasOne || hasTwo || graph.nodes.size() >= lengths.enough) return "a loop came round";
   }
-  if (graph.nodes.size() >= std::max(lengths.enough, lengths.most / 2) && signature != nullptr &&
-      signature->shapeClass == first.shapeClass)
+  if (graph.nodes.size() >= std::max(lengths.enough, lengths.most / 2) && meta != nullptr &&
+      meta->shapeClass == first.shapeClass)
     return "a loop came round with other sizes";
   if (graph.nodes.size() >= lengths.most) return "the graph reached its greatest length";
 
@@ -101,11 +101,11 @@ const char* Cuts::reasonBefore(const Graph& graph, c10::Device device, const Sig
   if (unscannedBytes_ < limit / kScansPerLimit) return nullptr;
   unscannedBytes_ = 0;
   int64_t dead = 0;
-  for (const Buffer* buffer : graph.buffers) dead += buffer->input && !buffer->isLive() ? buffer->bytes : 0;
+  for (const LazyStorage* buffer : graph.buffers) dead += buffer->input && !buffer->isLive() ? buffer->bytes : 0;
   return dead > limit ? "the graph held too many inputs that had been dropped" : nullptr;
 }
 
-void Cuts::note(Question buildsAutogradGraph, int64_t inputBytes) {
+void FlushPolicy::note(Question buildsAutogradGraph, int64_t inputBytes) {
   sawBackward_ = sawBackward_ || inBackward();
   tracksGradients_ = tracksGradients_ || sawBackward_ || buildsAutogradGraph();
   unscannedBytes_ += inputBytes;

@@ -5,7 +5,7 @@
 
 namespace bide {
 
-/// Notices a program that reads a value after every op. It has nothing to fuse, so its ops had better run at once.
+/// Notices a program that reads a value after every op. It has nothing to fuse, so its ops had better run eagerly.
 class ReadAfterEachOp {
  public:
   void noteFlush(size_t nodes) { loneOps_ = nodes == 1 ? loneOps_ + 1 : 0; }
@@ -19,19 +19,18 @@ class ReadAfterEachOp {
   bool awaitsRead_ = false;
 };
 
-/// Whether an op on scalars that are all ready should run at once.
-bool isSmallAndReady(const Invocation& call);
+/// Whether an op on scalars that are all ready should run eagerly.
+bool isSmallAndReady(const OpCall& call);
 /// Whether it is a `cat` of many tensors that are all ready.
-bool joinsManyReadyPieces(const Invocation& call);
+bool joinsManyReadyPieces(const OpCall& call);
 
 /// Ends a graph between the iterations of a loop, or before it holds too much. It is reset at each flush.
-class Cuts {
+class FlushPolicy {
  public:
   using Question = c10::function_ref<bool()>;
 
-  /// Why the graph should be flushed before this op, or null. The op's `signature` need not be known.
-  const char* reasonBefore(const Graph& graph, c10::Device device, const Signature* signature,
-                           Question buildsAutogradGraph);
+  /// Why the graph should be flushed before this op, or null. The op's `meta` need not be known.
+  const char* reasonBefore(const Graph& graph, c10::Device device, const OpMeta* meta, Question buildsAutogradGraph);
   /// Notes an op that has been recorded, and the bytes of the inputs that it brought.
   void note(Question buildsAutogradGraph, int64_t inputBytes);
 

@@ -4,15 +4,15 @@ namespace bide {
 namespace {
 
 /// About 16 MB. Past it, all recordings are dropped.
-constexpr size_t kMostStoredUses = 1'000'000;
+constexpr size_t kMaxStoredUses = 1'000'000;
 
 /// The run-time numbers that an op was called with, which are all but its place in the random stream.
-size_t givenScalars(const Signature& signature) { return signature.eager->holes.size() - signature.operands.size(); }
+size_t givenScalars(const OpMeta& meta) { return meta.eager->placeholders.size() - meta.operands.size(); }
 
 }  // namespace
 
 /// Describes the end of the graph in terms of a region's inputs.
-class Regions::Collector {
+class RegionCache::Collector {
  public:
   Collector(const Graph& graph, const Capture& capture, const Inputs& inputs)
       : graph_(graph), capture_(capture), inputs_(inputs) {
@@ -24,11 +24,11 @@ class Regions::Collector {
 
   std::optional<Recording> collect(const Outputs& outputs) {
     for (const Graph::Node& node : std::span(graph_.nodes).subspan(capture_.firstNode)) {
-      const Signature& signature = node.signature();
-      recording_.nodes.push_back(&signature);
+      const OpMeta& meta = node.meta();
+      recording_.nodes.push_back(&meta);
       for (auto [buffer, offset] : graph_.operandsOf(node)) recording_.uses.push_back({slotOf(buffer), offset});
-      for (int i = 0; i < std::ssize(signature.results); ++i) recording_.uses.push_back({slotOf(node.firstResult + i)});
-      std::ranges::copy(std::span(graph_.scalars).subspan(node.firstScalar, givenScalars(signature)),
+      for (int i = 0; i < std::ssize(meta.results); ++i) recording_.uses.push_back({slotOf(node.firstResult + i)});
+      std::ranges::copy(std::span(graph_.scalars).subspan(node.firstScalar, givenScalars(meta)),
                         std::back_inserter(recording_.scalars));
     }
     for (const at::Tensor& tensor : outputs.tensors) addOutput(tensor);
@@ -46,7 +46,7 @@ class Regions::Collector {
 
   int slotOf(int index) {
     if (auto known = slots_.find(index); known != slots_.end()) return known->second;
-    const Buffer& buffer = *graph_.buffers[index];
+    const LazyStorage& buffer = *graph_.buffers[index];
     auto input = inputOf_.find(buffer.storage()._unsafe_get_target());
     bool isInput = input != inputOf_.end();
     complete_ &= isInput || (!buffer.input && std::cmp_greater_equal(index, capture_.firstBuffer));
@@ -61,7 +61,7 @@ class Regions::Collector {
     Output output{-1, Layout::of(tensor), tensor.storage_offset()};
     auto [same, isNew] = tensors_.try_emplace(tensor.unsafeGetTensorImpl(), recording_.outputs.size());
     if (!isNew) output.sameAs = same->second;
-    const Buffer* buffer = Buffer::of(storageOf(tensor));
+    const LazyStorage* buffer = LazyStorage::of(storageOf(tensor));
     if (buffer != nullptr && buffer->index >= 0) {
       output.slot = slotOf(buffer->index);
       recording_.slots[output.slot].isOutput = true;
@@ -83,11 +83,11 @@ class Regions::Collector {
   bool complete_ = true;
 };
 
-std::optional<Regions::Key> Regions::keyOf(const Inputs& inputs) {
+std::optional<RegionCache::Key> RegionCache::keyOf(const Inputs& inputs) {
   c10::impl::LocalDispatchKeySet modes = c10::impl::tls_local_dispatch_key_set();
   if (modes.included_.has(c10::DispatchKey::Python)) return std::nullopt;
   c10::Device device = inputs.tensors[0].device();
-  Key key{inputs.region, device.index(), static_cast<int64_t>(Ambient::capture(true).bits()),
+  Key key{inputs.region, device.index(), static_cast<int64_t>(GlobalOpState::capture(true).bits()),
           static_cast<int64_t>(modes.included_.raw_repr()), static_cast<int64_t>(modes.excluded_.raw_repr())};
   key.insert(key.end(), inputs.numbers.begin(), inputs.numbers.end());
   key.reserve(key.size() + (10 * inputs.tensors.size()));
@@ -105,40 +105,40 @@ std::optional<Regions::Key> Regions::keyOf(const Inputs& inputs) {
   return key;
 }
 
-const Regions::Recording* Regions::find(const Key& key) const {
+const RegionCache::Recording* RegionCache::find(const Key& key) const {
   auto found = recordings_.find(key);
   return found != recordings_.end() ? &found->second : nullptr;
 }
 
-bool Regions::canReplay(const Recording& recording, const Inputs& inputs) {
+bool RegionCache::canReplay(const Recording& recording, const Inputs& inputs) {
   return std::ranges::all_of(recording.slots, [&](const Slot& slot) BIDE_NEEDS_LOCK {
     if (slot.input < 0 || slot.dtype == c10::ScalarType::Undefined) return true;
     c10::StorageImpl& storage = storageOf(inputs.tensors[slot.input]);
-    const Buffer* buffer = Buffer::of(storage);
-    return buffer != nullptr ? buffer->index < 0 || buffer->dtype == slot.dtype : Buffer::canAdopt(storage);
+    const LazyStorage* buffer = LazyStorage::of(storage);
+    return buffer != nullptr ? buffer->index < 0 || buffer->dtype == slot.dtype : LazyStorage::canAdopt(storage);
   });
 }
 
-Regions::Outputs Regions::replay(const Recording& recording, const Inputs& inputs, GraphBuilder& builder,
-                                 c10::function_ref<void(int64_t)> onNode) {
+RegionCache::Outputs RegionCache::replay(const Recording& recording, const Inputs& inputs, GraphBuilder& builder,
+                                         c10::function_ref<void(int64_t)> onNode) {
   c10::Device device = inputs.tensors[0].device();
-  std::vector<Buffer*> buffers(recording.slots.size());
+  std::vector<LazyStorage*> buffers(recording.slots.size());
   std::vector<c10::Storage> storages(recording.slots.size());
-  auto ownBuffer = [&](int index) BIDE_NEEDS_LOCK -> Buffer& {
+  auto ownBuffer = [&](int index) BIDE_NEEDS_LOCK -> LazyStorage& {
     const Slot& slot = recording.slots[index];
     if (buffers[index] != nullptr) return *buffers[index];
     if (slot.isOutput) storages[index] = emptyStorage(device);
-    buffers[index] = slot.isOutput ? &Buffer::promise(*storages[index].unsafeGetStorageImpl(), slot.bytes)
-                                   : &Buffer::temporary(device.type(), slot.bytes);
+    buffers[index] = slot.isOutput ? &LazyStorage::allocateLazily(*storages[index].unsafeGetStorageImpl(), slot.bytes)
+                                   : &LazyStorage::temporary(device.type(), slot.bytes);
     return *buffers[index];
   };
   auto shiftOf = [&](const Slot& slot) { return inputs.tensors[slot.input].storage_offset() - slot.origin; };
   const Graph::Operand* use = recording.uses.data();
   std::span<const int64_t> scalars = recording.scalars;
   c10::SmallVector<GraphBuilder::Operand, 8> operands;
-  for (const Signature* signature : recording.nodes) {
+  for (const OpMeta* meta : recording.nodes) {
     operands.clear();
-    for (size_t i = 0; i < signature->operands.size(); ++i) {
+    for (size_t i = 0; i < meta->operands.size(); ++i) {
       auto [index, offset] = *use++;
       if (const Slot& slot = recording.slots[index]; slot.input >= 0) {
         operands.push_back({.tensor = &inputs.tensors[slot.input], .offset = offset + shiftOf(slot)});
@@ -147,13 +147,13 @@ Regions::Outputs Regions::replay(const Recording& recording, const Inputs& input
       }
     }
     GraphBuilder::Outcome outcome = builder.append(
-        *signature, operands, scalars.first(givenScalars(*signature)),
+        *meta, operands, scalars.first(givenScalars(*meta)),
         [&] { return at::globalContext().defaultGenerator(device); },
-        [&](const Signature::Result&) BIDE_NEEDS_LOCK -> Buffer& { return ownBuffer(use++->buffer); });
+        [&](const OpMeta::Result&) BIDE_NEEDS_LOCK -> LazyStorage& { return ownBuffer(use++->buffer); });
     // The key fixes the inputs' sizes and overlaps, and `canReplay` has seen to their storages.
     TORCH_INTERNAL_ASSERT(outcome.status == GraphBuilder::Status::Appended,
-                          "bide could not replay aten::", signature->op->name);
-    scalars = scalars.subspan(givenScalars(*signature));
+                          "bide could not replay aten::", meta->op->name);
+    scalars = scalars.subspan(givenScalars(*meta));
     onNode(outcome.inputBytes);
   }
 
@@ -177,30 +177,30 @@ Regions::Outputs Regions::replay(const Recording& recording, const Inputs& input
   return outputs;
 }
 
-void Regions::beginCapture(Key key, const Graph& graph) {
+void RegionCache::beginCapture(Key key, const Graph& graph) {
   capture_ = {std::move(key), std::this_thread::get_id(), graph.nodes.size(), graph.buffers.size()};
 }
 
-void Regions::finishCapture(const Graph& graph, const Inputs& inputs, const Outputs* outputs) {
+void RegionCache::finishCapture(const Graph& graph, const Inputs& inputs, const Outputs* outputs) {
   std::optional<Capture> capture = std::exchange(capture_, {});
   if (!capture || outputs == nullptr || capture->thread != std::this_thread::get_id()) return;
   std::optional<Recording> recording = Collector(graph, *capture, inputs).collect(*outputs);
   if (!recording) return;
-  if (storedUses_ > kMostStoredUses) forget();
+  if (storedUses_ > kMaxStoredUses) forget();
   storedUses_ += recording->uses.size() + capture->key.size();
   recordings_.insert_or_assign(std::move(capture->key), std::move(*recording));
 }
 
-void Regions::noteRecordedOp() {
-  if (capture_ && capture_->thread != std::this_thread::get_id()) spoil();
+void RegionCache::noteRecordedOp() {
+  if (capture_ && capture_->thread != std::this_thread::get_id()) abortCapture();
 }
 
-void Regions::noteFlush(const Graph& graph) {
-  if (isUnderWay(graph)) spoil();
+void RegionCache::noteFlush(const Graph& graph) {
+  if (isUnderWay(graph)) abortCapture();
   if (capture_) capture_->firstNode = capture_->firstBuffer = 0;
 }
 
-void Regions::forget() {
+void RegionCache::forget() {
   recordings_.clear();
   storedUses_ = 0;
 }

@@ -1,5 +1,5 @@
-// Regions: graphs of torch.compile, and stretches of backward passes. The first run for some inputs records its ops one
-// by one, and later runs add all those nodes to the graph at once, with no dispatch and no tensors but the outputs.
+// Regions: graphs of torch.compile, and segments of backward passes. The first run for some inputs records its ops one
+// by one, and later runs add all those nodes to the graph in one go, with no dispatch and no tensors but the outputs.
 #pragma once
 
 #include <absl/container/flat_hash_map.h>
@@ -10,7 +10,7 @@
 
 namespace bide {
 
-class Regions {
+class RegionCache {
  public:
   struct Inputs {
     int64_t region;
@@ -43,7 +43,7 @@ class Regions {
   };
   struct Recording {
     std::vector<Slot> slots;
-    std::vector<const Signature*> nodes;
+    std::vector<const OpMeta*> nodes;
     /// For each node, its operands and then its results, with slots for buffers.
     std::vector<Graph::Operand> uses;
     std::vector<int64_t> scalars;
@@ -52,7 +52,7 @@ class Regions {
   };
   using Key = std::vector<int64_t>;
 
-  /// All that decides which ops a region calls. Nothing if its ops could not wait.
+  /// All that decides which ops a region calls. Nothing if its ops could not be deferred.
   static std::optional<Key> keyOf(const Inputs& inputs);
   const Recording* find(const Key& key) const;
   static bool canReplay(const Recording& recording, const Inputs& inputs) BIDE_NEEDS_LOCK;
@@ -68,8 +68,8 @@ class Regions {
   bool isUnderWay(const Graph& graph) const { return capture_ && graph.nodes.size() > capture_->firstNode; }
   void noteRecordedOp();
   void noteFlush(const Graph& graph);
-  void spoil() { capture_.reset(); }
-  /// Must be called when signatures are dropped.
+  void abortCapture() { capture_.reset(); }
+  /// Must be called when OpMetas are dropped.
   void forget();
 
  private:

@@ -20,7 +20,7 @@ Tracer& Tracer::get() {
 
 void Tracer::configure(const Settings* settings) {
   deferredType_ = c10::kMeta;
-  settleAll({"a scope opened or closed"});
+  materializeAll({"a scope opened or closed"});
   readAfterEachOp_ = {};
   if (settings == nullptr) return;
   if (settings->simulateGpu != settings_.simulateGpu || settings->fallbacks != settings_.fallbacks) {
@@ -47,38 +47,37 @@ void Tracer::forgetLearned() {
 }
 
 bool Tracer::makeRoom() {
-  if (!builder_.trie().isFull() && !signatures().needsSweep()) return false;
+  if (!builder_.trie().isFull() && !metas().needsSweep()) return false;
   builder_.trie().sweep(executor_->sweep());
   regions_.forget();
   if (builder_.trie().isFull()) forgetPaths("the record of earlier graphs was full");
   return true;
 }
 
-void Tracer::learn(std::unique_ptr<Signature> signature, const Outline& outline) {
-  if (signatures().isFull()) flush({"the record of earlier graphs was full"});
+void Tracer::learn(std::unique_ptr<OpMeta> meta, const ShapePattern& pattern) {
+  if (metas().isFull()) flush({"the record of earlier graphs was full"});
   if (graph().nodes.empty()) makeRoom();
-  signatures().learn(std::move(signature), outline);
+  metas().learn(std::move(meta), pattern);
 }
 
-Tracer::Verdict Tracer::record(const Invocation& call, std::span<c10::IValue> arguments, Signature::Values& returns) {
-  if (!defersOn(call.device.type()) || isSmallAndReady(call)) return Verdict::AtOnce;
+Tracer::Verdict Tracer::record(const OpCall& call, std::span<c10::IValue> arguments, OpMeta::Values& returns) {
+  if (!defersOn(call.device.type()) || isSmallAndReady(call)) return Verdict::RunEagerly;
 
-  const Signature* signature = builder_.findSignature(call.key());
-  if (signature == nullptr) return Verdict::Unknown;
-  if (!signature->deferrable || (settings_.policy == Policy::Auto && joinsManyReadyPieces(call)))
-    return Verdict::AtOnce;
+  const OpMeta* meta = builder_.findMeta(call.key());
+  if (meta == nullptr) return Verdict::NoMeta;
+  if (!meta->deferrable || (settings_.policy == Policy::Auto && joinsManyReadyPieces(call))) return Verdict::RunEagerly;
   // Only a recorded op has its indices checked.
   if (settings_.policy == Policy::Auto && graph().nodes.empty() && !call.op.indexes && readAfterEachOp_.holds())
-    return Verdict::Pointless;
+    return Verdict::NotWorthDeferring;
   enterStream(call.device);
-  if (signature->resizes) return resizeOutputs(call, *signature) ? Verdict::TryAgain : Verdict::AtOnce;
+  if (meta->resizes) return resizeOutputs(call, *meta) ? Verdict::Retry : Verdict::RunEagerly;
   auto buildsAutogradGraph = [&] { return call.buildsAutogradGraph(); };
   regions_.noteRecordedOp();
   if (!regions_.isUnderWay(graph())) {
-    if (const char* reason = flushPolicy_.reasonBefore(graph(), call.device, signature, buildsAutogradGraph))
+    if (const char* reason = flushPolicy_.reasonBefore(graph(), call.device, meta, buildsAutogradGraph))
       flush({reason});
   }
-  if (graph().nodes.empty() && makeRoom()) return Verdict::TryAgain;
+  if (graph().nodes.empty() && makeRoom()) return Verdict::Retry;
   if (errors_.hasErrors()) {
     for (const at::Tensor* operand : call.operands) errors_.raiseFor(&storageOf(*operand));
   }
@@ -87,99 +86,99 @@ Tracer::Verdict Tracer::record(const Invocation& call, std::span<c10::IValue> ar
   for (const at::Tensor* operand : call.operands)
     operands.push_back({.tensor = operand, .offset = operand->storage_offset()});
   Tensors made;
-  auto makeResult = [&](const Signature::Result& result) BIDE_NEEDS_LOCK -> Buffer& {
+  auto makeResult = [&](const OpMeta::Result& result) BIDE_NEEDS_LOCK -> LazyStorage& {
     made.push_back(tensorOver(emptyStorage(call.device), result.layout, result.offset));
-    return Buffer::promise(storageOf(made.back()), result.bytes);
+    return LazyStorage::allocateLazily(storageOf(made.back()), result.bytes);
   };
   auto [status, draws, inputBytes] =
-      builder_.append(*signature, operands, call.scalars, [&] { return call.generator(); }, makeResult);
+      builder_.append(*meta, operands, call.scalars, [&] { return call.generator(); }, makeResult);
   if (status == GraphBuilder::Status::OtherDtype && hasPendingOps()) {
     flush({"sees a storage as another dtype", &call.op.handle.operator_name()});
-    return Verdict::TryAgain;
+    return Verdict::Retry;
   }
-  if (status != GraphBuilder::Status::Appended) return Verdict::AtOnce;
+  if (status != GraphBuilder::Status::Appended) return Verdict::RunEagerly;
 
-  TrieNode* place = graph().nodes.back().place;
-  if (call.op.indexes || call.op.alwaysFallsBack) place->source = language().currentLine();
+  TrieNode* trieNode = graph().nodes.back().trieNode;
+  if (call.op.indexes || call.op.alwaysFallsBack) trieNode->source = frontend().currentLine();
   flushPolicy_.note(buildsAutogradGraph, inputBytes);
-  returns = signature->buildReturns(arguments, made, draws);
+  returns = meta->buildReturns(arguments, made, draws);
   executor_->follow(graph());
   // Python runs long enough between ops to push these out of the cache, and for them to come back meanwhile.
-  __builtin_prefetch(place->predicted);
-  Buffer::prefetchIdle(call.device.type());
+  __builtin_prefetch(trieNode->predicted);
+  LazyStorage::prefetchIdle(call.device.type());
   return Verdict::Recorded;
 }
 
-std::optional<Regions::Outputs> Tracer::replayRegion(const Regions::Inputs& inputs) {
-  regions_.spoil();
+std::optional<RegionCache::Outputs> Tracer::replayRegion(const RegionCache::Inputs& inputs) {
+  regions_.abortCapture();
   if (inputs.tensors.empty() || !mayDefer(inputs.tensors[0].device().type())) return std::nullopt;
-  std::optional<Regions::Key> key = Regions::keyOf(inputs);
+  std::optional<RegionCache::Key> key = RegionCache::keyOf(inputs);
   if (!key) return std::nullopt;
   c10::Device device = inputs.tensors[0].device();
   enterStream(device);
-  const Regions::Recording* recording = regions_.find(*key);
+  const RegionCache::Recording* recording = regions_.find(*key);
   auto tracksGradients = [&] { return inputs.tracksGradients; };
-  const Signature* first = recording != nullptr ? recording->nodes.front() : nullptr;
+  const OpMeta* first = recording != nullptr ? recording->nodes.front() : nullptr;
   if (const char* reason = flushPolicy_.reasonBefore(graph(), device, first, tracksGradients)) flush({reason});
   flushPolicy_.note(tracksGradients, 0);
   if (graph().nodes.empty() && makeRoom()) recording = nullptr;
-  if (recording == nullptr || errors_.hasErrors() || !Regions::canReplay(*recording, inputs)) {
+  if (recording == nullptr || errors_.hasErrors() || !RegionCache::canReplay(*recording, inputs)) {
     regions_.beginCapture(std::move(*key), graph());
     return std::nullopt;
   }
-  return Regions::replay(*recording, inputs, builder_, [&](int64_t inputBytes) BIDE_NEEDS_LOCK {
+  return RegionCache::replay(*recording, inputs, builder_, [&](int64_t inputBytes) BIDE_NEEDS_LOCK {
     flushPolicy_.note([] { return false; }, inputBytes);
     executor_->follow(graph());
   });
 }
 
-bool Tracer::resizeOutputs(const Invocation& call, const Signature& signature) {
+bool Tracer::resizeOutputs(const OpCall& call, const OpMeta& meta) {
   absl::flat_hash_map<const c10::StorageImpl*, int> uses;
   for (const at::Tensor* operand : call.operands) ++uses[&storageOf(*operand)];
   for (size_t i = 0; i < call.operands.size(); ++i) {
-    if (!signature.operands[i].resized) continue;
+    if (!meta.operands[i].resized) continue;
     c10::StorageImpl& storage = storageOf(*call.operands[i]);
-    if (storage.nbytes() != 0 || uses[&storage] != 1 || Buffer::of(storage) != nullptr || !Buffer::canAdopt(storage) ||
-        call.operands[i]->storage_offset() != 0) {
+    if (storage.nbytes() != 0 || uses[&storage] != 1 || LazyStorage::of(storage) != nullptr ||
+        !LazyStorage::canAdopt(storage) || call.operands[i]->storage_offset() != 0) {
       return false;
     }
   }
   for (size_t i = 0; i < call.operands.size(); ++i) {
-    const std::optional<Layout>& layout = signature.operands[i].resized;
+    const std::optional<Layout>& layout = meta.operands[i].resized;
     if (!layout) continue;
-    promise(storageOf(*call.operands[i]), layout->span() * layout->itemSize());
+    allocateLazily(storageOf(*call.operands[i]), layout->span() * layout->itemSize());
     call.operands[i]->unsafeGetTensorImpl()->set_sizes_and_strides(c10::IntArrayRef(layout->sizes), layout->strides);
   }
   return true;
 }
 
-Buffer& Tracer::promise(c10::StorageImpl& storage, int64_t bytes) {
+LazyStorage& Tracer::allocateLazily(c10::StorageImpl& storage, int64_t bytes) {
   enterStream(storage.device());
-  return builder_.promise(storage, bytes);
+  return builder_.allocateLazily(storage, bytes);
 }
 
 std::optional<c10::Scalar> Tracer::peek(const at::Tensor& tensor) const {
-  const Buffer* buffer = tensor.has_storage() ? Buffer::of(storageOf(tensor)) : nullptr;
+  const LazyStorage* buffer = tensor.has_storage() ? LazyStorage::of(storageOf(tensor)) : nullptr;
   if (graph().nodes.empty() && buffer == nullptr && errors_.empty() && tensor.is_cpu() && tensor.numel() == 1 &&
       isPlain(tensor))
     return at::native::_local_scalar_dense_cpu(tensor);
   return buffer != nullptr ? evaluateOnHost(graph(), *buffer, tensor) : std::nullopt;
 }
 
-void Tracer::settle(Buffer& buffer, Cause cause) {
-  if (buffer.index < 0) return builder_.settleBlank(buffer);
+void Tracer::materialize(LazyStorage& buffer, Cause cause) {
+  if (buffer.index < 0) return builder_.allocateNow(buffer);
   flush(cause);
   enterStream(graph().stream.device());
 }
 
-void Tracer::settleAll(Cause cause) {
+void Tracer::materializeAll(Cause cause) {
   flush(cause);
-  builder_.settleBlanks();
+  builder_.allocateAllNow();
 }
 
 void Tracer::flush(Cause cause) {
   if (graph().nodes.empty()) return;
-  JournalEvent event(EventKind::Flush, cause.str());
+  TimedEvent event(EventKind::Flush, cause.str());
   RECORD_FUNCTION("bide::flush", c10::ArrayRef<const c10::IValue>());
   count(Metric::Flushes);
   regions_.noteFlush(graph());
@@ -195,7 +194,7 @@ void Tracer::enterStream(c10::Device device) {
   if (device.is_cpu() && graph().stream.device_type() == c10::kCPU) return;
   c10::Stream current = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
   if (current == graph().stream) return;
-  settleAll({"the stream changed"});
+  materializeAll({"the stream changed"});
   // An event that C++ code recorded on the old stream came before the work that was pending then.
   if (std::exchange(launchedOnStream_, false) && device.is_cuda()) {
     c10::Event launched(device.type());

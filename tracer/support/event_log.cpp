@@ -7,17 +7,17 @@ namespace bide {
 namespace {
 
 /// Past this, new events are summed by kind alone.
-constexpr size_t kMostEntries = 4096;
+constexpr size_t kMaxEntries = 4096;
 
-struct Journal {
+struct EventLog {
   Mutex mutex;
-  absl::flat_hash_map<std::tuple<EventKind, std::string, const std::string*, int>, size_t> places
+  absl::flat_hash_map<std::tuple<EventKind, std::string, const std::string*, int>, size_t> indices
       ABSL_GUARDED_BY(mutex);
-  std::vector<JournalEntry> entries ABSL_GUARDED_BY(mutex);
+  std::vector<EventLogEntry> entries ABSL_GUARDED_BY(mutex);
 };
 
-Journal& journal() {
-  static auto* const kInstance = new Journal;
+EventLog& eventLog() {
+  static auto* const kInstance = new EventLog;
   return *kInstance;
 }
 
@@ -25,31 +25,30 @@ Journal& journal() {
 
 std::string Cause::str() const { return op != nullptr ? op->name + " " + reason : reason; }
 
-JournalEvent::JournalEvent(EventKind kind, std::string cause, SourceLine source)
-    : entry_{kind, std::move(cause), source} {}
+TimedEvent::TimedEvent(EventKind kind, std::string cause, SourceLine source) : entry_{kind, std::move(cause), source} {}
 
-JournalEvent::~JournalEvent() {
+TimedEvent::~TimedEvent() {
   std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start_;
-  Journal& all = journal();
+  EventLog& all = eventLog();
   MutexLock lock(all.mutex);
   auto key = [&] { return std::tuple(entry_.kind, entry_.cause, entry_.source.file, entry_.source.line); };
-  if (all.entries.size() >= kMostEntries && !all.places.contains(key())) entry_ = {entry_.kind, "other causes"};
-  auto [place, isNew] = all.places.try_emplace(key(), all.entries.size());
+  if (all.entries.size() >= kMaxEntries && !all.indices.contains(key())) entry_ = {entry_.kind, "other causes"};
+  auto [index, isNew] = all.indices.try_emplace(key(), all.entries.size());
   if (isNew) all.entries.push_back(std::move(entry_));
-  all.entries[place->second].count += 1;
-  all.entries[place->second].seconds += elapsed.count();
+  all.entries[index->second].count += 1;
+  all.entries[index->second].seconds += elapsed.count();
 }
 
-std::vector<JournalEntry> readJournal() {
-  Journal& all = journal();
+std::vector<EventLogEntry> readEventLog() {
+  EventLog& all = eventLog();
   MutexLock lock(all.mutex);
   return all.entries;
 }
 
-void clearJournal() {
-  Journal& all = journal();
+void clearEventLog() {
+  EventLog& all = eventLog();
   MutexLock lock(all.mutex);
-  all.places.clear();
+  all.indices.clear();
   all.entries.clear();
 }
 

@@ -21,7 +21,7 @@ struct Cause {
 
 enum class EventKind : uint8_t { Flush, Compile, Fallback };
 
-struct JournalEntry {
+struct EventLogEntry {
   EventKind kind;
   std::string cause;
   SourceLine source;
@@ -29,20 +29,20 @@ struct JournalEntry {
   double seconds = 0;
 };
 
-/// Enters an event in the journal, with the time for which this object lived.
-class JournalEvent {
+/// Enters an event in the event log, with the time for which this object lived.
+class TimedEvent {
  public:
-  JournalEvent(EventKind kind, std::string cause, SourceLine source = language().currentLine());
-  ~JournalEvent();
-  JournalEvent(const JournalEvent&) = delete;
-  JournalEvent& operator=(const JournalEvent&) = delete;
+  TimedEvent(EventKind kind, std::string cause, SourceLine source = frontend().currentLine());
+  ~TimedEvent();
+  TimedEvent(const TimedEvent&) = delete;
+  TimedEvent& operator=(const TimedEvent&) = delete;
 
  private:
-  JournalEntry entry_;
+  EventLogEntry entry_;
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
 };
 
-std::vector<JournalEntry> readJournal();
-void clearJournal();
+std::vector<EventLogEntry> readEventLog();
+void clearEventLog();
 
 }  // namespace bide

@@ -4,8 +4,8 @@ namespace bide {
 
 std::string SourceLine::str() const { return file != nullptr ? *file + ":" + std::to_string(line) : "an unknown line"; }
 
-Language& language() {
-  static Language instance;
+FrontendHooks& frontend() {
+  static FrontendHooks instance;
   return instance;
 }
 

@@ -16,7 +16,7 @@ struct SourceLine {
   int line = 0;
 };
 
-struct Language {
+struct FrontendHooks {
   /// Whether it calls `beforeFork` and `afterFork` itself.
   bool guardsForks = false;
   SourceLine (*currentLine)() = [] { return SourceLine(); };
@@ -27,6 +27,6 @@ struct Language {
   void (*exclusively)(c10::function_ref<void()>) = [](c10::function_ref<void()> action) { action(); };
 };
 
-Language& language();
+FrontendHooks& frontend();
 
 }  // namespace bide

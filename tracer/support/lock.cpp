@@ -18,9 +18,9 @@ constinit Mutex tracerMutex;
 
 void TracerLock::lock() {
   if (tracerMutex.tryLock()) return;
-  void* suspended = language().suspend();
+  void* suspended = frontend().suspend();
   tracerMutex.lock();
-  language().resume(suspended);
+  frontend().resume(suspended);
 }
 
 void TracerLock::unlock() {

@@ -15,11 +15,11 @@ constexpr int64_t kTransposedTile = 32;
 /// A sum starts afresh after this many vectors, so that its rounding errors stay small.
 constexpr int64_t kVectorsPerPartialSum = 64;
 constexpr int64_t kElementsPerThread = 32768;
-constexpr int64_t kMostScratchBytes = int64_t{512} << 10;
+constexpr int64_t kMaxScratchBytes = int64_t{512} << 10;
 
 class CpuEmitter {
  public:
-  CpuEmitter(const KernelAnalysis& analysis, Lanes& lanes, Value words)
+  CpuEmitter(const KernelAnalysis& analysis, VectorBuilder& lanes, Value words)
       : analysis_(analysis),
         lanes_(lanes),
         builder_(lanes.builder()),
@@ -52,12 +52,12 @@ class CpuEmitter {
       } else {
         emitChunk(block);
       }
-      return Lanes::Carried();
+      return VectorBuilder::Carried();
     });
   }
 
  private:
-  using Visitor = function_ref<Lanes::Carried(Position&, ValueRange)>;
+  using Visitor = function_ref<VectorBuilder::Carried(Position&, ValueRange)>;
   /// A value that is computed in pass `stage`, and kept on the stack for the later passes.
   struct Kept {
     Value value;
@@ -83,7 +83,7 @@ class CpuEmitter {
       if (expensive && span.first != span.second && analysis_.variesByColumn(op.getResult(0))) {
         Value value = op.getResult(0);
         bytes += analysis_.columns.constantPart() * bytesPerElement(value.getType());
-        if (bytes > kMostScratchBytes) return;
+        if (bytes > kMaxScratchBytes) return;
         Value scratch = LLVM::AllocaOp::create(builder_, LLVM::LLVMPointerType::get(builder_.getContext()),
                                                value.getType(), lanes_.index(analysis_.columns), 64);
         kept_.push_back({.value = value, .stage = span.first, .scratch = scratch});
@@ -94,13 +94,13 @@ class CpuEmitter {
   }
 
   /// Visits the whole vectors of this task's tile, and then the masked rest.
-  Lanes::Carried forEachColumn(RowPosition& row, ValueRange initial, Visitor visit,
-                               ArrayRef<RowReduceOp> reductions = {}) {
+  VectorBuilder::Carried forEachColumn(RowPosition& row, ValueRange initial, Visitor visit,
+                                       ArrayRef<RowReduceOp> reductions = {}) {
     int64_t width = lanes_.count();
     Expr whole = Ranges().div(analysis_.columns, width);
     Expr perTile = tiles_ == 1 ? whole + 1 : tileColumns_ / width;
     Value begin = lanes_.index(tile_ * perTile);
-    Lanes::Carried carried(initial);
+    VectorBuilder::Carried carried(initial);
     auto sweep = [&](Value first, Value end) {
       return lanes_.loop(first, end, initial, [&](Value vector, ValueRange inner) {
         Position position{.row = &row, .column = lanes_.variable(vector, whole) * width + lanes_.lane()};
@@ -112,7 +112,7 @@ class CpuEmitter {
       carried = lanes_.loop(begin, lanes_.index(parts), initial, [&](Value part, ValueRange totals) {
         Expr first = lanes_.variable(part, parts) * kVectorsPerPartialSum;
         Value start = lanes_.index(first);
-        Lanes::Carried sums = sweep(start, least(first + kVectorsPerPartialSum, whole));
+        VectorBuilder::Carried sums = sweep(start, least(first + kVectorsPerPartialSum, whole));
         for (auto [op, total, sum] : llvm::zip(reductions, totals, sums))
           sum = combine(builder_, RowReduceOp(op).getKind(), total, sum);
         return sums;
@@ -130,7 +130,7 @@ class CpuEmitter {
     });
   }
 
-  Lanes::Carried pass(RowPosition& row, size_t stage, ValueRange initial, Visitor visit) {
+  VectorBuilder::Carried pass(RowPosition& row, size_t stage, ValueRange initial, Visitor visit) {
     elements_.prepareRow(row, stage);
     return forEachColumn(
         row, initial,
@@ -157,8 +157,8 @@ class CpuEmitter {
     for (auto [stage, reductions] : llvm::enumerate(analysis_.stages)) {
       auto initial = llvm::map_to_vector(
           reductions, [&](RowReduceOp op) { return lanes_.spread(elements_.identity(op.getKind(), op.getType())); });
-      Lanes::Carried totals = pass(row, stage, initial, [&](Position& position, ValueRange sums) {
-        Lanes::Carried next;
+      VectorBuilder::Carried totals = pass(row, stage, initial, [&](Position& position, ValueRange sums) {
+        VectorBuilder::Carried next;
         for (auto [reduction, sum] : llvm::zip(reductions, sums)) {
           RowReduceOp op = reduction;
           next.push_back(
@@ -181,7 +181,7 @@ class CpuEmitter {
               partial, combine(builder_, op.getKind(), lanes_.spread(elements_.memory().load(partial)), addend));
         }
         elements_.store(position);
-        return Lanes::Carried();
+        return VectorBuilder::Carried();
       });
     }
     elements_.storeRow(row, {});
@@ -194,19 +194,19 @@ class CpuEmitter {
         elements_.memory().store(elements_.partial(op, chunk, position.column, position.inside),
                                  elements_.identity(op.getKind(), op.getValue().getType()));
       }
-      return Lanes::Carried();
+      return VectorBuilder::Carried();
     });
     Value begin = lanes_.index(chunk * rowsPerTask_);
     lanes_.loop(begin, least((chunk + 1) * rowsPerTask_, analysis_.rows), {}, [&](Value row, ValueRange) {
       emitRow(lanes_.variable(row, analysis_.rows), chunk);
-      return Lanes::Carried();
+      return VectorBuilder::Carried();
     });
   }
 
   const KernelAnalysis& analysis_;
-  Lanes& lanes_;
+  VectorBuilder& lanes_;
   ImplicitLocOpBuilder& builder_;
-  Elements elements_;
+  ElementEmitter elements_;
   int64_t rowsPerTask_ = 1;
   int64_t tileColumns_ = kTileColumns;
   Expr tiles_;
@@ -232,8 +232,8 @@ void emitForCpu(const KernelAnalysis& analysis, int64_t vectorBytes, ModuleOp mo
   // Narrow indices pay only in vectors; as addresses they would each need widening.
   bool gathers =
       llvm::any_of(analysis.accesses, [](Operation* access) { return KernelAnalysis::stepOf(access, 1) != 1; });
-  Lanes lanes(builder, std::max<int64_t>(width, 1),
-              builder.getIntegerType(analysis.narrowIndices && gathers ? 32 : 64));
+  VectorBuilder lanes(builder, std::max<int64_t>(width, 1),
+                      builder.getIntegerType(analysis.narrowIndices && gathers ? 32 : 64));
   CpuEmitter emitter(analysis, lanes, entry->getArgument(0));
   emitter.emit(entry->getArgument(1), entry->getArgument(2));
   LLVM::ReturnOp::create(builder, ValueRange());

@@ -11,7 +11,7 @@ constexpr unsigned kSharedMemory = 3;
 
 }  // namespace
 
-GpuBlock::GpuBlock(const GpuSchedule& schedule, Lanes& lanes, ModuleOp module, StringRef kernelName)
+GpuBlock::GpuBlock(const GpuSchedule& schedule, VectorBuilder& lanes, ModuleOp module, StringRef kernelName)
     : schedule_(schedule),
       lanes_(lanes),
       builder_(lanes.builder()),
@@ -65,11 +65,11 @@ Value GpuBlock::butterfly(ReduceKind kind, Value value, int64_t first, int64_t e
   return value;
 }
 
-Lanes::Carried GpuBlock::reduceRow(ArrayRef<ReduceKind> kinds, ValueRange values, bool again) {
+VectorBuilder::Carried GpuBlock::reduceRow(ArrayRef<ReduceKind> kinds, ValueRange values, bool again) {
   int64_t spacing = schedule_.rowsAdjacent ? schedule_.rowsPerBlock : 1;
   int64_t inWarp = std::min(schedule_.threadsPerRow, kWarpSize / spacing);
   int64_t warps = schedule_.threadsPerRow / inWarp;
-  Lanes::Carried results;
+  VectorBuilder::Carried results;
   for (auto [kind, value] : llvm::zip(kinds, values))
     results.push_back(butterfly(kind, value, spacing, spacing * inWarp));
   if (warps == 1) return results;
@@ -130,7 +130,7 @@ Value GpuBlock::reduceColumn(ReduceKind kind, Value value) {
         total = combine(builder_, kind, total,
                         memory_.load(slot(lanes_.ranges().mod(rowInBlock, survivors) + partner, {})));
       }
-      return Lanes::Carried{total};
+      return VectorBuilder::Carried{total};
     })[0];
     rows = survivors;
   }

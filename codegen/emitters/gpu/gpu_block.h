@@ -9,12 +9,12 @@ namespace bide {
 
 class GpuBlock {
  public:
-  GpuBlock(const GpuSchedule& schedule, Lanes& lanes, mlir::ModuleOp module, llvm::StringRef kernelName);
+  GpuBlock(const GpuSchedule& schedule, VectorBuilder& lanes, mlir::ModuleOp module, llvm::StringRef kernelName);
 
   void barrier();
   /// Combines one number from each thread of a row, for each of `kinds`. Every thread gets the results.
   /// `again` says that an earlier row may still be reading the shared memory.
-  Lanes::Carried reduceRow(llvm::ArrayRef<ReduceKind> kinds, mlir::ValueRange values, bool again);
+  VectorBuilder::Carried reduceRow(llvm::ArrayRef<ReduceKind> kinds, mlir::ValueRange values, bool again);
   /// Combines the lanes of the threads that share a column. The threads of the block's first row get the result.
   mlir::Value reduceColumn(ReduceKind kind, mlir::Value value);
 
@@ -29,7 +29,7 @@ class GpuBlock {
   mlir::Value butterfly(ReduceKind kind, mlir::Value value, int64_t first, int64_t end);
 
   const GpuSchedule& schedule_;
-  Lanes& lanes_;
+  VectorBuilder& lanes_;
   mlir::ImplicitLocOpBuilder& builder_;
   MemoryAccess memory_;
   mlir::ModuleOp module_;

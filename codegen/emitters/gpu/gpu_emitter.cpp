@@ -21,7 +21,8 @@ constexpr int64_t kAnyExtent = int64_t{1} << 40;
 
 class GpuEmitter {
  public:
-  GpuEmitter(const KernelAnalysis& analysis, const GpuSchedule& schedule, Lanes& lanes, Value words, GpuBlock& block)
+  GpuEmitter(const KernelAnalysis& analysis, const GpuSchedule& schedule, VectorBuilder& lanes, Value words,
+             GpuBlock& block)
       : analysis_(analysis),
         schedule_(schedule),
         lanes_(lanes),
@@ -38,14 +39,14 @@ class GpuEmitter {
     if (!analysis_.stores.empty()) {
       sweep(row, held, {}, [&](MutableArrayRef<Position> positions, ValueRange) {
         elements_.store(positions);
-        return Lanes::Carried();
+        return VectorBuilder::Carried();
       });
     }
     storeRow(row);
   }
 
  private:
-  using Visitor = function_ref<Lanes::Carried(MutableArrayRef<Position>, ValueRange)>;
+  using Visitor = function_ref<VectorBuilder::Carried(MutableArrayRef<Position>, ValueRange)>;
 
   /// `index` limited to [0, end), and whether it was in there.
   std::pair<Expr, Value> clamp(const Expr& index, const Expr& end, const Expr& extent) {
@@ -99,7 +100,7 @@ class GpuEmitter {
 
   /// Masks that differ from lane to lane are costly, and only the groups at the ends of a row need them.
   void storeAll(MutableArrayRef<Position> positions) {
-    if (!Lanes::isVector(positions[0].inside) || analysis_.columns.estimate() < kWarpSize * lanes_.count()) {
+    if (!VectorBuilder::isVector(positions[0].inside) || analysis_.columns.estimate() < kWarpSize * lanes_.count()) {
       return elements_.store(positions);
     }
     Value interior;
@@ -131,7 +132,7 @@ class GpuEmitter {
   }
 
   /// Visits this thread's share of a row. In a long one, only the groups at the two ends need masks.
-  Lanes::Carried sweep(RowPosition& row, MutableArrayRef<Position> held, ValueRange initial, Visitor visit) {
+  VectorBuilder::Carried sweep(RowPosition& row, MutableArrayRef<Position> held, ValueRange initial, Visitor visit) {
     if (!held.empty()) return visit(held, initial);
     const Ranges& ranges = lanes_.ranges();
     int64_t threads = schedule_.threadsPerRow;
@@ -145,7 +146,7 @@ class GpuEmitter {
       Expr group = lanes_.variable(lanes_.index(index + skipped), whole);
       return Position{.row = &row, .column = columnOf(row, group)};
     };
-    Lanes::Carried carried =
+    VectorBuilder::Carried carried =
         lanes_.loop(lanes_.index(0), lanes_.index(rounds), initial, [&](Value round, ValueRange sums) {
           Expr first = lanes_.variable(round, rounds) * (threads * schedule_.unroll) + block_.threadInRow;
           auto positions =
@@ -183,16 +184,17 @@ class GpuEmitter {
     auto kinds = llvm::map_to_vector(reductions, [](RowReduceOp op) { return op.getKind(); });
     auto initial =
         llvm::map_to_vector(reductions, [&](RowReduceOp op) { return elements_.identity(op.getKind(), op.getType()); });
-    Lanes::Carried totals = sweep(row, held, initial, [&](MutableArrayRef<Position> positions, ValueRange carried) {
-      Lanes::Carried sums(carried);
-      for (Position& position : positions) {
-        for (auto [op, kind, sum] : llvm::zip(reductions, kinds, sums)) {
-          sum = combine(builder_, kind, sum,
-                        lanes_.reduce(kind, elements_.contribution(position, kind, op->getOperand(0))));
-        }
-      }
-      return sums;
-    });
+    VectorBuilder::Carried totals =
+        sweep(row, held, initial, [&](MutableArrayRef<Position> positions, ValueRange carried) {
+          VectorBuilder::Carried sums(carried);
+          for (Position& position : positions) {
+            for (auto [op, kind, sum] : llvm::zip(reductions, kinds, sums)) {
+              sum = combine(builder_, kind, sum,
+                            lanes_.reduce(kind, elements_.contribution(position, kind, op->getOperand(0))));
+            }
+          }
+          return sums;
+        });
     totals =
         block_.reduceRow(kinds, totals, /*again=*/!analysis_.columnReductions.empty() && analysis_.stages.size() == 1);
     for (auto [op, total] : llvm::zip(reductions, totals)) row.values[op->getResult(0)] = total;
@@ -205,18 +207,20 @@ class GpuEmitter {
     auto weight = [&](Value x, Value top) -> Value {
       return math::ExpOp::create(builder_, lanes_.apply<arith::SubFOp>(x, top));
     };
-    Lanes::Carried own = sweep(row, {}, {lowest, zero}, [&](MutableArrayRef<Position> positions, ValueRange carried) {
-      auto values = llvm::map_to_vector(positions, [&](Position& position) {
-        return elements_.contribution(position, ReduceKind::Max, maximum.getValue());
-      });
-      Value top = carried[0];
-      for (Value x : values) top = combine(builder_, ReduceKind::Max, top, lanes_.reduce(ReduceKind::Max, x));
-      Value base = lanes_.select(arith::CmpFOp::create(builder_, arith::CmpFPredicate::OEQ, top, lowest), zero, top);
-      Value total = lanes_.apply<arith::MulFOp>(carried[1], weight(carried[0], base));
-      for (Value x : values)
-        total = lanes_.apply<arith::AddFOp>(total, lanes_.reduce(ReduceKind::Sum, weight(x, base)));
-      return Lanes::Carried{top, total};
-    });
+    VectorBuilder::Carried own =
+        sweep(row, {}, {lowest, zero}, [&](MutableArrayRef<Position> positions, ValueRange carried) {
+          auto values = llvm::map_to_vector(positions, [&](Position& position) {
+            return elements_.contribution(position, ReduceKind::Max, maximum.getValue());
+          });
+          Value top = carried[0];
+          for (Value x : values) top = combine(builder_, ReduceKind::Max, top, lanes_.reduce(ReduceKind::Max, x));
+          Value base =
+              lanes_.select(arith::CmpFOp::create(builder_, arith::CmpFPredicate::OEQ, top, lowest), zero, top);
+          Value total = lanes_.apply<arith::MulFOp>(carried[1], weight(carried[0], base));
+          for (Value x : values)
+            total = lanes_.apply<arith::AddFOp>(total, lanes_.reduce(ReduceKind::Sum, weight(x, base)));
+          return VectorBuilder::Carried{top, total};
+        });
     Value top = row.values[maximum] = block_.reduceRow(ReduceKind::Max, own[0], /*again=*/false)[0];
     Value share = lanes_.apply<arith::MulFOp>(own[1], weight(own[0], top));
     row.values[sum] = block_.reduceRow(ReduceKind::Sum, share, /*again=*/false)[0];
@@ -235,7 +239,7 @@ class GpuEmitter {
         lanes_.ranges().mod(block_.block, schedule_.columnTiles) * schedule_.threadsPerRow + block_.threadInRow;
     RowPosition anyRow;
     SmallVector<Position> columns = heldPositions(anyRow, first);
-    Lanes::Carried sums;
+    VectorBuilder::Carried sums;
     for (size_t i = 0; i < columns.size(); ++i) {
       for (ColumnReduceOp op : analysis_.columnReductions)
         sums.push_back(lanes_.spread(elements_.identity(op.getKind(), op.getValue().getType())));
@@ -245,8 +249,9 @@ class GpuEmitter {
     llvm::append_range(sums, loadAhead(chunk, 0, columns));
     sums = lanes_.loop(lanes_.index(0), lanes_.index(rounds), sums, [&](Value number, ValueRange carried) {
       Expr round = lanes_.variable(number, rounds);
-      Lanes::Carried next = loadAhead(chunk, round + 1, columns);
-      Lanes::Carried added = addRows(chunk, round, columns, carried.take_front(sumCount), carried.drop_front(sumCount));
+      VectorBuilder::Carried next = loadAhead(chunk, round + 1, columns);
+      VectorBuilder::Carried added =
+          addRows(chunk, round, columns, carried.take_front(sumCount), carried.drop_front(sumCount));
       llvm::append_range(added, next);
       return added;
     });
@@ -263,8 +268,8 @@ class GpuEmitter {
   }
 
   /// The early loads of a round. Past the chunk they repeat its last row, which is still in the cache.
-  Lanes::Carried loadAhead(const Expr& chunk, const Expr& round, ArrayRef<Position> columns) {
-    Lanes::Carried values;
+  VectorBuilder::Carried loadAhead(const Expr& chunk, const Expr& round, ArrayRef<Position> columns) {
+    VectorBuilder::Carried values;
     if (schedule_.earlyLoads.empty()) return values;
     Expr inChunk = clamp(round * schedule_.rowsPerBlock + block_.rowInBlock, analysis_.chunk, analysis_.chunk).first;
     RowPosition row = rowAt(chunk * analysis_.chunk + inChunk);
@@ -276,8 +281,8 @@ class GpuEmitter {
   }
 
   /// One round of a column reduction.
-  Lanes::Carried addRows(const Expr& chunk, const Expr& round, ArrayRef<Position> columns, Lanes::Carried sums,
-                         ValueRange loaded) {
+  VectorBuilder::Carried addRows(const Expr& chunk, const Expr& round, ArrayRef<Position> columns,
+                                 VectorBuilder::Carried sums, ValueRange loaded) {
     std::deque<RowPosition> rows;
     SmallVector<Position> positions;
     for (int64_t i = 0; i < schedule_.unroll; ++i) {
@@ -307,9 +312,9 @@ class GpuEmitter {
 
   const KernelAnalysis& analysis_;
   const GpuSchedule& schedule_;
-  Lanes& lanes_;
+  VectorBuilder& lanes_;
   ImplicitLocOpBuilder& builder_;
-  Elements elements_;
+  ElementEmitter elements_;
   GpuBlock& block_;
 };
 
@@ -352,14 +357,14 @@ void emitForGpu(const KernelAnalysis& analysis, const compiler::Target& target, 
                                 ValueRange(NVVM::BlockIdYOp::create(builder, builder.getI32Type())));
   }
 
-  Lanes lanes(builder, schedule.lanes, builder.getIntegerType(analysis.narrowIndices ? 32 : 64));
+  VectorBuilder lanes(builder, schedule.lanes, builder.getIntegerType(analysis.narrowIndices ? 32 : 64));
   GpuBlock block(schedule, lanes, module, kernel.name);
   GpuEmitter(analysis, schedule, lanes, words, block).emit();
   LLVM::ReturnOp::create(builder, ValueRange());
   // It saves a microsecond a kernel, and costs a little for each block.
-  constexpr int64_t kMostOverlappedBlocks = 32768;
+  constexpr int64_t kMaxOverlappedBlocks = 32768;
   kernel.waitsForPredecessor = target.kind == compiler::Target::Kind::Cuda && target.architecture >= 90 &&
-                               schedule.blocks.estimate() < kMostOverlappedBlocks;
+                               schedule.blocks.estimate() < kMaxOverlappedBlocks;
   if (kernel.waitsForPredecessor) overlapWithPredecessor(function);
 }
 

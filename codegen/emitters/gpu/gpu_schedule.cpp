@@ -8,15 +8,15 @@ namespace bide {
 namespace {
 
 constexpr int64_t kBlockThreads = 256;
-constexpr int64_t kMostThreads = 1024;
+constexpr int64_t kMaxThreads = 1024;
 constexpr int64_t kAccessBytes = 16;
 constexpr int64_t kSectorBytes = 32;
 constexpr int64_t kCacheLineBytes = 128;
-constexpr int64_t kMostEarlyBytes = 192;
+constexpr int64_t kMaxEarlyBytes = 192;
 constexpr int64_t kLongestRun = 8;
 /// With column sums, a row costs barriers in every round, so fewer threads share it.
 constexpr int64_t kElementsWithColumnSums = 24;
-constexpr int64_t kMostLanes = 8;
+constexpr int64_t kMaxLanes = 8;
 /// The longest row, in elements, whose values stay in registers.
 constexpr int64_t kLongestHeldRow = 16384;
 /// Bodies beyond this have work enough to hide latency without unrolling.
@@ -56,7 +56,7 @@ void GpuSchedule::chooseLanes(const KernelAnalysis& analysis, const compiler::Ta
     int64_t total = bytes * std::min(buffer.getSize().estimate(), (analysis.rows * analysis.columns).estimate());
     if (KernelAnalysis::stepOf(access, 1) == 1) {
       alongRow += total;
-      lanes = std::max(lanes, std::min(kMostLanes, kAccessBytes / bytes));
+      lanes = std::max(lanes, std::min(kMaxLanes, kAccessBytes / bytes));
       // Unaligned stores cost more than unaligned loads, whose sectors stay in the L1 cache.
       int64_t weight = total + (isa<StoreOp>(access) ? total / 2 : 0);
       if (weight <= heaviest || !indexOperands(access).empty() || indexExprs(access)[0].strideOf(1) != 1) continue;
@@ -116,7 +116,7 @@ void GpuSchedule::scheduleTiles(const KernelAnalysis& analysis) {
 
 void GpuSchedule::scheduleLoop(const KernelAnalysis& analysis, const compiler::Target& target) {
   threadsPerRow = kBlockThreads;
-  int64_t waves = (analysis.rows * groups).estimate() / (int64_t{target.processors} * target.threadsPerProcessor);
+  int64_t waves = (analysis.rows * groups).estimate() / (int64_t{target.smCount} * target.threadsPerSm);
   // Going down the rows, a thread reuses what depends on the column alone.
   int64_t sharedLoads =
       llvm::count_if(analysis.accesses, [](Operation* access) { return KernelAnalysis::stepOf(access, 0) == 0; });
@@ -130,36 +130,35 @@ void GpuSchedule::scheduleRows(const KernelAnalysis& analysis, const compiler::T
   int64_t rows = analysis.rows.estimate();
   if (rowsAdjacent) {
     rowsPerBlock = std::min(rows * count < (1 << 20) && count >= 128 ? int64_t{8} : kWarpSize, powerOfTwoAbove(rows));
-    bool plenty = rows >= int64_t{target.processors} * target.threadsPerProcessor;
+    bool plenty = rows >= int64_t{target.smCount} * target.threadsPerSm;
     threadsPerRow =
-        std::clamp(powerOfTwoAbove(count / (plenty ? 32 : 4)), kWarpSize / rowsPerBlock, kMostThreads / rowsPerBlock);
+        std::clamp(powerOfTwoAbove(count / (plenty ? 32 : 4)), kWarpSize / rowsPerBlock, kMaxThreads / rowsPerBlock);
   } else {
     // Sixteen elements a thread keep its loads in flight and still leave room for many blocks.
     bool sumsColumns = !analysis.columnReductions.empty();
-    int64_t perThread = rows < target.processors ? 8 : 16;
+    int64_t perThread = rows < target.smCount ? 8 : 16;
     int64_t wanted = llvm::divideCeilSigned(count * lanes, sumsColumns ? kElementsWithColumnSums : perThread);
-    threadsPerRow = std::clamp(powerOfTwoAbove(wanted), std::min(kWarpSize, powerOfTwoAbove(count)), kMostThreads);
+    threadsPerRow = std::clamp(powerOfTwoAbove(wanted), std::min(kWarpSize, powerOfTwoAbove(count)), kMaxThreads);
     // Whole warps are enough, and leave fewer threads idle than a power of two.
     if (threadsPerRow > kWarpSize) {
       int64_t rounds = llvm::divideCeilSigned(count, threadsPerRow);
       threadsPerRow = static_cast<int64_t>(llvm::alignTo(llvm::divideCeilSigned(count, rounds), kWarpSize));
     }
     // With one access for each thread, small blocks would end faster than the GPU can start them.
-    int64_t threads = count <= kWarpSize && !sumsColumns && rows >= kBlockThreads * target.processors
-                          ? kBlockThreads
-                          : kBlockThreads / 2;
+    int64_t threads = count <= kWarpSize && !sumsColumns && rows >= kBlockThreads * target.smCount ? kBlockThreads
+                                                                                                   : kBlockThreads / 2;
     rowsPerBlock = static_cast<int64_t>(llvm::bit_floor<uint64_t>(std::max<int64_t>(1, threads / threadsPerRow)));
   }
   int64_t rounds = llvm::divideCeilSigned(count, threadsPerRow);
-  bool held = !analysis.columnReductions.empty() || rounds * lanes * kMostThreads <= kLongestHeldRow;
+  bool held = !analysis.columnReductions.empty() || rounds * lanes * kMaxThreads <= kLongestHeldRow;
   if (groups.isConstant() && held) heldGroups = rounds;
-  if (heldGroups == 0) unroll = isLight(analysis) && lanes < kMostLanes ? 4 : 2;
+  if (heldGroups == 0) unroll = isLight(analysis) && lanes < kMaxLanes ? 4 : 2;
   blocks = Ranges().ceilDiv(analysis.rows, rowsPerBlock);
 }
 
 void GpuSchedule::chooseEarlyLoads(const KernelAnalysis& analysis) {
   // A larger block has too few registers for each thread.
-  int64_t room = threads() <= kMostThreads / 2 ? kMostEarlyBytes : 0;
+  int64_t room = threads() <= kMaxThreads / 2 ? kMaxEarlyBytes : 0;
   for (Operation* access : analysis.accesses) {
     auto load = dyn_cast<LoadOp>(access);
     if (!load || load.getMask() || !load.getIndices().empty() || !analysis.variesByRow(load)) continue;

@@ -3,7 +3,7 @@
 // RUN: bide-opt %s --bide-compile-cpu | FileCheck %s --check-prefix=FUSED --implicit-check-not=bide.kernel
 // RUN: bide-opt %s --bide-compile-gpu | FileCheck %s --check-prefix=FUSED --implicit-check-not=bide.kernel
 
-// FUSED: bide.kernel {{.*}}homes = array<i64: 0>
+// FUSED: bide.kernel {{.*}}destinations = array<i64: 0>
 
 !buffer = !bide.buffer<f32, 4096>
 !all = !bide.view<f32 [4096] strides [1] offset 0>

@@ -17,16 +17,16 @@ func.func @block_arguments() {
 }
 // -----
 func.func @tie_count() {
-  // expected-error @below {{needs one tie, and one home or none, for each output}}
+  // expected-error @below {{needs one tie, and one destination or none, for each output}}
   bide.kernel [2, 4]() attributes {ties = array<i64>} : () -> tensor<8xf32> {
   ^bb0(%out: !bide.buffer<f32, 8>):
   }
   return
 }
 // -----
-func.func @home_count() {
-  // expected-error @below {{needs one tie, and one home or none, for each output}}
-  bide.kernel [2, 4]() attributes {ties = array<i64: -1>, homes = array<i64: 0, 1>} : () -> tensor<8xf32> {
+func.func @destination_count() {
+  // expected-error @below {{needs one tie, and one destination or none, for each output}}
+  bide.kernel [2, 4]() attributes {ties = array<i64: -1>, destinations = array<i64: 0, 1>} : () -> tensor<8xf32> {
   ^bb0(%out: !bide.buffer<f32, 8>):
   }
   return

@@ -33,7 +33,7 @@ func.func @functional(%x: !flat) {
   %out = bide.aten "neg"(%in) {self = #bide.operand<0>} {node = 0} : (!value) -> !value
   %y = bide.insert %out into %blank at !view : !value into !flat
   %z = bide.call "op"(%y) {layouts = [!view, !view, !view], node = 1, sources = array<i32: 0, 0>} : (!flat) -> !flat
-  %copy = bide.copy %z {home = 0} : !flat
+  %copy = bide.copy %z {destination = 0} : !flat
   return
 }
 

@@ -18,9 +18,9 @@ func.func @new_result(%x: !buffer) -> !buffer {
   return %y : !buffer
 }
 
-// A view that was made before a write sees that write, and the argument is the home of the result.
+// A view that was made before a write sees that write, and the argument is the destination of the result.
 // CHECK-LABEL: @aliases
-// CHECK-SAME: {bide.home = 0 : i64}
+// CHECK-SAME: {bide.destination = 0 : i64}
 func.func @aliases(%x: !buffer) -> !buffer {
   %all = bide.view %x : !buffer as !all
   %odd = bide.view %x : !buffer as !odd

@@ -59,7 +59,7 @@ func.func @long_sum_frees_its_terms(%x: !t) -> !t {
 // CHECK: bide.call
 // GPU: math.exp
 // WHY: remark: not fused: an update of an argument waits until the end
-func.func @running_statistic(%x: !small, %state: !small) -> (!small, !small {bide.home = 1}) {
+func.func @running_statistic(%x: !small, %state: !small) -> (!small, !small {bide.destination = 1}) {
   %negated = arith.negf %x : !small
   %first = bide.pack %negated strides [1] : !small -> !small
   %e = math.exp %x : !small

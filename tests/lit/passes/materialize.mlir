@@ -41,7 +41,7 @@ func.func @shared_value_of_many_inputs_is_stored(%a: !t, %b: !t, %c: !t) -> (!t,
 // CHECK-LABEL: @value_is_stored_before_its_input_changes
 // CHECK: %[[OLD:.*]] = arith.negf %arg0
 // CHECK-NEXT: bide.pack %[[OLD]]
-func.func @value_is_stored_before_its_input_changes(%x: !t) -> (!t {bide.home = 0}, !t) {
+func.func @value_is_stored_before_its_input_changes(%x: !t) -> (!t {bide.destination = 0}, !t) {
   %old = arith.negf %x : !t
   %size = math.absf %x : !t
   %updated = bide.pack %size strides [1] : !t -> !t

@@ -4,28 +4,28 @@
 !small = tensor<4xf32>
 !all = !bide.view<f32 [64] strides [1] offset 0>
 
-// CHECK-LABEL: @straight_home
-// CHECK: bide.kernel {{.*}}homes = array<i64: 0>
-func.func @straight_home(%x: !t) -> (!t {bide.home = 0}) {
+// CHECK-LABEL: @straight_destination
+// CHECK: bide.kernel {{.*}}destinations = array<i64: 0>
+func.func @straight_destination(%x: !t) -> (!t {bide.destination = 0}) {
   %negated = arith.negf %x : !t
   %y = bide.pack %negated strides [1] : !t -> !t
   return %y : !t
 }
 
 // CHECK-LABEL: @reads_other_positions
-// CHECK-NOT: homes
-// CHECK: bide.copy %{{.*}} {home = 0 : i64}
-func.func @reads_other_positions(%x: !t) -> (!t {bide.home = 0}) {
+// CHECK-NOT: destinations
+// CHECK: bide.copy %{{.*}} {destination = 0 : i64}
+func.func @reads_other_positions(%x: !t) -> (!t {bide.destination = 0}) {
   %reversed = bide.reindex %x[63 - d0] : !t -> !t
   %y = bide.pack %reversed strides [1] : !t -> !t
   return %y : !t
 }
 
 // CHECK-LABEL: @old_value_is_needed_later
-// CHECK-NOT: homes
+// CHECK-NOT: destinations
 // CHECK: bide.call
-// CHECK: bide.copy %{{.*}} {home = 0 : i64}
-func.func @old_value_is_needed_later(%x: !t) -> (!t {bide.home = 0}, !t) {
+// CHECK: bide.copy %{{.*}} {destination = 0 : i64}
+func.func @old_value_is_needed_later(%x: !t) -> (!t {bide.destination = 0}, !t) {
   %negated = arith.negf %x : !t
   %y = bide.pack %negated strides [1] : !t -> !t
   %z = bide.call "sort"(%x) {layouts = [!all, !all], node = 0} : (!t) -> !t
@@ -47,9 +47,9 @@ func.func @scatter_takes_over_a_dropped_input(%x: !small, %base: !t {bide.droppe
   return %y : !t
 }
 
-// CHECK-LABEL: @call_updates_its_home
+// CHECK-LABEL: @call_updates_its_destination
 // CHECK: bide.call "sort_"(%arg0)
-func.func @call_updates_its_home(%x: !t) -> (!t {bide.home = 0}) {
+func.func @call_updates_its_destination(%x: !t) -> (!t {bide.destination = 0}) {
   %y = bide.call "sort_"(%x) {layouts = [!all], mutated = array<i32: 0>, node = 0} : (!t) -> !t
   return %y : !t
 }
@@ -57,9 +57,9 @@ func.func @call_updates_its_home(%x: !t) -> (!t {bide.home = 0}) {
 // CHECK-LABEL: @swap
 // CHECK-DAG: %[[A:.*]] = bide.copy %arg0 :
 // CHECK-DAG: %[[B:.*]] = bide.copy %arg1 :
-// CHECK: bide.copy %[[B]] {home = 0 : i64}
-// CHECK: bide.copy %[[A]] {home = 1 : i64}
-func.func @swap(%a: !t, %b: !t) -> (!t {bide.home = 0}, !t {bide.home = 1}) {
+// CHECK: bide.copy %[[B]] {destination = 0 : i64}
+// CHECK: bide.copy %[[A]] {destination = 1 : i64}
+func.func @swap(%a: !t, %b: !t) -> (!t {bide.destination = 0}, !t {bide.destination = 1}) {
   return %b, %a : !t, !t
 }
 

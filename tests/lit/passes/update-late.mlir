@@ -6,12 +6,12 @@
 !all = !bide.view<f32 [64] strides [1] offset 0>
 
 // CHECK-LABEL: @small_before_a_call
-// CPU: bide.kernel {{.*}}homes = array<i64: 0>
-// GPU-NOT: homes
+// CPU: bide.kernel {{.*}}destinations = array<i64: 0>
+// GPU-NOT: destinations
 // CHECK: bide.call
-// CHECK: bide.kernel {{.*}}homes = array<i64: 1>
-// GPU: bide.copy %{{.*}} {home = 0 : i64}
-func.func @small_before_a_call(%x: !t, %y: !t) -> (!t {bide.home = 0}, !t {bide.home = 1}) {
+// CHECK: bide.kernel {{.*}}destinations = array<i64: 1>
+// GPU: bide.copy %{{.*}} {destination = 0 : i64}
+func.func @small_before_a_call(%x: !t, %y: !t) -> (!t {bide.destination = 0}, !t {bide.destination = 1}) {
   %negated = arith.negf %x : !t
   %before = bide.pack %negated strides [1] : !t -> !t
   %sorted = bide.call "sort"(%before) {layouts = [!all, !all], node = 0} : (!t) -> !t
@@ -22,10 +22,10 @@ func.func @small_before_a_call(%x: !t, %y: !t) -> (!t {bide.home = 0}, !t {bide.
 
 // Nothing is gained once a large update has been made.
 // CHECK-LABEL: @small_after_a_large_one
-// CHECK: bide.kernel {{.*}}homes = array<i64: 0>
-// CHECK: bide.kernel {{.*}}homes = array<i64: 1>
+// CHECK: bide.kernel {{.*}}destinations = array<i64: 0>
+// CHECK: bide.kernel {{.*}}destinations = array<i64: 1>
 // CHECK: bide.call
-func.func @small_after_a_large_one(%x: !large, %y: !t) -> (!large {bide.home = 0}, !t {bide.home = 1}, !t) {
+func.func @small_after_a_large_one(%x: !large, %y: !t) -> (!large {bide.destination = 0}, !t {bide.destination = 1}, !t) {
   %negated = arith.negf %x : !large
   %first = bide.pack %negated strides [1] : !large -> !large
   %e = math.exp %y : !t

@@ -181,7 +181,7 @@ def test_sync_and_eager_do_nothing_outside_a_scope():
     assert (count("recorded_ops"), count("flushes")) == (0, 0)
 
 
-def test_eager_flushes_and_then_runs_ops_at_once(native):
+def test_eager_flushes_and_then_runs_ops_eagerly(native):
     x = native.sample(8)
     with native.scope():
         y = x + 1

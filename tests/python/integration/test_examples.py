@@ -55,7 +55,7 @@ def test_an_example_prints_what_it_prints_eagerly(command, lines, monkeypatch, c
         outputs.append("\n".join(capsys.readouterr().out.strip().splitlines()[-lines:]))
         assert (bide.metrics()["kernel_launches"] > 0) == (not mode)
     assert_same_output(*outputs)
-    assert "cannot wait with these operands" not in re.sub(r".*aten::(cat|copy_) .*", "", bide.explain())
+    assert "cannot be deferred with these operands" not in re.sub(r".*aten::(cat|copy_) .*", "", bide.explain())
 
 
 def test_train_ddp():

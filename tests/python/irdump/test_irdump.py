@@ -135,7 +135,7 @@ def test_explain_and_irdump_both_lead_to_a_print_and_an_unsupported_op(irdump, s
     )
     _, listing, printed = irdump("--list", path)
     for report in (listing, printed):
-        assert f"aten::linalg_qr is not an op that can wait, at {path}:4" in report
+        assert f"aten::linalg_qr is not a deferrable op, at {path}:4" in report
         assert f"a tensor was printed, at {path}:5" in report
 
 

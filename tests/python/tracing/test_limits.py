@@ -122,7 +122,7 @@ def test_check_names_the_first_value_that_differs(native):
     assert result.isfinite().all()
 
 
-def test_ops_run_at_once_only_while_a_read_follows_each(native):
+def test_ops_run_eagerly_only_while_a_read_follows_each(native):
     x = native.sample(4)
     want = x + 100
     with native.scope(compile="auto"):

@@ -63,7 +63,7 @@ class GraphTest : public testing::TestWithParam<Target::Kind> {
   Plan plan;
   Interpreter machine;
   /// A small GPU, so that small tensors reach the schedules for large ones.
-  Target target{.kind = GetParam(), .processors = 4};
+  Target target{.kind = GetParam(), .smCount = 4};
   std::mt19937 random{1};
 };
 
