@@ -25,6 +25,7 @@ test: all
 	$(BIN)/lit -sv build/tests/lit
 	build/bin/bide_compiler_tests --gtest_brief=1
 	build/bin/bide_runtime_tests --gtest_brief=1
+	build/bin/bide_tracer_tests --gtest_brief=1
 	$(BIN)/pytest $(PYTEST_ARGS)
 
 demo: all
@@ -41,6 +42,7 @@ lint: all
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/python tools/check_includes.py
 	$(BIN)/python tools/list_ops.py | diff - docs/ops.md
 	$(BIN)/python tools/list_passes.py | diff - docs/passes.md
 	@echo clang-format-22 --dry-run && clang-format-22 --dry-run --Werror $(CXX_SOURCES)
@@ -72,7 +74,7 @@ asan: setup
 tsan: export TSAN_OPTIONS := ignore_noninstrumented_modules=1:halt_on_error=1:die_after_fork=0
 tsan: export OMP_NUM_THREADS := 1
 tsan: setup
-	$(call sanitized_pytest,tsan,thread) -k "thread or lookahead or convolution" $(PYTEST_ARGS)
+	$(call sanitized_pytest,tsan,thread) -m threads $(PYTEST_ARGS)
 
 # Keeps .venv, which takes minutes to fill.
 clean:
