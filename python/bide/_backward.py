@@ -14,8 +14,24 @@ def _is_plain_backward(outputs: Sequence[Any], arguments: tuple[Any, ...], optio
     if len(outputs) != 1 or type(outputs[0]) is not torch.Tensor or len(arguments) != 4:
         return False
     _, _, create_graph, inputs = arguments
-    compiled = getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False)
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    compiled = module is not None and module.compiled_autograd_enabled
     return options.get("accumulate_grad", False) and not (create_graph or inputs or compiled)
+
+
+def check_engine_call() -> None:
+    """Raises unless `backward()` calls the engine in the way that `_is_plain_backward` reads."""
+    calls: list[tuple[Any, ...]] = []
+    engine = vars(torch.autograd)["_engine_run_backward"]
+    vars(torch.autograd)["_engine_run_backward"] = lambda *args, **options: calls.append(
+        (args, options.get("accumulate_grad"))
+    )
+    try:
+        torch.autograd.backward((), retain_graph=False, create_graph=True)
+    finally:
+        vars(torch.autograd)["_engine_run_backward"] = engine
+    if calls != [(((), (), False, True, ()), True)]:
+        raise ImportError(f"Bide cannot guard backward(): torch {torch.__version__} calls its engine in another way")
 
 
 def shortens_backward(original: Callable[..., Any]) -> Callable[..., Any]:

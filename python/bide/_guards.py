@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from bide import _C
-from bide._backward import shortens_backward
+from bide._backward import check_engine_call, shortens_backward
 
 _Function = Callable[..., Any]
 
@@ -27,11 +27,12 @@ _slices: "weakref.WeakKeyDictionary[torch.UntypedStorage, list[tuple[int, int]]]
 
 
 def _replace(owner: Any, names: str, wrap: Callable[[_Function], _Function]) -> None:
-    """Wraps those of the functions that this build of PyTorch has."""
+    """Wraps each of the functions. Without its guard a function would see stale memory, so none may be missing."""
     for name in names.split():
         original = getattr(owner, name, None)
         if original is None:
-            continue
+            where = getattr(owner, "__qualname__", owner.__name__)
+            raise ImportError(f"Bide has to guard {where}.{name}, which torch {torch.__version__} does not have")
         wrapper = functools.wraps(original)(wrap(original))
         try:
             setattr(owner, name, wrapper)
@@ -40,7 +41,9 @@ def _replace(owner: Any, names: str, wrap: Callable[[_Function], _Function]) -> 
             _C.type_modified(owner)
 
 
-def _reads_first(reason: str = "raw memory was accessed", keeps_pointer: bool = False) -> Callable[[_Function], _Function]:
+def _reads_first(
+    reason: str = "raw memory was accessed", keeps_pointer: bool = False
+) -> Callable[[_Function], _Function]:
     """For a function that reads the memory of its tensor and storage arguments."""
 
     def wrap(original: _Function) -> _Function:
@@ -152,7 +155,8 @@ def _ends_capture(original: _Function) -> _Function:
 def _guard_memory() -> None:
     _replace(torch.Tensor, "tolist", _runs_eagerly(_reads_first("tolist() read a tensor")))
     _replace(torch._tensor_str, "_str", _runs_eagerly(_reads_first("a tensor was printed")))
-    _replace(torch.Tensor, "const_data_ptr", _reads_first())
+    if hasattr(torch.Tensor, "const_data_ptr"):  # Later than torch 2.11.
+        _replace(torch.Tensor, "const_data_ptr", _reads_first())
     _replace(torch.Tensor, "numpy", _aliases_on_cpu)
     _replace(torch.UntypedStorage, "__getitem__", _indexes_storage)
     _replace(torch.UntypedStorage, "from_file", _maps_file)
@@ -177,7 +181,10 @@ def _guard_memory() -> None:
 
 def _guard_queues() -> None:
     ordering = _flushes_first("a stream or an event was used")
-    _replace(torch._C, "_cuda_synchronize _accelerator_synchronizeDevice", _flushes_first("the GPU was awaited", True))
+    awaiting = _flushes_first("the GPU was awaited", wait=True)
+    _replace(torch._C, "_accelerator_synchronizeDevice", awaiting)
+    if torch.backends.cuda.is_built():
+        _replace(torch._C, "_cuda_synchronize", awaiting)
     _replace(torch.cuda.Stream, "synchronize query", ordering)
     _replace(torch.cuda.Event, "record", ordering)
     _replace(torch.Stream, "synchronize query record_event wait_stream", ordering)
@@ -206,6 +213,7 @@ def install() -> None:
     _guard_memory()
     _guard_queues()
     _replace(torch.autograd, "_engine_run_backward", shortens_backward)
+    check_engine_call()
     _replace(torch, "set_flush_denormal", _flushes_first("the denormal mode changed"))
     os.register_at_fork(
         before=_C.before_fork, after_in_parent=lambda: _C.after_fork(False), after_in_child=lambda: _C.after_fork(True)

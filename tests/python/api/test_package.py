@@ -51,3 +51,16 @@ def test_another_torch_is_named_before_any_library_is_loaded(tmp_path):
     (tmp_path / "bide" / "lib" / "torch-version.txt").write_text("2.3.4\n")
     done = run_python("-c", "import bide", cwd=tmp_path)
     assert "ImportError: this Bide was built for torch 2.3.4, but torch " in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("del torch._C._to_dlpack", "Bide has to guard torch._C._to_dlpack, which torch"),
+        ("del torch.autograd._engine_run_backward", "Bide has to guard torch.autograd._engine_run_backward"),
+        ("torch.autograd.backward = lambda *args, **options: None", "Bide cannot guard backward()"),
+    ],
+    ids=["memory", "engine", "arguments"],
+)
+def test_a_guard_that_cannot_be_installed_is_an_error(change, message):
+    assert f"ImportError: {message}" in run_python("-c", f"import torch; {change}; import bide").stderr
