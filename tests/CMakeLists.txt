@@ -20,6 +20,14 @@ add_executable(bide_runtime_tests unit/runtime/program_test.cpp)
 target_compile_options(bide_runtime_tests PRIVATE -O0)
 target_link_libraries(bide_runtime_tests PRIVATE bide_torch bide_compiler GTest::gtest_main)
 
+add_executable(bide_tracer_tests
+  unit/tracer/call_key_test.cpp unit/tracer/compile_failure_test.cpp unit/tracer/graph_builder_test.cpp
+  unit/tracer/overlap_test.cpp
+  unit/tracer/policy_test.cpp unit/tracer/shape_rule_test.cpp unit/tracer/symbolic_sizes_test.cpp)
+target_compile_options(bide_tracer_tests PRIVATE -O0)
+target_precompile_headers(bide_tracer_tests PRIVATE ${PROJECT_SOURCE_DIR}/cmake/torch_precompiled.h)
+target_link_libraries(bide_tracer_tests PRIVATE bide_torch bide_compiler absl::flat_hash_map absl::strings GTest::gtest_main)
+
 # irdump is installed beside the interpreter.
 cmake_path(GET Python_EXECUTABLE PARENT_PATH python_scripts)
 configure_file(lit/lit.cfg.py.in lit/lit.cfg.py @ONLY)

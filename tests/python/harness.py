@@ -172,3 +172,9 @@ def run_two_ranks(*arguments, **options):
     """Under torchrun, on loopback."""
     launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     return run_python(*launch, *arguments, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"}, timeout=300, **options)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--opinfo-share", type=float, default=0.25, help="the share of PyTorch's ops to compare with eager"
+    )

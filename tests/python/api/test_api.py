@@ -196,6 +196,7 @@ def test_eager_flushes_and_then_runs_ops_eagerly(native):
     assert torch.equal(y, (x + 1) * 4 - 1)
 
 
+@pytest.mark.threads
 def test_eager_holds_for_its_own_thread_alone(native):
     x = native.sample(8)
     want = x + 1

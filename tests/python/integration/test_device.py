@@ -1,15 +1,16 @@
 """A device stays registered, so its checks get a process of their own."""
 
 import os
+from pathlib import Path
 
 import pytest
 
 import bide
-from harness import ROOT, run_python
+from harness import run_python
 
 
 def test_the_device(native):
-    checks = ROOT / "tests" / "python" / "device_checks.py"
+    checks = Path(__file__).with_name("device_checks.py")
     done = run_python("-m", "pytest", checks, env={**os.environ, "DEVICE_BACKING": native.device})
     assert done.returncode == 0, done.stdout + done.stderr
 

@@ -1,14 +1,15 @@
 """Graphs that BIDE_DUMP saved, clean and otherwise."""
 
 import re
+from pathlib import Path
 
 import pytest
 
 from bide.irdump import _graphs
-from harness import ROOT, over_cases
+from harness import over_cases
 
 # One for each format that has been released. They are never made again.
-KEPT = sorted((ROOT / "tests" / "python" / "saved").glob("format-*.mlir"))
+KEPT = sorted(Path(__file__).with_name("saved").glob("format-*.mlir"))
 
 
 def test_a_graph_has_a_version_that_a_kept_one_shares(graph):

@@ -90,6 +90,7 @@ LARGE = {
 
 
 @over_cases(LARGE)
+@pytest.mark.threads
 def test_work_for_many_threads(native, case):
     native.check(case, whole(1027, 1031), **EXACT)
 

@@ -7,6 +7,8 @@ import torch.nn.functional as F
 import bide
 from harness import EXACT, over_cases, over_dtypes, sample, whole, with_gradients
 
+pytestmark = pytest.mark.threads
+
 CONVOLUTIONS = {
     "plain": lambda x, weight, bias: F.conv2d(x, weight, bias),
     "channels last": lambda x, weight, bias: F.conv2d(x.contiguous(memory_format=torch.channels_last), weight, bias),

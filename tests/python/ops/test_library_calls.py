@@ -78,6 +78,7 @@ def test_attention_of_changing_lengths(native, masked):
         assert "Cudnn" not in got[-1][0].grad_fn.name()
 
 
+@pytest.mark.threads
 def test_matmul_convolution_and_attention_stay_in_the_graph(native):
     def program(x, w):
         y = F.conv2d(x * 0.25, w * 0.25, padding=1).relu()

@@ -3,16 +3,16 @@
 import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 
 import bide
-from harness import (
-    run_python,
-    whole,
-)
+from harness import run_python, whole
+
+pytestmark = pytest.mark.threads
 
 
-def test_threads_record_at_once(native):
+def test_threads_record_at_the_same_time(native):
     def work(x):
         for step in range(50):
             x = (x * 3 + 1) % 101

@@ -178,6 +178,7 @@ def test_dropout_masks_are_each_steps_own(native):
     assert bide.metrics()["replayed_ops"] > 0
 
 
+@pytest.mark.threads
 def test_threads_that_share_a_leaf_lose_no_gradient(native):
     x = torch.ones(4, 4, device=native.device, requires_grad=True)
     with native.scope(), ThreadPoolExecutor(2) as pool:

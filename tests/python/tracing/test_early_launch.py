@@ -8,6 +8,8 @@ import torch
 import bide
 from harness import assert_generated, over_cases, sample
 
+pytestmark = pytest.mark.threads
+
 
 def layers(x, weight, count=24):
     for _ in range(count):
