@@ -1,5 +1,5 @@
 // RUN: bide-opt %s --bide-shape-reductions | FileCheck %s
-// RUN: bide-opt %s --bide-shape-reductions=gpu-sm-count=132 | FileCheck %s
+// RUN: bide-opt %s --bide-shape-reductions=gpu-processors=132 | FileCheck %s
 
 // CHECK-LABEL: @inner_dimensions_become_a_row
 // CHECK: bide.reduce sum %{{.*}} over [1] : tensor<6x128xf32> -> tensor<6xf32>
