@@ -42,10 +42,10 @@ Scope::~Scope() noexcept(false) {
 
 Eager::Eager() {
   sync(false, "a bide::Eager was made");
-  wasEager_ = exchangeThreadMode(ThreadMode::Eager) != ThreadMode::Record;
+  block_ = std::make_shared<EagerBlock>();
 }
 
-Eager::~Eager() { exchangeThreadMode(wasEager_ ? ThreadMode::Eager : ThreadMode::Record); }
+Eager::~Eager() = default;
 
 void sync(bool wait) { sync(wait, "bide::sync() was called"); }
 

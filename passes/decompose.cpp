@@ -107,6 +107,14 @@ void replaceByCall(ImplicitLocOpBuilder& builder, Site& site) {
   }
 }
 
+/// A result that is read from a scatter into its own buffer is in place already.
+void skipInsertOfScatter(InsertOp write) {
+  auto read = write.getValue().getDefiningOp<ExtractOp>();
+  auto scatter = read ? read.getSource().getDefiningOp<ScatterOp>() : ScatterOp();
+  if (scatter && scatter.getBase() == write.getBase() && read.getLayout() == write.getLayout())
+    write.replaceAllUsesWith(scatter.getResult());
+}
+
 struct Decompose : impl::DecomposeBase<Decompose> {
   using DecomposeBase::DecomposeBase;
 
@@ -126,6 +134,7 @@ struct Decompose : impl::DecomposeBase<Decompose> {
       }
       if (results.empty()) replaceByCall(builder, *site);
       for (auto [output, result] : llvm::zip(op.getOutputs(), results)) output.replaceAllUsesWith(result.value());
+      if (results.size() == 1) skipInsertOfScatter(site->writes[0]);
       op.erase();
     }
     eraseDeadOps(getOperation().front());

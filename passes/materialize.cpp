@@ -65,11 +65,9 @@ class Materializer {
         Operation* writer = pack && pack.getValue().getDefiningOp() ? pack.getValue().getDefiningOp() : &op;
         OpOperand* tied = tiedOperand(result);
         Value overwritten = tied != nullptr ? tied->get() : Value(destinations.lookup(result));
-        // An argument that others still need is updated in a copy.
+        // Any argument but its own destination is updated in a copy.
         auto argument = dyn_cast_if_present<BlockArgument>(overwritten);
-        if (argument && destinations.lookup(result) != argument &&
-            !function.getArgAttr(argument.getArgNumber(), kDroppedAttr))
-          continue;
+        if (argument && destinations.lookup(result) != argument) continue;
         if (overwritten) overwrittenAt_.try_emplace(overwritten, positions_[writer]);
       }
     }

@@ -38,6 +38,8 @@ def ResolveViews : GraphPass<"bide-resolve-views"> {
     insert of a whole buffer   ->  pack
     insert of a large box      ->  pack(overlay), which fuses with what follows
     any other insert           ->  scatter, which later runs in place
+
+    A part of an argument is always scattered, unless a later write replaces it, so that only eager's bytes are stored.
   }];
 }
 
@@ -84,7 +86,8 @@ def UpdateInPlace : GraphPass<"bide-update-in-place"> {
   let summary = "Writes results into the memory that they belong in, and copies only where that is unsafe";
   let description = [{
     No step can be launched early once an argument has been overwritten. So on a GPU, a small update that comes before
-    a call is kept aside, and copied to its argument at the end.
+    a call is kept aside, and copied to its argument at the end. No result takes over an argument that was dropped,
+    since another stream may still read it.
   }];
   let options = [Option<"gpu", "gpu", "bool", "false", "keep small updates from holding up early launches">];
 }

@@ -1,3 +1,4 @@
+#include "passes/memory_flow.h"
 #include "passes/passes.h"
 
 using namespace mlir;
@@ -53,14 +54,31 @@ std::optional<Box> findBox(ViewType view, const Expr& bufferSize) {
 
 class Resolver {
  public:
-  explicit Resolver(MLIRContext* context) : builder_(UnknownLoc::get(context), context) {}
+  explicit Resolver(func::FuncOp function) : builder_(UnknownLoc::get(function.getContext()), function.getContext()) {
+    for (unsigned i = 0; i < function.getNumResults(); ++i) {
+      if (auto destination = function.getResultAttrOfType<IntegerAttr>(i, kDestinationAttr))
+        inPlace_.insert(function.getArgument(destination.getInt()));
+    }
+    for (Operation& op : llvm::reverse(function.front())) {
+      auto insert = dyn_cast<InsertOp>(op);
+      if (!insert) continue;
+      auto before = insert.getBase().getDefiningOp<InsertOp>();
+      if (before && (coveredLater_.contains(insert) || insert.getLayout().covers(numelOf(insert))))
+        coveredLater_.insert(before);
+    }
+  }
 
   void resolve(Operation* op) {
     builder_.setLoc(op->getLoc());
     builder_.setInsertionPoint(op);
+    for (Value result : op->getResults()) {
+      OpOperand* tied = tiedOperand(result);
+      if (tied != nullptr && inPlace_.contains(tied->get())) inPlace_.insert(result);
+    }
     Value result;
     if (auto extract = dyn_cast<ExtractOp>(op)) result = read(extract.getSource(), extract.getLayout());
-    if (auto insert = dyn_cast<InsertOp>(op)) result = write(insert.getValue(), insert.getBase(), insert.getLayout());
+    if (auto insert = dyn_cast<InsertOp>(op))
+      result = write(insert.getValue(), insert.getBase(), insert.getLayout(), isOverwritten(insert));
     if (!result) return;
     op->getResult(0).replaceAllUsesWith(result);
     op->erase();
@@ -73,6 +91,14 @@ class Resolver {
     Value value;
     Value base;
   };
+
+  /// Whether the next write to the buffer is to the same elements, or a later one is to all.
+  bool isOverwritten(InsertOp insert) const {
+    return coveredLater_.contains(insert) || llvm::any_of(insert->getUsers(), [&](Operation* user) {
+             auto next = dyn_cast<InsertOp>(user);
+             return next && next.getBase() == insert && next.getLayout() == insert.getLayout();
+           });
+  }
 
   Value read(Value flat, ViewType layout) {
     if (Write last = writes_.lookup(flat); last.layout == layout) return last.value;
@@ -89,16 +115,27 @@ class Resolver {
     return builder_.createOrFold<ReindexOp>(type, pack.getValue(), index, ValueRange());
   }
 
-  Value write(Value value, Value base, ViewType layout) {
+  Value write(Value value, Value base, ViewType layout, bool isOverwritten) {
     if (product(layout.getSizes()) == 0) return base;
     if (Write last = writes_.lookup(base); last.layout == layout) {
-      if (last.value == value) return base;
+      if (last.value == value && (inPlace_.contains(base) || !inPlace_.contains(last.base))) return base;
       base = last.base;
     }
-    Value flat = layout.covers(numelOf(base)) ? PackOp::create(builder_, base.getType(), value, layout.getStrides())
-                                              : writePart(value, base, layout);
+    Value flat;
+    if (layout.covers(numelOf(base))) {
+      flat = PackOp::create(builder_, base.getType(), value, layout.getStrides());
+    } else if (inPlace_.contains(base) && !isOverwritten) {
+      flat = scatter(value, base, layout);
+      inPlace_.insert(flat);
+    } else {
+      flat = writePart(value, base, layout);
+    }
     writes_[flat] = {.layout = layout, .value = value, .base = base};
     return flat;
+  }
+
+  Value scatter(Value value, Value base, ViewType layout) {
+    return ScatterOp::create(builder_, value, base, ExprRange(layout.getAddress()), ValueRange());
   }
 
   Value writePart(Value value, Value base, ViewType layout) {
@@ -106,7 +143,7 @@ class Resolver {
     bool uniform = pack && pack.getValue().getDefiningOp<SplatOp>();
     bool large = bytesOf(value) * kMinShare >= bytesOf(base);
     std::optional<Box> box = uniform || large ? findBox(layout, numelOf(base)) : std::nullopt;
-    if (!box) return ScatterOp::create(builder_, value, base, ExprRange(layout.getAddress()), ValueRange());
+    if (!box) return scatter(value, base, layout);
 
     Exprs sizes(layout.getSizes());
     sizes.append(box->extraDims, 1);
@@ -120,12 +157,16 @@ class Resolver {
 
   ImplicitLocOpBuilder builder_;
   DenseMap<Value, Write> writes_;
+  /// Arguments that are updated, and their contents after updates in place. Another stream or thread may be writing
+  /// their other elements, so those must not be stored again.
+  DenseSet<Value> inPlace_;
+  DenseSet<Operation*> coveredLater_;
 };
 
 struct ResolveViews : impl::ResolveViewsBase<ResolveViews> {
   void runOnOperation() override {
     if (getOperation().isExternal()) return;
-    Resolver resolver(&getContext());
+    Resolver resolver(getOperation());
     for (Operation& op : llvm::make_early_inc_range(getOperation().front())) resolver.resolve(&op);
     eraseDeadOps(getOperation().front());
   }

@@ -16,7 +16,7 @@ class Placer {
       for (Value operand : op.getOperands()) lastUser_[operand] = &op;
     }
     for (BlockArgument argument : function.getArguments()) {
-      if (function.getArgAttr(argument.getArgNumber(), kDroppedAttr)) continue;
+      // Even one that was dropped: another stream may still read it, or it may lie in a CUDA graph's pool.
       residence_[argument] = argument;
       occupant_[argument] = argument;
     }
@@ -86,25 +86,46 @@ class Placer {
         continue;
       }
       Value copy = copyBefore(op, base);
+      if (destination && wanted_.lookup(result) == destination) {
+        updateOriginal(result, copy, readsAlike);
+        continue;
+      }
       if (kernel) return retie(kernel, result, copy);
       tied->set(copy);
       if (lastUser_.lookup(base) == op && !llvm::is_contained(op->getOperands(), base)) dead_.insert(base);
     }
   }
 
-  /// The kernel goes on reading the base, and updates the copy.
-  static void retie(KernelOp kernel, OpResult result, Value copy) {
+  /// Copying back would store elements that the update leaves alone, so it is the other readers that get the copy.
+  void updateOriginal(OpResult result, Value copy, bool readsAlike) {
+    Operation* op = result.getOwner();
+    OpOperand* tied = tiedOperand(result);
+    Value base = tied->get();
+    auto kernel = dyn_cast<KernelOp>(op);
+    base.replaceUsesWithIf(copy, [&](OpOperand& use) {
+      return use.getOwner() == op ? !readsAlike && (kernel || &use != tied) : op->isBeforeInBlock(use.getOwner());
+    });
+    if (kernel && !readsAlike) retie(kernel, result, base);
+    Operation* lastReader = std::exchange(lastUser_[base], op);
+    lastUser_[copy] = lastReader;
+    assign(result, residence_.lookup(base));
+  }
+
+  /// The kernel goes on reading what it did, and updates `updated`.
+  static void retie(KernelOp kernel, OpResult result, Value updated) {
     SmallVector<int64_t> ties(kernel.getTies());
     int64_t& tie = ties[result.getResultNumber()];
     BlockArgument base = kernel.getBody()->getArgument(tie);
     tie = kernel.getNumOperands();
     kernel.getBody()->insertArgument(tie, base.getType(), base.getLoc());
-    kernel.getInputsMutable().append(copy);
+    kernel.getInputsMutable().append(updated);
     kernel.setTies(ties);
   }
 
   /// A new value goes straight to its destination, if what lives there is no longer needed.
   void placeOutputs(KernelOp kernel) {
+    // No update is applied before its indices are known to be good.
+    if (!kernel.getBody()->getOps<CheckIndexOp>().empty()) return;
     SmallVector<int64_t> destinations(kernel.getNumResults(), -1);
     for (OpResult result : kernel->getResults()) {
       BlockArgument destination = wanted_.lookup(result);

@@ -1,4 +1,4 @@
-add_library(bide_python MODULE frontend.cpp module.cpp)
+add_library(bide_python MODULE call_tracer.cpp contexts.cpp frontend.cpp module.cpp overwrite_guard.cpp simulator.cpp)
 target_compile_definitions(bide_python PRIVATE Py_LIMITED_API=0x030A0000)
 target_link_libraries(bide_python PRIVATE bide_torch bide_compiler Python::Module)
 target_link_options(bide_python PRIVATE LINKER:--as-needed)

@@ -2,7 +2,9 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include <absl/hash/hash.h>
 #include <algorithm>
+#include <array>
 #include <map>
 
 #include "tracer/support/frontend.h"
@@ -20,6 +22,7 @@ struct Files {
   std::map<std::string, bool, std::less<>> known;
   PyObject* fileAttribute = PyUnicode_InternFromString("co_filename");
   PyObject* callerAttribute = PyUnicode_InternFromString("f_back");
+  PyObject* onLateError = nullptr;
 };
 
 Files& files() {
@@ -56,8 +59,9 @@ SourceLine findUserLine() {
   return innermost;
 }
 
-SourceLine currentLine() {
-  if (Py_IsInitialized() == 0 || PyGILState_GetThisThreadState() == nullptr) return {};
+/// Runs a function that only looks at the interpreter, and that leaves this thread's exception as it is.
+template <typename Result>
+Result inspect(Result (*function)()) {
   PyGILState_STATE gil = PyGILState_Ensure();
   // A collection could run code that calls ops, and the tracer may be locked.
   bool collects = PyGC_Disable() != 0;
@@ -65,11 +69,53 @@ SourceLine currentLine() {
   PyObject* value = nullptr;
   PyObject* traceback = nullptr;
   PyErr_Fetch(&type, &value, &traceback);
-  SourceLine line = findUserLine();
+  Result result = function();
   PyErr_Restore(type, value, traceback);
   if (collects) PyGC_Enable();
   PyGILState_Release(gil);
-  return line;
+  return result;
+}
+
+bool isPythonThread() { return Py_IsInitialized() != 0 && PyGILState_GetThisThreadState() != nullptr; }
+
+SourceLine currentLine() { return isPythonThread() ? inspect(findUserLine) : SourceLine(); }
+
+uint64_t instructionOf(PyFrameObject* frame) {
+  if (frame == nullptr) return ThreadPosition::kNowhere;
+  Object code(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
+  Object offset(PyObject_GetAttrString(reinterpret_cast<PyObject*>(frame), "f_lasti"));
+  return absl::HashOf(code.get(), offset ? PyLong_AsLong(offset.get()) : 0);
+}
+
+uint64_t currentInstruction() {
+  return isPythonThread() ? inspect(+[] { return instructionOf(PyEval_GetFrame()); }) : ThreadPosition::kNowhere;
+}
+
+/// Whether it is one of the functions in which the standard library's threads sit idle.
+bool isWaiting(PyFrameObject* frame) {
+  constexpr std::array kNames{"wait", "_wait_for_tstate_lock", "join", "select", "_worker"};
+  Object code(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
+  Object name(PyObject_GetAttrString(code.get(), "co_name"));
+  return name && std::ranges::any_of(kNames, [&](const char* known) {
+           return PyUnicode_CompareWithASCIIString(name.get(), known) == 0;
+         });
+}
+
+std::vector<ThreadPosition> findOtherThreads() {
+  std::vector<ThreadPosition> positions;
+  Object frames(PyObject_CallNoArgs(PySys_GetObject("_current_frames")));
+  PyObject* identity = nullptr;
+  PyObject* value = nullptr;
+  for (Py_ssize_t next = 0; frames && PyDict_Next(frames.get(), &next, &identity, &value) != 0;) {
+    auto* frame = reinterpret_cast<PyFrameObject*>(value);
+    pthread_t thread = PyLong_AsUnsignedLong(identity);
+    if (thread != pthread_self()) positions.push_back({thread, instructionOf(frame), isWaiting(frame)});
+  }
+  return positions;
+}
+
+std::vector<ThreadPosition> otherThreads() {
+  return Py_IsInitialized() != 0 ? inspect(findOtherThreads) : std::vector<ThreadPosition>();
 }
 
 void withGil(c10::function_ref<void()> action) {
@@ -78,13 +124,25 @@ void withGil(c10::function_ref<void()> action) {
   action();
 }
 
+void reportLateError(int64_t position) {
+  if (!isPythonThread()) return;
+  withGil([&] {
+    if (!Object(PyObject_CallFunction(files().onLateError, "n", position))) PyErr_WriteUnraisable(files().onLateError);
+  });
+}
+
 }  // namespace
 
-void connectFrontend(std::vector<std::string> libraryFolders) {
+void connectFrontend(std::vector<std::string> libraryFolders, PyObject* onLateError) {
+  Py_IncRef(onLateError);
+  files().onLateError = onLateError;
   files().libraryFolders = std::move(libraryFolders);
   frontend() = {
       .guardsForks = true,
       .currentLine = currentLine,
+      .currentInstruction = currentInstruction,
+      .otherThreads = otherThreads,
+      .onLateError = reportLateError,
       .suspend = []() -> void* {
         return Py_IsInitialized() != 0 && PyGILState_Check() != 0 ? PyEval_SaveThread() : nullptr;
       },

@@ -16,6 +16,7 @@ struct Decref {
 using Object = std::unique_ptr<PyObject, Decref>;
 
 /// Frames from files under `libraryFolders` are passed over in search of the user's.
-void connectFrontend(std::vector<std::string> libraryFolders);
+/// `onLateError` is called with a position, as `FrontendHooks` describes.
+void connectFrontend(std::vector<std::string> libraryFolders, PyObject* onLateError);
 
 }  // namespace bide::python

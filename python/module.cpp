@@ -1,61 +1,17 @@
 // The extension module bide._C. It uses only Python's stable ABI, so tensors and storages come as addresses.
-#include <c10/util/FunctionRef.h>
 
 #include <array>
 
 #include "codegen/inspect.h"
 #include "device/device.h"
-#include "python/frontend.h"
+#include "python/call_tracer.h"
+#include "python/contexts.h"
+#include "python/overwrite_guard.h"
+#include "python/simulator.h"
 #include "tracer/scope.h"
 
 namespace bide::python {
 namespace {
-
-class Warnings final : public c10::WarningHandler {
- public:
-  void process(const c10::Warning& warning) override { messages.push_back(warning.msg()); }
-  std::vector<std::string> messages;
-};
-
-void setError(const std::exception_ptr& exception) {
-  try {
-    std::rethrow_exception(exception);
-  } catch (const c10::IndexError& error) {
-    PyErr_SetString(PyExc_IndexError, error.what_without_backtrace());
-  } catch (const c10::ValueError& error) {
-    PyErr_SetString(PyExc_ValueError, error.what_without_backtrace());
-  } catch (const c10::OutOfMemoryError& error) {
-    Object torch(PyImport_ImportModule("torch"));
-    Object type(torch ? PyObject_GetAttrString(torch.get(), "OutOfMemoryError") : nullptr);
-    if (type) PyErr_SetString(type.get(), error.what_without_backtrace());
-  } catch (const c10::Error& error) {
-    PyErr_SetString(PyExc_RuntimeError, error.what_without_backtrace());
-  } catch (const std::exception& error) {
-    Object message(PyUnicode_DecodeUTF8(error.what(), static_cast<Py_ssize_t>(std::strlen(error.what())), "replace"));
-    PyErr_SetObject(PyExc_RuntimeError, message.get());
-  }
-}
-
-/// Runs `action` without the GIL, and passes its warnings and errors on to Python.
-bool callTracer(c10::function_ref<void()> action) {
-  Warnings warnings;
-  std::exception_ptr exception;
-  PyThreadState* state = PyEval_SaveThread();
-  try {
-    c10::WarningUtils::WarningHandlerGuard collect(&warnings);
-    action();
-  } catch (const std::exception&) {
-    exception = std::current_exception();
-  }
-  PyEval_RestoreThread(state);
-  for (const std::string& message : warnings.messages) {
-    if (!exception && PyErr_WarnEx(PyExc_UserWarning, message.c_str(), 2) != 0) return false;
-  }
-  if (exception) setError(exception);
-  return !exception;
-}
-
-PyObject* noneIf(bool succeeded) { return succeeded ? Py_BuildValue("") : nullptr; }
 
 std::optional<std::vector<std::string>> toStrings(PyObject* list) {
   std::vector<std::string> strings;
@@ -76,30 +32,11 @@ PyObject* toDict(const std::map<std::string, int64_t>& counts) {
 
 PyObject* connect(PyObject* /*module*/, PyObject* args) {
   PyObject* list = nullptr;
-  if (PyArg_ParseTuple(args, "O!", &PyList_Type, &list) == 0) return nullptr;
+  PyObject* onLateError = nullptr;
+  if (PyArg_ParseTuple(args, "O!O", &PyList_Type, &list, &onLateError) == 0) return nullptr;
   std::optional<std::vector<std::string>> folders = toStrings(list);
-  if (folders) connectFrontend(*folders);
-  return noneIf(folders.has_value());
-}
-
-PyObject* open(PyObject* /*module*/, PyObject* args) {
-  const char* device = nullptr;
-  int policy = 0;
-  int check = 0;
-  int forBideDevice = 0;
-  int standing = 0;
-  if (PyArg_ParseTuple(args, "sippp", &device, &policy, &check, &forBideDevice, &standing) == 0) return nullptr;
-  std::optional<int64_t> scope;
-  bool succeeded = callTracer([&] {
-    std::optional<Settings> settings = settingsFromEnvironment(
-        c10::Device(device).type(), policy < 0 ? std::nullopt : std::optional(static_cast<Policy>(policy)));
-    if (!settings) return;
-    settings->check = check != 0;
-    settings->forBideDevice = forBideDevice != 0;
-    settings->standing = standing != 0;
-    scope = openScope(*settings);
-  });
-  return scope && succeeded ? PyLong_FromLongLong(*scope) : noneIf(succeeded);
+  if (folders) connectFrontend(*folders, onLateError);
+  return noneIf(folders && guardOverwrites());
 }
 
 void installDevice(bool onCuda) { device::install(onCuda ? c10::kCUDA : c10::kCPU); }
@@ -112,9 +49,16 @@ PyObject* memoryStats(PyObject* /*module*/, PyObject* /*args*/) {
                  {"planned_bytes", mostPlannedBytes().load()}});
 }
 
-PyObject* close(PyObject* /*module*/, PyObject* args) {
-  Py_ssize_t scope = 0;
-  return noneIf(PyArg_ParseTuple(args, "n", &scope) != 0 && callTracer([&] { closeScope(scope); }));
+PyObject* raiseErrors(PyObject* /*module*/, PyObject* args) {
+  const char* reason = nullptr;
+  return noneIf(PyArg_ParseTuple(args, "s", &reason) != 0 && callTracer([&] { raiseOwnErrors(reason); }));
+}
+
+PyObject* pendingWork(PyObject* /*module*/, PyObject* /*args*/) {
+  std::optional<PendingWork> work;
+  if (!callTracer([&] { work = describePendingWork(); })) return nullptr;
+  if (!work) return noneIf(true);
+  return Py_BuildValue("nns", work->position, work->unprovenBytes, work->device.str().c_str());
 }
 
 PyObject* syncPending(PyObject* /*module*/, PyObject* args) {
@@ -164,13 +108,6 @@ PyObject* isPendingAt(PyObject* /*module*/, PyObject* args) {
   Py_ssize_t address = 0;
   if (PyArg_ParseTuple(args, "n", &address) == 0) return nullptr;
   return PyBool_FromLong(isPending(*std::bit_cast<c10::TensorImpl*>(address)) ? 1 : 0);
-}
-
-PyObject* exchangeEager(PyObject* /*module*/, PyObject* args) {
-  int eager = 0;
-  if (PyArg_ParseTuple(args, "p", &eager) == 0) return nullptr;
-  return PyBool_FromLong(
-      exchangeThreadMode(eager != 0 ? ThreadMode::Eager : ThreadMode::Record) != ThreadMode::Record ? 1 : 0);
 }
 
 PyObject* metrics(PyObject* /*module*/, PyObject* /*args*/) {
@@ -229,10 +166,11 @@ PyObject* typeModified(PyObject* /*module*/, PyObject* args) {
 
 std::array methods{
     PyMethodDef{"connect", connect, METH_VARARGS},
-    PyMethodDef{"open_scope", open, METH_VARARGS},
-    PyMethodDef{"close_scope", close, METH_VARARGS},
+    PyMethodDef{"raise_errors", raiseErrors, METH_VARARGS},
+    PyMethodDef{"pending_work", pendingWork, METH_NOARGS},
+    PyMethodDef{"before_stream_change", withNothing<beforeStreamChange>, METH_NOARGS},
     PyMethodDef{"sync", syncPending, METH_VARARGS},
-    PyMethodDef{"set_capturing", withFlag<setCapturing>, METH_VARARGS},
+    PyMethodDef{"set_suspended", withFlag<setSuspended>, METH_VARARGS},
     PyMethodDef{"forget_graphs", withNothing<forgetGraphs>, METH_NOARGS},
     PyMethodDef{"before_fork", withNothing<beforeFork>, METH_NOARGS},
     PyMethodDef{"after_fork", withFlag<afterFork>, METH_VARARGS},
@@ -241,7 +179,7 @@ std::array methods{
     PyMethodDef{"note_private_file", notePrivateFileAt, METH_VARARGS},
     PyMethodDef{"stand_in_for_root", standInForRootAt, METH_VARARGS},
     PyMethodDef{"is_pending", isPendingAt, METH_VARARGS},
-    PyMethodDef{"exchange_eager", exchangeEager, METH_VARARGS},
+
     PyMethodDef{"install_device", withFlag<installDevice>, METH_VARARGS},
     PyMethodDef{"memory_stats", memoryStats, METH_NOARGS},
     PyMethodDef{"empty_host_pool", withNothing<emptyHostPool>, METH_NOARGS},
@@ -262,5 +200,7 @@ PyModuleDef definition{PyModuleDef_HEAD_INIT, "bide._C", nullptr, -1, methods.da
 }  // namespace bide::python
 
 PyMODINIT_FUNC PyInit__C() {  // NOLINT(readability-identifier-naming, bugprone-reserved-identifier)
-  return PyModule_Create(&bide::python::definition);
+  using namespace bide::python;
+  Object module(PyModule_Create(&definition));
+  return module && addContexts(module.get()) && addSimulator(module.get()) ? module.release() : nullptr;
 }

@@ -1,7 +1,7 @@
 target_sources(bide_torch PRIVATE
-  capacity.cpp guarded_copy.cpp program.cpp run.cpp
+  capacity.cpp check_schedule.cpp guarded_copy.cpp program.cpp run.cpp streams.cpp
   base/eager_op.cpp base/global_op_state.cpp base/host_pool.cpp base/memory.cpp base/metrics.cpp base/random.cpp
-  base/thread_mode.cpp
+  base/simulated_streams.cpp base/thread_mode.cpp
   cuda/find_ptxas.cpp
   replicate/replicate.cpp)
 

@@ -25,12 +25,6 @@ std::vector<std::shared_ptr<gpu::Function>> loadKernels(const Plan& plan, c10::D
   return functions;
 }
 
-size_t findFirstInputWrite(const Trace& trace, const Plan& plan) {
-  auto isInput = [&](size_t slot) { return slot < trace.buffers.size() && trace.buffers[slot].input; };
-  auto writesInput = [&](const Plan::Step& step) { return std::ranges::any_of(step.writes, isInput); };
-  return std::ranges::find_if(plan.steps, writesInput) - plan.steps.begin();
-}
-
 void forEachSymbol(const compiler::Size& size, c10::function_ref<void(int64_t)> visit) {
   for (const compiler::Size::Token& token : size.program) {
     if (token.kind == compiler::Size::Token::Kind::Symbol) visit(token.value);
@@ -71,11 +65,12 @@ int lastNodeForSizes(const Plan& plan, const Plan::Step& step, const absl::flat_
 std::vector<int> countNodesNeeded(const Trace& trace, const Plan& plan) {
   absl::flat_hash_map<int64_t, int> mentions = findFirstMentions(trace);
   auto nodeCount = static_cast<int>(trace.nodes.size());
-  std::vector<int> firstUse(plan.slotBytes.size(), -1);
+  // The nodes that use each input, the latest first.
+  std::vector<std::vector<int>> users(plan.slotBytes.size());
   std::vector<int> nodeOfScalar(trace.scalars.size());
   for (int node = nodeCount - 1; node >= 0; --node) {
     for (const compiler::View& view : trace.nodes[node].operands) {
-      if (trace.buffers[view.buffer].input) firstUse[view.buffer] = node;
+      if (trace.buffers[view.buffer].input) users[view.buffer].push_back(node);
     }
     size_t end = node + 1 < nodeCount ? trace.nodes[node + 1].firstScalar : trace.scalars.size();
     for (size_t scalar = trace.nodes[node].firstScalar; scalar < end; ++scalar) nodeOfScalar[scalar] = node;
@@ -83,17 +78,23 @@ std::vector<int> countNodesNeeded(const Trace& trace, const Plan& plan) {
   std::vector<int> needed;
   int last = -1;
   for (const Plan::Step& step : plan.steps) {
+    // Having seen an input is not enough: the wait for another stream that guards the next read may be still to come.
+    auto read = [&](int slot) {
+      if (users[slot].empty()) return;
+      auto latest = std::ranges::lower_bound(users[slot], step.lastNode, std::greater());
+      last = std::max(last, latest != users[slot].end() ? *latest : users[slot].back());
+    };
     if (const auto* launch = std::get_if<Plan::Launch>(&step.action)) {
       for (const Plan::Word& word : launch->words) {
-        if (word.kind == Plan::Word::Kind::Slot) last = std::max(last, firstUse[word.index]);
+        if (word.kind == Plan::Word::Kind::Slot) read(word.index);
         if (word.kind == Plan::Word::Kind::Scalar) last = std::max(last, nodeOfScalar[word.index]);
         if (word.kind == Plan::Word::Kind::ErrorCode) last = std::max(last, plan.checks[word.index]);
       }
     } else if (const auto* call = std::get_if<Plan::Call>(&step.action)) {
       last = std::max(last, call->node);
-      for (const compiler::View& view : call->operands) last = std::max(last, firstUse[view.buffer]);
+      for (const compiler::View& view : call->operands) read(view.buffer);
     } else {
-      last = std::max(last, firstUse[std::get<Plan::Copy>(step.action).from]);
+      read(std::get<Plan::Copy>(step.action).from);
     }
     if (!mentions.empty()) last = std::max(last, lastNodeForSizes(plan, step, mentions));
     needed.push_back(last + 1);
@@ -104,12 +105,13 @@ std::vector<int> countNodesNeeded(const Trace& trace, const Plan& plan) {
 }  // namespace
 
 Program::Program(const Trace& trace, std::span<const std::shared_ptr<const EagerOp>> ops,
-                 const compiler::Target& target, c10::Device device)
+                 const compiler::Target& target, c10::Device device, std::span<const int> backwardChecks)
     : target(target),
       device(device),
       plan(compiler::compile(trace, target)),
       scalarCount(trace.scalars.size()),
-      firstInputWrite(findFirstInputWrite(trace, plan)),
+      checks(trace, plan, backwardChecks),
+      firstInputWrite(std::ranges::find_if(checks.steps, &CheckSchedule::Step::writesInput) - checks.steps.begin()),
       nodesNeeded(countNodesNeeded(trace, plan)) {
   for (size_t i = 0; i < ops.size(); ++i) {
     bool isMatmul = device.is_cuda() && !trace.nodes[i].opaque && isPlainMatmul(*ops[i]);

@@ -3,6 +3,7 @@
 
 #include "codegen/interface.h"
 #include "runtime/base/eager_op.h"
+#include "runtime/check_schedule.h"
 #include "runtime/cuda/driver.h"
 
 namespace bide {
@@ -15,9 +16,10 @@ struct Program {
     bool isMatmul;
   };
 
-  /// Throws if the graph cannot be compiled. `ops` are those of the trace's nodes.
+  /// Throws if the graph cannot be compiled. `ops` are those of the trace's nodes. `backwardChecks` are the nodes of a
+  /// backward pass that check indices.
   Program(const compiler::Trace& trace, std::span<const std::shared_ptr<const EagerOp>> ops,
-          const compiler::Target& target, c10::Device device);
+          const compiler::Target& target, c10::Device device, std::span<const int> backwardChecks = {});
 
   /// Whether a step borrows a generator, or needs other settings than are in force.
   bool touchesGlobalState(size_t step) const;
@@ -33,6 +35,7 @@ struct Program {
   bool mixesSettings = false;
   /// For each step, on CUDA: its kernel, if it has one.
   std::vector<std::shared_ptr<gpu::Function>> functions;
+  CheckSchedule checks;
   /// The steps before this one leave the inputs as they were.
   size_t firstInputWrite;
   /// For each step: how many nodes supply what it and the steps before it need.

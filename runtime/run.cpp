@@ -6,6 +6,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "runtime/base/memory.h"
+#include "runtime/base/simulated_streams.h"
 #include "runtime/cuda/cublaslt.h"
 #include "runtime/guarded_copy.h"
 
@@ -48,6 +49,16 @@ ErrorFlags::ErrorFlags(c10::Device device, size_t checks) {
   std::memset(memory_.get(), 0, bytes);
 }
 
+void ErrorFlags::noteLaunched(c10::Stream stream) {
+  isUnderWay_ = true;
+  if (stream.device_type() != c10::kCPU) launched_.emplace(stream.device_type()).record(stream);
+}
+
+void ErrorFlags::await() {
+  isUnderWay_ = false;
+  if (launched_) std::exchange(launched_, std::nullopt)->synchronize();
+}
+
 Run::Run(std::shared_ptr<const Program> program)
     : program_(std::move(program)),
       addresses_(program_->plan.slotBytes.size()),
@@ -76,6 +87,11 @@ void Run::advance(size_t end, c10::Stream stream) {
   c10::Allocator* allocator = allocatorFor(program_->device.type());
   for (; next_ < end; next_.store(next_ + 1, std::memory_order_release)) {
     const Plan::Step& step = program_->plan.steps[next_];
+    CheckSchedule::Step checks = program_->checks.steps[next_];
+    if (checks.awaits) flags_.await();
+    // On the CPU every check is known at once.
+    if ((checks.awaits || (checks.writesInput && !program_->target.isGpu())) && flags_.any()) throw BadIndex();
+    if (program_->target.kind == compiler::Target::Kind::Simulator) simulated::beginLaunch(stream.id());
     for (int slot : step.allocate) {
       int64_t bytes = bytesOf(slot);
       own(slot, allocator->allocate(bytes), bytes);
@@ -89,6 +105,7 @@ void Run::advance(size_t end, c10::Stream stream) {
     } else if (bytesOf(to) != 0) {
       std::memcpy(addresses_[to], addresses_[from], bytesOf(to));
     }
+    if (checks.isAwaited) flags_.noteLaunched(stream);
     for (int slot : step.release) release(slot);
   }
 }

@@ -1,6 +1,8 @@
 // One execution of a program, which can be taken forward a few steps at a time.
 #pragma once
 
+#include <c10/core/Event.h>
+
 #include "runtime/program.h"
 
 namespace bide {
@@ -15,9 +17,20 @@ class ErrorFlags {
   bool any() const { return data() != nullptr && data()[0] != 0; }
   bool failed(size_t check) const { return data()[check + 1] != 0; }
 
+  /// Notes that the checks to be awaited have been launched.
+  void noteLaunched(c10::Stream stream);
+  /// Whether those have yet to be awaited.
+  bool isUnderWay() const { return isUnderWay_; }
+  void await();
+
  private:
   c10::DataPtr memory_;
+  std::optional<c10::Event> launched_;
+  bool isUnderWay_ = false;
 };
+
+/// Stops a run before it updates an input. The run's flags say which checks have failed.
+class BadIndex final : public std::exception {};
 
 class Run {
  public:
@@ -43,6 +56,7 @@ class Run {
   c10::DataPtr takeResult(int buffer);
   /// Gives back a donated input, or null if it has been freed.
   c10::DataPtr reclaim(int slot) { return std::move(owned_[slot]); }
+  const ErrorFlags& errorFlags() const { return flags_; }
   ErrorFlags takeErrorFlags() { return std::move(flags_); }
 
  private:

@@ -5,6 +5,7 @@
 #include "runtime/base/host_pool.h"
 #include "tracer/dispatch/registration.h"
 #include "tracer/record/tracer.h"
+#include "tracer/support/older_ops.h"
 
 namespace bide {
 namespace {
@@ -15,15 +16,31 @@ constexpr int64_t kStanding = 0;
 struct Scopes {
   std::map<int64_t, Settings> open;
   int64_t opened = 0;
-  int captures = 0;
+  int suspensions = 0;
+  /// The device whose ops are deferred, and whether only those of the `bide` device are.
+  std::optional<std::pair<c10::DeviceType, bool>> deferred;
 
   void apply() BIDE_NEEDS_LOCK {
-    const Settings* settings = open.empty() || captures > 0 ? nullptr : &open.rbegin()->second;
-    Tracer::get().configure(settings);
-    if (opened != 0) setIntercepting(settings != nullptr ? std::optional(settings->device) : std::nullopt);
-    useHostPool(settings != nullptr && settings->device == c10::kCPU);
+    const Settings* settings = open.empty() || suspensions > 0 ? nullptr : &open.rbegin()->second;
+    auto wanted =
+        settings != nullptr ? std::optional(std::pair(settings->device, settings->forBideDevice)) : std::nullopt;
+    auto switchOver = [&]() BIDE_NEEDS_LOCK {
+      Tracer::get().configure(settings);
+      if (opened != 0) setIntercepting(settings != nullptr ? std::optional(settings->device) : std::nullopt);
+      useHostPool(settings != nullptr && settings->device == c10::kCPU);
+    };
+    if (std::exchange(deferred, wanted) == wanted || !wanted) return switchOver();
+    Tracer::get().materializeAll({"a scope opened or closed"});
+    // No thread may begin an op between the two.
+    frontend().exclusively([&]() BIDE_NEEDS_LOCK {
+      noteOlderOps();
+      switchOver();
+    });
   }
 };
+
+/// An eager kernel that a flush has called may be the user's Python, whose tensors are never pending.
+bool isInsideFlush() { return threadMode() == ThreadMode::Bypass; }
 
 Scopes& scopes() BIDE_NEEDS_LOCK {
   static auto* const kInstance = new Scopes;
@@ -45,8 +62,10 @@ void closeScope(int64_t scope) {
   TracerLock lock;
   if (scopes().open.erase(scope) == 0) return;
   scopes().apply();
+  if (scopes().suspensions > 0) return;
   // Outside a scope, nothing would notice a poisoned tensor being read.
-  if (scopes().captures == 0) Tracer::get().errors().raiseAll();
+  Tracer::get().raiseErrors(/*wait=*/true);
+  if (scopes().open.empty()) Tracer::get().abandonErrors();
 }
 
 bool inScope() {
@@ -54,19 +73,23 @@ bool inScope() {
   return scopes().open.size() > scopes().open.count(kStanding);
 }
 
+bool isDeferring() { return Tracer::defersAnything(); }
+
 void sync(bool wait, const char* reason) {
+  if (isInsideFlush()) return;
   std::optional<c10::Stream> stream;
   {
     TracerLock lock;
-    if (scopes().captures > 0) return;
+    if (scopes().suspensions > 0) return;
     Tracer::get().materializeAll({reason});
-    Tracer::get().errors().raiseFailures();
+    Tracer::get().settleStreams();
+    Tracer::get().raiseErrors();
     stream = Tracer::get().stream();
   }
   if (!wait) return;
   if (stream->device_type() != c10::kCPU) stream->synchronize();
   TracerLock lock;
-  Tracer::get().errors().raiseAll();
+  Tracer::get().raiseErrors(/*wait=*/true);
 }
 
 void forgetGraphs() {
@@ -74,24 +97,52 @@ void forgetGraphs() {
   Tracer::get().forgetLearned();
 }
 
-void setCapturing(bool capturing) {
+void setSuspended(bool suspended) {
   TracerLock lock;
-  scopes().captures += capturing ? 1 : -1;
+  if (suspended && scopes().suspensions == 0) {
+    // Once a capture has begun, it is too late to wait for checks.
+    Tracer::get().materializeAll({"a capture or a memory pool began"});
+    Tracer::get().raiseErrors(/*wait=*/true);
+  }
+  scopes().suspensions = std::max(scopes().suspensions + (suspended ? 1 : -1), 0);
   scopes().apply();
+}
+
+void beforeStreamChange() {
+  if (isInsideFlush()) return;
+  TracerLock lock;
+  Tracer::get().settleStreams();
+}
+
+void raiseOwnErrors(const char* reason) {
+  if (isInsideFlush()) return;
+  TracerLock lock;
+  if (Tracer::get().hasPendingOpsOfThread()) Tracer::get().materializeAll({reason});
+  Tracer::get().raiseErrors(/*wait=*/true);
+}
+
+std::optional<PendingWork> describePendingWork() {
+  if (!mayDefer(c10::kCPU) && !mayDefer(c10::kCUDA)) return std::nullopt;
+  TracerLock lock;
+  Tracer& tracer = Tracer::get();
+  return PendingWork{tracer.position(), tracer.unprovenBytes(), tracer.stream().device()};
 }
 
 void materialize(c10::TensorImpl& tensor, bool keepsPointer, const char* reason) {
   if (tensor.has_storage()) return materialize(*tensor.unsafe_storage().unsafeGetStorageImpl(), keepsPointer, reason);
+  if (isInsideFlush()) return;
   TracerLock lock;
   Tracer::get().materializeAll({reason});
+  Tracer::get().raiseErrors();
 }
 
 void materialize(c10::StorageImpl& storage, bool keepsPointer, const char* reason) {
+  if (isInsideFlush()) return;
   TracerLock lock;
   if (isPrivateFile(storage)) Tracer::get().materializeAll({reason});
   Tracer::get().noteRead();
   if (LazyStorage* buffer = LazyStorage::of(storage)) Tracer::get().materialize(*buffer, {reason});
-  Tracer::get().errors().raiseFor(&storage);
+  Tracer::get().beforeRead(storage);
   if (keepsPointer) markAsExternallyAliased(storage);
 }
 

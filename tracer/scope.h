@@ -5,6 +5,7 @@
 
 #include "runtime/base/host_pool.h"
 #include "runtime/base/metrics.h"
+#include "runtime/base/simulated_streams.h"
 #include "runtime/base/thread_mode.h"
 #include "tracer/autograd/engine_bridge.h"
 #include "tracer/graph/lazy_storage.h"
@@ -20,13 +21,32 @@ int64_t openScope(Settings settings);
 void closeScope(int64_t scope);
 
 bool inScope();
+/// Whether any device's ops are. It takes no lock.
+bool isDeferring();
 
 /// Launches what is pending. `wait` also waits for it, and raises what its index checks have found.
 void sync(bool wait, const char* reason);
 /// Forgets which ops and graphs have been seen. Compiled programs stay.
 void forgetGraphs();
-/// While a CUDA graph is being captured, all ops run eagerly.
-void setCapturing(bool capturing);
+/// While a CUDA graph is being captured or a memory pool is in use, all ops run eagerly. The calls may nest.
+void setSuspended(bool suspended);
+
+/// Says that this thread is about to change its current stream, and that its events have been guarded.
+void beforeStreamChange();
+
+/// Raises what this thread's ops have yet to raise, and waits for no more than their checks.
+void raiseOwnErrors(const char* reason);
+
+/// For code that is about to change state that cannot be deferred, such as an optimizer's step counts.
+struct PendingWork {
+  /// As `FrontendHooks::onLateError` counts.
+  int64_t position;
+  /// See `Tracer::unprovenBytes`.
+  int64_t unprovenBytes;
+  c10::Device device;
+};
+/// Nothing if this thread's ops are not being deferred.
+std::optional<PendingWork> describePendingWork();
 
 /// For code that is about to reach the memory by a way that has no hook. `keepsPointer` if it keeps the pointer.
 void materialize(c10::TensorImpl& tensor, bool keepsPointer, const char* reason);

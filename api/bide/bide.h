@@ -2,12 +2,14 @@
 //
 // Python guards PyTorch's ways to reach memory without an op, and C++ cannot. So in a scope, print or save a tensor, or
 // read its const_data_ptr(), only while a bide::Eager exists, and call bide::sync() before you use CUDA's own API.
+// Nor can C++ tell that another thread is in the middle of an op, so open the outermost scope while none is.
 #pragma once
 
 #include <c10/core/DeviceType.h>
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -47,7 +49,7 @@ class Eager {
   Eager& operator=(const Eager&) = delete;
 
  private:
-  bool wasEager_ = false;
+  std::shared_ptr<void> block_;
 };
 
 /// Launches what is pending. `wait` also waits for it.

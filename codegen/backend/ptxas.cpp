@@ -1,5 +1,8 @@
 #include "codegen/backend/ptxas.h"
 
+#include <map>
+#include <mutex>
+
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/FileUtilities.h"
 #include "llvm/Support/MemoryBuffer.h"
@@ -24,6 +27,21 @@ std::string assemble(const std::string& ptx, const compiler::Target& target) {
   }
   auto cubin = llvm::MemoryBuffer::getFile(output);
   return cubin ? (*cubin)->getBuffer().str() : std::string();
+}
+
+std::string assemblerVersion(const compiler::Target& target) {
+  static std::mutex mutex;
+  static auto* const kVersions = new std::map<std::string, std::string>;
+  std::scoped_lock lock(mutex);
+  auto [entry, isNew] = kVersions->try_emplace(target.ptxas);
+  llvm::SmallString<128> output;
+  if (!isNew || target.ptxas.empty() || llvm::sys::fs::createTemporaryFile("bide", "txt", output)) return entry->second;
+  llvm::FileRemover removeOutput(output);
+  llvm::StringRef nowhere = "";
+  llvm::sys::ExecuteAndWait(target.ptxas, {target.ptxas, "--version"}, /*Env=*/std::nullopt,
+                            {nowhere, output.str(), nowhere});
+  if (auto text = llvm::MemoryBuffer::getFile(output)) entry->second = (*text)->getBuffer().str();
+  return entry->second;
 }
 
 }  // namespace bide

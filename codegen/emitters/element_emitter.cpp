@@ -123,16 +123,27 @@ Value ElementEmitter::contribution(Position& position, ReduceKind kind, Value va
   return lanes_.select(maskOf(position), computed, identity(kind, value.getType()));
 }
 
+/// An update in place skips the elements whose indices are bad. Null for other kernels, whose results are dropped.
+Value ElementEmitter::hasGoodIndices(Position& position) {
+  Value good;
+  if (llvm::none_of(analysis_.kernel.getTies(), [](int64_t tie) { return tie >= 0; })) return good;
+  for (CheckIndexOp check : analysis_.kernel.getBody()->getOps<CheckIndexOp>()) {
+    if (check.getMask()) continue;
+    good = lanes_.both(good,
+                       lanes_.compare(arith::CmpIPredicate::eq, at(position, check), at(position, check.getValue())));
+  }
+  return good;
+}
+
 void ElementEmitter::store(MutableArrayRef<Position> positions) {
   SmallVector<std::tuple<StoreOp, Access, Value>> writes;
   for (Position& position : positions) {
+    Value mask = lanes_.both(maskOf(position), hasGoodIndices(position));
     for (StoreOp op : analysis_.stores) {
       Value value = at(position, op.getValue());
       Expr address = exprsAt(position, op)[0];
-      Access access{.base = invariants_[op.getBuffer()],
-                    .type = op.getValue().getType(),
-                    .address = address,
-                    .mask = maskOf(position)};
+      Access access{
+          .base = invariants_[op.getBuffer()], .type = op.getValue().getType(), .address = address, .mask = mask};
       writes.emplace_back(op, access, value);
     }
   }

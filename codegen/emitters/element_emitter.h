@@ -50,6 +50,7 @@ class ElementEmitter {
   Exprs exprsAt(Position& position, mlir::Operation* op);
   mlir::Value guardOf(Position& position, mlir::Operation* op, mlir::Value mask);
   mlir::Value checkIndex(Position& position, CheckIndexOp op);
+  mlir::Value hasGoodIndices(Position& position);
 
   const KernelAnalysis& analysis_;
   VectorBuilder& lanes_;

@@ -146,6 +146,8 @@ std::shared_ptr<const Kernel> KernelSet::add(KernelOp op, const std::string& nam
   return kernel;
 }
 
+std::string KernelSet::diskKeyOf(const Kernel& kernel) const { return kernel.name + assemblerVersion(target_); }
+
 void KernelSet::install(std::string code, Kernel& kernel) const {
   if (target_.kind == Target::Kind::Cuda) {
     kernel.ptx = std::move(code);
@@ -157,7 +159,7 @@ void KernelSet::install(std::string code, Kernel& kernel) const {
 bool KernelSet::load(compiler::Plan& plan) {
   llvm::erase_if(missing_, [&](const auto& missing) {
     Kernel& kernel = *missing.second;
-    std::optional<std::string> entry = disk_.read(kernel.name);
+    std::optional<std::string> entry = disk_.read(diskKeyOf(kernel));
     if (!entry) return false;
     std::string code;
     Archive(std::move(*entry))
@@ -178,7 +180,8 @@ void KernelSet::compileOne(KernelOp op, Kernel& kernel) const {
   kernel.cubin = assemble(code, target_);
   Archive entry;
   entry.write(kernel.threadsPerBlock, kernel.grain, kernel.tasks, kernel.waitsForPredecessor, code, kernel.cubin);
-  disk_.write(kernel.name, entry.bytes());
+  // The assembler may have failed for a passing reason, such as a full disk.
+  if (!kernel.cubin.empty() || target_.ptxas.empty()) disk_.write(diskKeyOf(kernel), entry.bytes());
   install(std::move(code), kernel);
 }
 

@@ -32,6 +32,7 @@ class KernelSet {
 
  private:
   void compileOne(KernelOp op, compiler::Kernel& kernel) const;
+  std::string diskKeyOf(const compiler::Kernel& kernel) const;
   void install(std::string code, compiler::Kernel& kernel) const;
 
   const compiler::Target& target_;

@@ -14,15 +14,19 @@ struct Selection {
 
   Tensor gather(const Tensor& x) const { return x.reindex(sizes, index, indices); }
 
+  Value scatterInto(Value flat, const Expr& address, const Tensor& values, bool accumulate) const {
+    auto operands = llvm::map_to_vector(indices, [&](const Tensor& tensor) { return tensor.expand(sizes).value(); });
+    return ScatterOp::create(values.builder(), values.expand(sizes).value(), flat, ExprRange(address), operands,
+                             accumulate);
+  }
+
   Tensor scatter(const Tensor& base, const Tensor& values, bool accumulate, ViewType layout = {}) const {
     ImplicitLocOpBuilder& builder = base.builder();
     Exprs shape = base.sizes();
     bool keepsLayout = layout && layout.getSizes() == ExprRange(shape) && layout.covers(base.numel());
     Exprs strides = keepsLayout ? Exprs(layout.getStrides()) : contiguousStrides(shape);
     Value flat = PackOp::create(builder, tensorType(base.numel(), signless(base.dtype())), base.value(), strides);
-    auto operands = llvm::map_to_vector(indices, [&](const Tensor& tensor) { return tensor.expand(sizes).value(); });
-    flat = ScatterOp::create(builder, values.to(base.dtype()).expand(sizes).value(), flat,
-                             ExprRange(dot(index, strides)), operands, accumulate);
+    flat = scatterInto(flat, dot(index, strides), values.to(base.dtype()), accumulate);
     Expr address = ViewType::get(builder.getContext(), base.dtype(), shape, strides, 0).getAddress();
     return base.with(flat).reindex(shape, address);
   }
@@ -93,6 +97,16 @@ Results update(const Call& call, const Selection& selection, const Tensor& value
   // GPUs have no atomic additions of fewer than 32 bits of integer.
   bool adds = meeting != Meeting::Overwrite;
   if (adds && !base.isFloat() && bytesPerElement(base.dtype()) < 4) target = base.to(call.builder().getI32Type());
+  // An update of a view goes straight into the buffer, and leaves the view's other elements alone.
+  auto view = target.value().getDefiningOp<ExtractOp>();
+  ArrayRef<int32_t> mutated = call.op().getMutated();
+  if (view && mutated.size() == 1 && call.op().getInputs()[mutated[0]] == view &&
+      !view.getLayout().covers(numelOf(view.getSource()))) {
+    ViewType layout = view.getLayout();
+    Expr address = dot(selection.index, layout.getStrides()) + layout.getOffset();
+    Value flat = selection.scatterInto(view.getSource(), address, values.to(base.dtype()), adds);
+    return {base.with(ExtractOp::create(call.builder(), view.getType(), flat, layout))};
+  }
   return {selection.scatter(target, values.to(base.dtype()), adds, call.outputs()[0])};
 }
 
@@ -187,7 +201,13 @@ void addIndexingRules(Rules& rules) {
   rules["index_add"] = [](const Call& call) {
     Selection selection = slices(call, call["self"].atLeast1d());
     Tensor source = call["source"].reshape(selection.sizes).widen();
-    return update(call, selection, source * call.get("alpha", call.dtype()).widen(), Meeting::AddInTurn);
+    // These are the calls that eager's CPU kernel passes on to scatter_add.
+    int64_t rank = source.rank();
+    int64_t dim = source.wrap(call.integer("dim"));
+    bool addsWidely = !call.options().cuda && rank > 1 && (dim == 0 || dim == rank - 1) &&
+                      call["index"].dtype().isInteger(64) && call.constant("alpha") == 1;
+    return update(call, selection, source * call.get("alpha", call.dtype()).widen(),
+                  addsWidely ? Meeting::AddWidely : Meeting::AddInTurn);
   };
   rules["index_copy"] = [](const Call& call) {
     Selection selection = slices(call, call["self"].atLeast1d());

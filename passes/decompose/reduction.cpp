@@ -51,11 +51,62 @@ Rule extreme(ReduceKind kind) {
   };
 }
 
+/// Whether the reduced elements lie side by side in memory, so that a second pass finds them close at hand. Float64 has
+/// no wider type that could make up for a single pass.
+bool takesTwoPasses(ViewType layout, ArrayRef<int64_t> dims) {
+  constexpr int64_t kLongestRow = 32768;
+  int64_t span = 1;
+  for (int64_t dim : dims) span += (layout.getSizes()[dim].estimate() - 1) * layout.getStrides()[dim].estimate();
+  return span <= kLongestRow || layout.getDtype().isF64();
+}
+
+/// The element that lies so many sixths along each of `dims`, or zero if that is not finite.
+Tensor sampleOf(const Tensor& x, ArrayRef<int64_t> dims, int64_t sixths) {
+  Exprs sizes = x.sizes();
+  Exprs index = identityIndex(sizes.size());
+  for (int64_t dim : dims) {
+    sizes[dim] = 1;
+    index[dim] = Ranges().div(x.size(dim) * sixths, 6);
+  }
+  Tensor element = x.reindex(sizes, index);
+  return where(abs(element) < kInfinity, element, 0);
+}
+
+/// The second pass also corrects the rounding of the first, so a row of one value has that value for its mean.
+std::pair<Tensor, Tensor> momentsInTwoPasses(const Tensor& x, ArrayRef<int64_t> dims) {
+  Tensor rough = x.mean(dims);
+  Tensor centered = x - rough;
+  Tensor error = centered.mean(dims);
+  return {where(abs(rough) < kInfinity, rough + error, rough),
+          maximum((centered * centered).mean(dims) - error * error, 0)};
+}
+
+/// Sums round a typical element cancel without harm. The median of three passes over an outlier.
+std::pair<Tensor, Tensor> momentsInOnePass(const Tensor& x, ArrayRef<int64_t> dims, ViewType layout) {
+  std::array samples{sampleOf(x, dims, 1), sampleOf(x, dims, 3), sampleOf(x, dims, 5)};
+  Tensor hint = maximum(minimum(samples[0], samples[1]), minimum(maximum(samples[0], samples[1]), samples[2]));
+  Type wide = bytesPerElement(layout.getDtype()) == 2 ? x.dtype() : x.builder().getF64Type();
+  Tensor offsets = (x - hint).to(wide);
+  Tensor mean = offsets.mean(dims);
+  Tensor biased = maximum((offsets * offsets).mean(dims) - mean * mean, 0);
+  return {(mean + hint.to(wide)).to(x.dtype()), biased.to(x.dtype())};
+}
+
+/// Like eager's running mean, it cannot overflow for large values that lie close together.
+std::pair<Tensor, Tensor> momentsOfAnyMagnitude(const Tensor& x, ArrayRef<int64_t> dims, ViewType layout) {
+  if (x.rank() == 0 || !takesTwoPasses(layout, dims)) return moments(x, dims, layout);
+  Tensor hint = sampleOf(x, dims, 3);
+  auto [mean, biased] = momentsInTwoPasses(x - hint, dims);
+  return {mean + hint, biased};
+}
+
 Rule variance(bool root, bool withMean) {
   return [=](const Call& call) -> Results {
     Tensor x = accumulated(call);
+    // As eager's CPU kernel does, so that squares neither overflow nor underflow.
+    if (!call.options().cuda && call.dtype().isF32()) x = x.to(call.builder().getF64Type());
     Dims dims = reducedDims(call, x);
-    auto [mean, biased] = moments(x, dims, call.layout("self"));
+    auto [mean, biased] = momentsOfAnyMagnitude(x, dims, call.layout("self"));
     Tensor count = x.count(x.countOver(dims));
     Tensor result = biased * (count / maximum(count - call.get("correction", x.dtype(), 1), 0));
     if (root) result = sqrt(result);
@@ -110,38 +161,11 @@ Results isIn(const Call& call) {
   return {call.flag("invert") ? ~found : found};
 }
 
-/// Whether the reduced elements lie side by side in memory, so that a second pass finds them close at hand.
-bool reducesShortRows(ViewType layout, ArrayRef<int64_t> dims) {
-  constexpr int64_t kLongestRow = 32768;
-  int64_t span = 1;
-  for (int64_t dim : dims) span += (layout.getSizes()[dim].estimate() - 1) * layout.getStrides()[dim].estimate();
-  return span <= kLongestRow;
-}
-
 }  // namespace
 
 std::pair<Tensor, Tensor> moments(const Tensor& x, ArrayRef<int64_t> dims, ViewType layout) {
-  if (x.rank() == 0 || x.dtype().isF64() || reducesShortRows(layout, dims)) {
-    Tensor mean = x.mean(dims);
-    Tensor centered = x - mean;
-    return {mean, (centered * centered).mean(dims)};
-  }
-  // One pass over memory: sums round a typical element cancel without harm. The median of three passes over an outlier.
-  Exprs sizes = x.sizes();
-  for (int64_t dim : dims) sizes[dim] = 1;
-  auto sample = [&](int64_t sixths) {
-    Exprs index = identityIndex(sizes.size());
-    for (int64_t dim : dims) index[dim] = Ranges().div(x.size(dim) * sixths, 6);
-    Tensor element = x.reindex(sizes, index);
-    return where(abs(element) < kInfinity, element, 0);
-  };
-  std::array samples{sample(1), sample(3), sample(5)};
-  Tensor hint = maximum(minimum(samples[0], samples[1]), minimum(maximum(samples[0], samples[1]), samples[2]));
-  Type wide = bytesPerElement(layout.getDtype()) == 2 ? x.dtype() : x.builder().getF64Type();
-  Tensor offsets = (x - hint).to(wide);
-  Tensor mean = offsets.mean(dims);
-  Tensor biased = maximum((offsets * offsets).mean(dims) - mean * mean, 0);
-  return {(mean + hint.to(wide)).to(x.dtype()), biased.to(x.dtype())};
+  return x.rank() == 0 || takesTwoPasses(layout, dims) ? momentsInTwoPasses(x, dims)
+                                                       : momentsInOnePass(x, dims, layout);
 }
 
 void addReductionRules(Rules& rules) {

@@ -7,7 +7,7 @@ import torch
 from bide._compatibility import LIBRARIES
 
 # isort: split
-from bide import _C, _guards, ops
+from bide import _C, _guards, _optimizers, ops
 from bide._device import register_device
 from bide._memory import empty_cache, memory_stats
 from bide._report import explain, metrics, reset_metrics
@@ -30,5 +30,8 @@ __version__ = "0.1.0"
 # For CMake's find_package(Bide).
 cmake_prefix_path = str(LIBRARIES / "cmake")
 
-_C.connect([os.path.join(os.path.dirname(path), "") for path in (torch.__file__, __file__)])
+_C.connect(
+    [os.path.join(os.path.dirname(path), "") for path in (torch.__file__, __file__)], _optimizers.undo_steps_after
+)
 _guards.install()
+_optimizers.install()

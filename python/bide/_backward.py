@@ -1,12 +1,24 @@
 """Stands before PyTorch's autograd engine, to make a backward pass in a scope cheap to record."""
 
+import collections
+import heapq
+import itertools
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from bide import _C
+
+
+class _Running(threading.local):
+    # The node that this thread's backward pass starts from, if the engine has been given a stand-in for it.
+    root: Any = None
+
+
+_running = _Running()
 
 
 def _is_plain_backward(outputs: Sequence[Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> bool:
@@ -36,14 +48,47 @@ def check_engine_call() -> None:
 
 def shortens_backward(original: Callable[..., Any]) -> Callable[..., Any]:
     def run_backward(outputs: Sequence[Any], *arguments: Any, **options: Any) -> Any:
-        if torch.compiler.is_compiling() or not _C.in_scope():
+        if torch.compiler.is_dynamo_compiling() or not _C.in_scope():
             return original(outputs, *arguments, **options)
+        root = None
         if _is_plain_backward(outputs, arguments, options):
             stand_in = outputs[0].data
             if _C.stand_in_for_root(outputs[0]._cdata, stand_in._cdata):
-                outputs = (stand_in,)
-        # Recording takes one thread at a time anyway, and is much faster on the core that has the forward pass cached.
-        with torch.autograd.set_multithreading_enabled(False):
-            return original(outputs, *arguments, **options)
+                root, outputs = outputs[0].grad_fn, (stand_in,)
+        outer, _running.root = _running.root, root
+        try:
+            # Recording takes one thread at a time anyway, and is much faster on the core that has the forward pass.
+            with torch.autograd.set_multithreading_enabled(False):
+                return original(outputs, *arguments, **options)
+        finally:
+            _running.root = outer
 
     return run_backward
+
+
+def _execution_order(root: Any) -> list[Any]:
+    """As the engine has it: of the nodes whose gradients are complete, the one that was made last."""
+
+    def successors(node: Any) -> list[Any]:
+        return [following for following, _ in node.next_functions if following is not None]
+
+    waits: collections.Counter[Any] = collections.Counter()
+    found = [root]
+    for node in found:
+        for following in successors(node):
+            waits[following] += 1
+            if waits[following] == 1:
+                found.append(following)
+    arrivals = itertools.count()
+    order, ready = [], [(0, 0, root)]
+    while ready:
+        order.append(heapq.heappop(ready)[-1])
+        for following in successors(order[-1]):
+            waits[following] -= 1
+            if waits[following] == 0:
+                heapq.heappush(ready, (-following._sequence_nr(), next(arrivals), following))
+    return order
+
+
+def shows_real_order(original: Callable[[], list[Any]]) -> Callable[[], list[Any]]:
+    return lambda: original() if _running.root is None else _execution_order(_running.root)

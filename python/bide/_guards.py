@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from bide import _C
-from bide._backward import check_engine_call, shortens_backward
+from bide._backward import check_engine_call, shortens_backward, shows_real_order
 
 _Function = Callable[..., Any]
 
@@ -22,8 +22,22 @@ _STORAGE_METHODS = (
 )
 
 
+_ALLOCATOR_FUNCTIONS = (
+    "_cuda_emptyCache _cuda_releasePool _cuda_getCheckpointState _cuda_setCheckpointPoolState "
+    "_cuda_checkPoolLiveAllocations _has_Standard_Deleter _free_And_Remove_DeleterFn "
+    "_set_storage_access_error_msg _set_storage_data_ptr_access_error_msg"
+)
+
 # For each file that is mapped privately, the ranges that have been sliced from it, in order.
 _slices: "weakref.WeakKeyDictionary[torch.UntypedStorage, list[tuple[int, int]]]" = weakref.WeakKeyDictionary()
+
+
+def _never_compiled(guard: _Function) -> _Function:
+    """Dynamo may trace through a guard, which then does nothing. But where it gives up, the guard must run as it is."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(guard.__code__, frames._FrameExecStrategy(skip, frames._FrameAction.DEFAULT))
+    return guard
 
 
 def _replace(owner: Any, names: str, wrap: Callable[[_Function], _Function]) -> None:
@@ -33,7 +47,7 @@ def _replace(owner: Any, names: str, wrap: Callable[[_Function], _Function]) -> 
         if original is None:
             where = getattr(owner, "__qualname__", owner.__name__)
             raise ImportError(f"Bide has to guard {where}.{name}, which torch {torch.__version__} does not have")
-        wrapper = functools.wraps(original)(wrap(original))
+        wrapper = functools.wraps(original)(_never_compiled(wrap(original)))
         try:
             setattr(owner, name, wrapper)
         except TypeError:  # A type written in C refuses, but its dictionary can be reached.
@@ -48,7 +62,7 @@ def _reads_first(
 
     def wrap(original: _Function) -> _Function:
         def guarded(*args: Any, **kwargs: Any) -> Any:
-            for value in () if torch.compiler.is_compiling() else args:
+            for value in () if torch.compiler.is_dynamo_compiling() else args:
                 if isinstance(value, torch.Tensor):
                     with torch._C.DisableTorchFunction():
                         _C.materialize_tensor(value._cdata, keeps_pointer, reason)
@@ -56,7 +70,7 @@ def _reads_first(
                     _C.materialize_storage(value._cdata, keeps_pointer, reason)
             return original(*args, **kwargs)
 
-        return guarded
+        return _never_compiled(guarded)
 
     return wrap
 
@@ -64,29 +78,28 @@ def _reads_first(
 def _flushes_first(reason: str, wait: bool = False) -> Callable[[_Function], _Function]:
     def wrap(original: _Function) -> _Function:
         def guarded(*args: Any, **kwargs: Any) -> Any:
-            if not torch.compiler.is_compiling():
+            if not torch.compiler.is_dynamo_compiling():
                 _C.sync(wait, reason)
             return original(*args, **kwargs)
 
-        return guarded
+        return _never_compiled(guarded)
 
     return wrap
 
 
 def _runs_eagerly(guard: Callable[[_Function], _Function]) -> Callable[[_Function], _Function]:
-    """For a function that also reads the results of its own ops."""
+    """For a function that needs the results of its own ops, or whose memory another thread must not hide."""
 
     def wrap(original: _Function) -> _Function:
-        def guarded(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling():
-                return original(*args, **kwargs)
-            before = _C.exchange_eager(True)
-            try:
-                return original(*args, **kwargs)
-            finally:
-                _C.exchange_eager(before)
+        inner = guard(original)
 
-        return guard(guarded)
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_dynamo_compiling():
+                return original(*args, **kwargs)
+            with _C.Eager():
+                return inner(*args, **kwargs)
+
+        return guarded
 
     return wrap
 
@@ -124,30 +137,52 @@ def _indexes_storage(original: _Function) -> _Function:
 
     def guarded(storage: torch.UntypedStorage, index: Any) -> Any:
         keeps_pointer = isinstance(index, slice) and not _is_new_slice_of_file(storage, index)
-        _C.materialize_storage(storage._cdata, keeps_pointer, "a storage was indexed")
-        return original(storage, index)
+        with _C.Eager():
+            _C.materialize_storage(storage._cdata, keeps_pointer, "a storage was indexed")
+            return original(storage, index)
 
     return guarded
 
 
-def _begins_capture(original: _Function) -> _Function:
+def _suspends(original: _Function) -> _Function:
     def guarded(*args: Any, **kwargs: Any) -> Any:
-        _C.set_capturing(True)
+        _C.set_suspended(True)
         try:
             return original(*args, **kwargs)
         except BaseException:
-            _C.set_capturing(False)
+            _C.set_suspended(False)
             raise
 
     return guarded
 
 
-def _ends_capture(original: _Function) -> _Function:
+def _resumes(original: _Function) -> _Function:
     def guarded(*args: Any, **kwargs: Any) -> Any:
         try:
             return original(*args, **kwargs)
         finally:
-            _C.set_capturing(False)
+            _C.set_suspended(False)
+
+    return guarded
+
+
+def _changes_stream(original: _Function) -> _Function:
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            _C.before_stream_change()
+        return original(*args, **kwargs)
+
+    return guarded
+
+
+def _registers_kernel(original: _Function) -> _Function:
+    """What was recorded for one of ATen's kernels must neither run, nor be replayed, with another."""
+
+    def guarded(library: Any, op_name: Any, fn: Any, dispatch_key: str = "", **options: Any) -> Any:
+        key = dispatch_key or library.dispatch_key
+        if library.ns == "aten" and (key in ("CPU", "CUDA") or key.startswith("CompositeExplicit")):
+            _C.forget_graphs()
+        return original(library, op_name, fn, dispatch_key, **options)
 
     return guarded
 
@@ -161,7 +196,11 @@ def _guard_memory() -> None:
     _replace(torch.UntypedStorage, "__getitem__", _indexes_storage)
     _replace(torch.UntypedStorage, "from_file", _maps_file)
     setattr(torch.UntypedStorage, "from_file", staticmethod(torch.UntypedStorage.from_file))  # noqa: B010
-    _replace(torch.UntypedStorage, _STORAGE_METHODS, _reads_first("a storage was read, written or resized"))
+    _replace(
+        torch.UntypedStorage, _STORAGE_METHODS, _runs_eagerly(_reads_first("a storage was read, written or resized"))
+    )
+    _replace(torch.Generator, "set_state", _runs_eagerly(_reads_first("a generator's state was set")))
+    _replace(torch._C, "_is_cow_tensor", _reads_first())
     for owner, names in (
         (torch._C, "_to_dlpack _to_dlpack_versioned"),
         (torch.utils.dlpack, "to_dlpack"),
@@ -174,7 +213,7 @@ def _guard_memory() -> None:
     guarded = property(lambda tensor: lend(tensor) if tensor.is_cuda else interface(tensor), doc=interface.__doc__)
     setattr(torch.Tensor, "__cuda_array_interface__", guarded)  # noqa: B010
     saving = _flushes_first("tensors were saved", wait=True)
-    _replace(torch.serialization, "_save _legacy_save", _runs_eagerly(saving))
+    _replace(torch.serialization, "_open_zipfile_writer _save _legacy_save", _runs_eagerly(saving))
     _replace(torch._C.ScriptModule, "save save_to_buffer", _runs_eagerly(saving))
     _replace(torch._C.ScriptFunction, "save save_to_buffer", _runs_eagerly(saving))
 
@@ -189,9 +228,24 @@ def _guard_queues() -> None:
     _replace(torch.cuda.Event, "record", ordering)
     _replace(torch.Stream, "synchronize query record_event wait_stream", ordering)
     _replace(torch.Event, "record", ordering)
-    _replace(torch.cuda.CUDAGraph, "replay", _flushes_first("a CUDA graph was replayed"))
-    _replace(torch.cuda.CUDAGraph, "capture_begin", _begins_capture)
-    _replace(torch.cuda.CUDAGraph, "capture_end", _ends_capture)
+    _replace(torch._C, "_accelerator_setStream", _changes_stream)
+    _replace(torch.Stream, "__enter__ __exit__", _changes_stream)
+    if torch.backends.cuda.is_built():
+        _replace(torch._C, "_cuda_setStream", _changes_stream)
+
+
+def _guard_graphs_and_pools() -> None:
+    # A replay sets its generators' states with ops.
+    _replace(torch.cuda.CUDAGraph, "replay", _runs_eagerly(_flushes_first("a CUDA graph was replayed")))
+    _replace(torch.cuda.CUDAGraph, "capture_begin", _suspends)
+    _replace(torch.cuda.CUDAGraph, "capture_end", _resumes)
+    if not torch.backends.cuda.is_built():
+        return
+    for owner in (torch._C, torch.cuda.memory):
+        _replace(owner, "_cuda_beginAllocateToPool _cuda_beginAllocateCurrentThreadToPool", _suspends)
+        _replace(owner, "_cuda_endAllocateToPool", _resumes)
+    # A graph holds the inputs that the user has dropped, and has its own deleter on the others.
+    _replace(torch._C, _ALLOCATOR_FUNCTIONS, _flushes_first("the allocator was asked to give back or check memory"))
 
 
 def _by_way_of_host(original: _Function) -> _Function:
@@ -212,6 +266,9 @@ def install_for_device() -> None:
 def install() -> None:
     _guard_memory()
     _guard_queues()
+    _guard_graphs_and_pools()
+    _replace(torch.library.Library, "impl", _registers_kernel)
+    _replace(torch._C, "_current_graph_task_execution_order", shows_real_order)
     _replace(torch.autograd, "_engine_run_backward", shortens_backward)
     check_engine_call()
     _replace(torch, "set_flush_denormal", _flushes_first("the denormal mode changed"))

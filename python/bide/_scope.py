@@ -1,10 +1,7 @@
 """Opening scopes, and stepping out of them."""
 
 import contextlib
-import threading
 import warnings
-from collections.abc import Iterator
-from types import TracebackType
 
 import torch
 
@@ -32,17 +29,7 @@ def real_device_type(kind: str) -> str:
     return torch.get_device_module(kind).backing if kind == "bide" else kind
 
 
-def _open(device: str, compile: str | None = None, check: bool = False, standing: bool = False) -> int | None:
-    policy = -1 if compile is None else POLICIES.index(compile)
-    return _C.open_scope(real_device_type(device), policy, check, device == "bide", standing)
-
-
-def open_standing_scope() -> None:
-    """Defers the ops of the `bide` device whenever no scope is open."""
-    _open("bide", standing=True)
-
-
-class scope(contextlib.ContextDecorator):
+class scope(_C.Scope, contextlib.ContextDecorator):
     """Defers the ops on a device, in the whole process, and runs them as fused kernels.
 
     It is a context manager and a decorator, and may nest. Leaving it launches what is pending.
@@ -65,28 +52,26 @@ class scope(contextlib.ContextDecorator):
         self._compile = compile
         self._check = bool(check)
         self._warns = True
-        self._entries: dict[int, list[tuple[int, str, int] | None]] = {}
+        self._standing = False
 
-    def __enter__(self) -> None:
+    def _prepare(self) -> tuple[str, int, bool, bool, bool, tuple[str, int]]:
+        """What `__enter__` opens, and what `_finish` is to be given."""
         device = self._device or device_type(None)
-        token = _open(device, self._compile, self._check)
-        entry = None if token is None else (token, device, _report.activity())
-        self._entries.setdefault(threading.get_ident(), []).append(entry)
+        policy = -1 if self._compile is None else POLICIES.index(self._compile)
+        note = (device, _report.activity())
+        return real_device_type(device), policy, self._check, device == "bide", self._standing, note
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        # A generator may be resumed on another thread than the one that it began on.
-        thread = threading.get_ident() if threading.get_ident() in self._entries else next(iter(self._entries))
-        entry = self._entries[thread].pop()
-        if not self._entries[thread]:
-            del self._entries[thread]
-        if entry is None:
-            return
-        token, device, activity = entry
-        _C.close_scope(token)
-        if self._warns and kind is None and _report.activity() == activity:
+    def _finish(self, note: tuple[str, int]) -> None:
+        device, activity = note
+        if self._warns and _report.activity() == activity:
             warnings.warn(f"bide.scope recorded nothing: no op ran on {device!r} tensors inside it", stacklevel=2)
+
+
+def open_standing_scope() -> None:
+    """Defers the ops of the `bide` device whenever no scope is open."""
+    standing = scope("bide")
+    standing._standing = True
+    standing.__enter__()
 
 
 def implied_scope(device: str | None) -> scope:
@@ -101,12 +86,8 @@ def sync(wait: bool = False) -> None:
     _C.sync(wait, "bide.sync() was called")
 
 
-@contextlib.contextmanager
-def eager() -> Iterator[None]:
+class eager(_C.Eager, contextlib.ContextDecorator):
     """Launches what is pending, then lets this thread's ops run eagerly."""
-    _C.sync(False, "bide.eager() was entered")
-    before = _C.exchange_eager(True)
-    try:
-        yield
-    finally:
-        _C.exchange_eager(before)
+
+    def _prepare(self) -> None:
+        _C.sync(False, "bide.eager() was entered")

@@ -109,11 +109,8 @@ def _checked(bins: Tensor, columns: int) -> Tensor:
     remembers = bins.is_cuda and not bins.is_inference()
     if remembers and _sound.get(bins) == (bins._version, columns):
         return bins
-    before = _C.exchange_eager(True)
-    try:
+    with _C.Eager():
         ends = bins.to("cpu", copy=True).tolist()
-    finally:
-        _C.exchange_eager(before)
     start = 0
     for number, end in enumerate(ends):
         if end < start:

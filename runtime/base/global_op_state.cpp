@@ -5,7 +5,12 @@
 
 #include <array>
 
+#include "runtime/base/private_access.h"
+
 namespace bide {
+
+BIDE_EXPOSE_MEMBER(resetsFlag, at::NoTF32Guard, changed);
+
 namespace {
 
 using at::Float32Backend;
@@ -64,6 +69,12 @@ constexpr std::array kSettings{
     precision<Float32Backend::CUDA, Float32Op::CONV>(),
     precision<Float32Backend::MKLDNN, Float32Op::MATMUL>(),
     precision<Float32Backend::MKLDNN, Float32Op::CONV>(),
+    Setting{[] { return uint64_t{at::NoTF32Guard::should_disable_tf32()}; },
+            [](uint64_t on) {
+              // The flag has no setter. A guard sets it, and at its end clears it or not.
+              at::NoTF32Guard guard;
+              resetsFlag(guard) = on == 0;
+            }},
 };
 static_assert(kSettings.size() * kBitsPerSetting <= 64 && static_cast<uint64_t>(c10::kBFloat16) <= kSettingMask);
 
@@ -73,6 +84,7 @@ constexpr size_t kCudnn = 3;
 constexpr std::array<size_t, 3> kMatmulAccumulation{7, 8, 9};
 constexpr size_t kMatmulPrecision = 10;
 constexpr size_t kConvolutionPrecision = 11;
+constexpr size_t kNoTf32 = 14;
 
 uint64_t settingOf(uint64_t bits, size_t index) { return (bits >> (index * kBitsPerSetting)) & kSettingMask; }
 
@@ -104,7 +116,8 @@ bool GlobalOpState::accumulatesMatmulsAsUsual() const {
 }
 
 bool GlobalOpState::allowsTf32Matmuls() const {
-  return settingOf(bits_, kMatmulPrecision) == static_cast<uint64_t>(at::Float32Precision::TF32);
+  return settingOf(bits_, kMatmulPrecision) == static_cast<uint64_t>(at::Float32Precision::TF32) &&
+         settingOf(bits_, kNoTf32) == 0;
 }
 
 bool GlobalOpState::convolvesOnTensorCores(c10::ScalarType dtype) const {
@@ -114,9 +127,10 @@ bool GlobalOpState::convolvesOnTensorCores(c10::ScalarType dtype) const {
 }
 
 bool GlobalOpState::agreesWith(const GlobalOpState& other) const {
-  constexpr uint64_t kGradMode = kSettingMask << kBitsPerSetting;
+  // Grad mode, and the guard against TF32.
+  constexpr uint64_t kPerThread = (kSettingMask << kBitsPerSetting) | (kSettingMask << (kNoTf32 * kBitsPerSetting));
   uint64_t covered = withLibraries_ ? ~uint64_t{0} : (uint64_t{1} << (kCommonSettings * kBitsPerSetting)) - 1;
-  return ((bits_ ^ other.bits_) & covered & ~kGradMode) == 0;
+  return ((bits_ ^ other.bits_) & covered & ~kPerThread) == 0;
 }
 
 GlobalOpStateGuard::GlobalOpStateGuard(const GlobalOpState& wanted)

@@ -30,7 +30,7 @@ class HostPool final : public c10::Allocator {
     if (bytes < kMinPooled) return c10::GetDefaultCPUAllocator()->allocate(bytes);
     void* block = take(bytes);
     if (block == nullptr) {
-      block = c10::GetDefaultCPUAllocator()->raw_allocate(bytes);
+      block = allocateFresh(bytes);
     } else {
       c10::profiledCPUMemoryReporter().New(block, bytes);
     }
@@ -79,6 +79,15 @@ class HostPool final : public c10::Allocator {
     size_t bytes = malloc_usable_size(address);
     if (bytes < kMinPooled) return c10::free_cpu(address);
     get().keep({address, bytes});
+  }
+
+  void* allocateFresh(size_t bytes) {
+    try {
+      return c10::GetDefaultCPUAllocator()->raw_allocate(bytes);
+    } catch (const c10::Error&) {
+      empty();
+      return c10::GetDefaultCPUAllocator()->raw_allocate(bytes);
+    }
   }
 
   void* take(size_t bytes) {

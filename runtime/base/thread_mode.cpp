@@ -9,6 +9,9 @@ namespace {
 
 constinit thread_local ThreadMode currentMode = ThreadMode::Record;
 constinit thread_local int deviceOps = 0;
+/// Null until the thread makes an `EagerBlock`.
+constinit thread_local const std::atomic<int>* eagerDepth = nullptr;
+constinit std::atomic<int> eagerBlocks = 0;
 constinit std::atomic<bool> isDeviceInstalled = false;
 
 }  // namespace
@@ -23,7 +26,33 @@ bool& servesCollective() {
 }
 
 ThreadMode modeOfCaller() {
-  return currentMode == ThreadMode::Record && servesCollective() ? ThreadMode::Eager : currentMode;
+  if (currentMode != ThreadMode::Record) return currentMode;
+  return (eagerDepth != nullptr && *eagerDepth != 0) || servesCollective() ? ThreadMode::Eager : ThreadMode::Record;
+}
+
+EagerBlock::EagerBlock() {
+  struct Depth {
+    ~Depth() { eagerDepth = nullptr; }
+    std::shared_ptr<std::atomic<int>> count = std::make_shared<std::atomic<int>>(0);
+  };
+  thread_local const Depth kDepth;
+  depth_ = kDepth.count;
+  eagerDepth = depth_.get();
+  ++*depth_;
+  ++eagerBlocks;
+}
+
+EagerBlock::~EagerBlock() {
+  --*depth_;
+  --eagerBlocks;
+}
+
+bool EagerBlock::isOpenOnAnyThread() { return eagerBlocks != 0; }
+
+ThreadId currentThread() {
+  static constinit std::atomic<ThreadId> last = kAnyThread;
+  thread_local const ThreadId kOwn = c10::getThreadName().starts_with("pt_autograd") ? kAnyThread : ++last;
+  return kOwn;
 }
 
 bool& runsBackwardNodes() {

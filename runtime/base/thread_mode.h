@@ -3,7 +3,9 @@
 
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
+#include <atomic>
 #include <cstdint>
+#include <memory>
 
 namespace bide {
 
@@ -30,10 +32,31 @@ class ThreadModeGuard {
   ThreadMode before_;
 };
 
+/// Makes the ops of the thread that made it run eagerly, while it lives. It may end on any thread, and in any order.
+class EagerBlock {
+ public:
+  EagerBlock();
+  ~EagerBlock();
+  EagerBlock(const EagerBlock&) = delete;
+  EagerBlock& operator=(const EagerBlock&) = delete;
+
+  static bool isOpenOnAnyThread();
+
+ private:
+  std::shared_ptr<std::atomic<int>> depth_;
+};
+
+/// Unlike the system's, it is never given out again.
+using ThreadId = uint32_t;
+/// That of autograd's workers, which work for whichever thread called `backward`.
+inline constexpr ThreadId kAnyThread = 0;
+ThreadId currentThread();
+inline bool mayBeSameThread(ThreadId a, ThreadId b) { return a == b || a == kAnyThread || b == kAnyThread; }
+
 /// Whether this thread is inside a collective op, or is a worker of a process group.
 bool& servesCollective();
-/// `threadMode`, but a collective's ops are not recorded: they come at moments that differ from one iteration to the
-/// next, and so would make every graph a new one.
+/// `threadMode`, but eager in an `EagerBlock` and for a collective's ops. Those come at moments that differ from one
+/// iteration to the next, and so would make every graph a new one.
 ThreadMode modeOfCaller();
 /// Whether this thread is running autograd nodes for a backward pass that may be replayed later.
 bool& runsBackwardNodes();

@@ -17,10 +17,13 @@ struct Driver {
   BIDE_IMPORT(library, cuDeviceGetAttribute);
   BIDE_IMPORT(library, cuDeviceTotalMem);
   BIDE_IMPORT(library, cuDevicePrimaryCtxRetain);
+  BIDE_IMPORT(library, cuCtxGetCurrent);
+  BIDE_IMPORT(library, cuCtxGetDevice);
   BIDE_IMPORT(library, cuCtxSetCurrent);
   BIDE_IMPORT(library, cuCtxPushCurrent);
   BIDE_IMPORT(library, cuCtxPopCurrent);
   BIDE_IMPORT(library, cuCtxSynchronize);
+  BIDE_IMPORT(library, cuStreamSynchronize);
   BIDE_IMPORT(library, cuModuleLoadDataEx);
   BIDE_IMPORT(library, cuModuleUnload);
   BIDE_IMPORT(library, cuModuleGetFunction);
@@ -127,6 +130,30 @@ std::vector<std::shared_ptr<Function>> load(std::span<const compiler::Kernel* co
     if (!result.back()) known = result.back() = std::make_shared<Function>(*kernel, device);
   }
   return result;
+}
+
+bool isInPrimaryContext() {
+  constinit thread_local CUcontext primary = nullptr;
+  CUcontext current = nullptr;
+  if (driver().cuCtxGetCurrent(&current) != CUDA_SUCCESS || current == nullptr || current == primary) return true;
+  CUdevice device = 0;
+  check(driver().cuCtxGetDevice(&device), "find the context's device");
+  primary = contextOf(static_cast<c10::DeviceIndex>(device));
+  return current == primary;
+}
+
+PrimaryContextGuard::PrimaryContextGuard(c10::Stream stream) {
+  if (stream.device_type() != c10::kCUDA || isInPrimaryContext()) return;
+  check(driver().cuCtxPushCurrent(contextOf(stream.device_index())), "enter the device's context");
+  switchedFor_ = stream;
+}
+
+PrimaryContextGuard::~PrimaryContextGuard() {
+  if (!switchedFor_) return;
+  // The event by which the user's context waited for this stream came before the work that was pending.
+  driver().cuStreamSynchronize(static_cast<CUstream>(switchedFor_->native_handle()));
+  CUcontext primary = nullptr;
+  driver().cuCtxPopCurrent(&primary);
 }
 
 Queue::Queue(c10::Stream stream) : stream_(stream.native_handle()), device_(stream.device_index()) {

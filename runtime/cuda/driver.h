@@ -4,6 +4,7 @@
 #include <c10/core/Stream.h>
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -21,6 +22,21 @@ struct Function;
 
 /// Loads those that are not loaded yet.
 std::vector<std::shared_ptr<Function>> load(std::span<const compiler::Kernel* const> kernels, c10::DeviceIndex device);
+
+/// False while the user has made a context current that is not PyTorch's, such as a green context.
+bool isInPrimaryContext();
+
+/// In a context of the user's, switches to the primary one, and at its end waits for the stream and switches back.
+class PrimaryContextGuard {
+ public:
+  explicit PrimaryContextGuard(c10::Stream stream);
+  ~PrimaryContextGuard();
+  PrimaryContextGuard(const PrimaryContextGuard&) = delete;
+  PrimaryContextGuard& operator=(const PrimaryContextGuard&) = delete;
+
+ private:
+  std::optional<c10::Stream> switchedFor_;
+};
 
 /// Work for one stream. Making one makes the device's context this thread's.
 class Queue {

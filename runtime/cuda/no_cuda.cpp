@@ -19,6 +19,9 @@ std::vector<std::shared_ptr<gpu::Function>> gpu::load(std::span<const compiler::
   refuse();
 }
 
+bool gpu::isInPrimaryContext() { return true; }
+gpu::PrimaryContextGuard::PrimaryContextGuard(c10::Stream) {}
+gpu::PrimaryContextGuard::~PrimaryContextGuard() = default;
 gpu::Queue::Queue(c10::Stream) { refuse(); }
 
 void gpu::Queue::launch(const Function&, int64_t, int, int, void*) const { refuse(); }

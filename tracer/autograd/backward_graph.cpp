@@ -33,11 +33,6 @@ NodeKind kindOf(const Node& node) {
   return entry->second;
 }
 
-bool hasHooks(Node& node) {
-  return !node.tensor_pre_hooks().empty() || !node.pre_hooks().empty() || !node.post_hooks().empty() ||
-         !node.retains_grad_hooks().empty() || node.tensor_post_acc_grad_hooks() != nullptr;
-}
-
 bool describe(const InputMetadata& input, c10::Stream stream, std::vector<int64_t>& words) {
   if (input.was_default_constructed()) {
     words.push_back(-1);
@@ -156,6 +151,11 @@ class Explorer {
 };
 
 }  // namespace
+
+bool hasHooks(Node& node) {
+  return !node.tensor_pre_hooks().empty() || !node.pre_hooks().empty() || !node.post_hooks().empty() ||
+         !node.retains_grad_hooks().empty() || node.tensor_post_acc_grad_hooks() != nullptr;
+}
 
 std::optional<BackwardGraph> BackwardGraph::of(const Edge& root, c10::Stream stream) {
   return Explorer(stream).explore(root);

@@ -7,6 +7,8 @@
 
 namespace bide {
 
+bool hasHooks(torch::autograd::Node& node);
+
 struct BackwardGraph {
   using NodePointer = decltype(torch::autograd::Edge::function);
   static constexpr int kNowhere = -1;

@@ -8,8 +8,8 @@
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/dynamo/compiled_autograd.h>
 
+#include "runtime/base/private_access.h"
 #include "tracer/record/tracer.h"
-#include "tracer/support/private_access.h"
 
 namespace bide {
 
@@ -56,6 +56,14 @@ void accumulate(at::Tensor& sum, at::Tensor addend, Node& consumer) {
   sum = std::move(buffer.buffer[0]);
 }
 
+/// In the engine's order.
+variable_list callPreHooks(Node& node, variable_list inputs) {
+  for (const auto& hook : node.tensor_pre_hooks()) inputs = (*hook)(inputs);
+  for (const auto& [output, hook] : node.retains_grad_hooks()) inputs = (*hook)(inputs);
+  for (const auto& hook : node.pre_hooks()) inputs = (*hook)(inputs);
+  return inputs;
+}
+
 /// Another thread's pass may have given the leaf a gradient meanwhile.
 void deliver(at::Tensor gradient, const BackwardReplay::GradSlot& slot) {
   std::unique_lock lock = slot.lock();
@@ -76,7 +84,8 @@ bool addInput(at::Tensor tensor, c10::Device device, RegionCache::Inputs& inputs
     inputs.tensors.push_back(std::move(tensor));
     return true;
   }
-  if (!tensor.is_cpu() || tensor.dim() != 0 || tensor.is_complex() || tensor.scalar_type() == c10::kUInt64)
+  if (!tensor.is_cpu() || tensor.dim() != 0 || tensor.is_complex() || tensor.scalar_type() == c10::kUInt64 ||
+      isPinned(tensor))
     return false;
   inputs.numbers.insert(inputs.numbers.end(), {isWrapped ? 1 : 2, toWord(at::native::_local_scalar_dense_cpu(tensor))});
   return true;
@@ -176,11 +185,14 @@ void BackwardReplay::runNodes(const Segment& segment) {
     const BackwardGraph::Task& task = graph_.tasks[i];
     Node& node = task.node();
     auto first = std::make_move_iterator(gradients_.begin() + task.firstGradient);
+    variable_list inputs = callPreHooks(node, variable_list(first, first + node.num_inputs()));
     if (releases) node.will_release_variables();
-    variable_list outputs = node(variable_list(first, first + node.num_inputs()));
+    variable_list outputs = node.post_hooks().empty() ? node(std::move(inputs)) : node(variable_list(inputs));
     torch::autograd::validate_outputs(node.next_edges(), outputs, [&](const std::string& fault) {
       return "Function " + node.name() + " returned an " + fault;
     });
+    // NOLINTNEXTLINE(bugprone-use-after-move): they were moved only if there is no such hook.
+    for (const auto& hook : node.post_hooks()) outputs = (*hook)(outputs, inputs);
     if (releases) node.release_variables();
     for (size_t output = 0; output < outputs.size(); ++output) {
       int target = graph_.targetsOf(task)[output];
@@ -240,8 +252,12 @@ void BackwardReplay::take(size_t begin, size_t end) {
   // Holding the incoming gradients keeps autograd from reusing them, which a replay could not know to be safe.
   Segment segment = survey(begin, end);
   std::optional<RegionCache::Inputs> inputs;
+  // An earlier leaf's hook may have added some.
+  bool gotHooks =
+      begin != 0 && std::ranges::any_of(std::span(graph_.tasks).subspan(begin, end - begin),
+                                        [](const BackwardGraph::Task& task) { return hasHooks(task.node()); });
   // PyTorch counts references to the hooks of saved tensors without taking the GIL.
-  if (history_) frontend().exclusively([&] { inputs = inputsOf(segment); });
+  if (history_ && !gotHooks) frontend().exclusively([&] { inputs = inputsOf(segment); });
   if (!inputs) return runNodes(segment);
   std::optional<RegionCache::Outputs> outputs;
   {

@@ -23,7 +23,7 @@ class BackwardReplay {
 
   const BackwardGraph& graph() const { return graph_; }
   void start(at::Tensor gradient) { gradients_[root_.input_nr] = std::move(gradient); }
-  /// None of these tasks has hooks.
+  /// None of these tasks had hooks when the pass began.
   void take(size_t begin, size_t end);
   /// For a task that the engine runs.
   at::Tensor handOver(size_t task);

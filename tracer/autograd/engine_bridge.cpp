@@ -2,6 +2,7 @@
 
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include "tracer/autograd/backward_replay.h"
 #include "tracer/record/tracer.h"
@@ -23,10 +24,18 @@ class Stage final : public torch::autograd::Node {
  private:
   variable_list apply(variable_list&& inputs) override {
     if (begin_ == 0) pass_->start(std::move(inputs[0]));
+    if (begin_ == 0 && num_outputs() != 0) showRealNodes();
     pass_->take(begin_, end_);
     variable_list outputs(num_outputs());
     if (!outputs.empty()) outputs[0] = pass_->handOver(end_);
     return outputs;
+  }
+
+  /// A hook may ask the engine whether a node will run.
+  void showRealNodes() const {
+    auto* nodes = const_cast<std::unordered_set<Node*>*>(torch::autograd::get_current_graph_task_nodes_in_graph());
+    nodes->reserve(nodes->size() + pass_->graph().tasks.size());
+    for (const BackwardGraph::Task& task : pass_->graph().tasks) nodes->insert(&task.node());
   }
 
   std::shared_ptr<BackwardReplay> pass_;

@@ -67,6 +67,11 @@ bool wouldSetPeakMemory(const Graph& graph, const Specialization& specialization
          graph.peakBytes(specialization.live) >= threshold;
 }
 
+bool mayFitOnlyIfCompiled(const Graph& graph, const Specialization& specialization, int64_t capacity) {
+  auto threshold = static_cast<int64_t>(std::bit_floor<uint64_t>(capacity)) / 2;
+  return graph.hasBackward && graph.bytes >= threshold && graph.peakBytes(specialization.live) >= threshold;
+}
+
 bool wantsSymbolicSizes(const Graph& graph, const ShapeHistory& history, Policy policy) {
   if (policy == Policy::Always) return history.shapesInScope >= 2 || history.shapes >= kShapesAcrossScopes;
   if (graph.nodes.size() < kMinNodes) return false;

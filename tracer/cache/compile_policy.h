@@ -30,6 +30,9 @@ int hitsToCompile(const Graph& graph);
 bool isWorthCompiling(const Graph& graph, const Specialization& specialization);
 /// Whether a training step would need so much of the device's `capacity` op by op that it had better be compiled now.
 bool wouldSetPeakMemory(const Graph& graph, const Specialization& specialization, int64_t capacity);
+/// Whether it would need so much that it is always compiled. A batch size that fits once then fits every time.
+bool mayFitOnlyIfCompiled(const Graph& graph, const Specialization& specialization, int64_t capacity);
+
 /// For a shape that is seen for the first time, on a path that has had others.
 bool wantsSymbolicSizes(const Graph& graph, const ShapeHistory& history, Policy policy);
 /// Whether a shape that a program with symbolic sizes serves should have a program for its own sizes.

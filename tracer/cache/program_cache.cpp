@@ -26,6 +26,8 @@ std::vector<int64_t> structureOf(const Graph& graph, const Specialization& speci
     append(node.trieNode->operandIds);
   }
   key.insert(key.end(), specialization.live.begin(), specialization.live.end());
+  key.push_back(std::ssize(graph.backwardChecks));
+  key.insert(key.end(), graph.backwardChecks.begin(), graph.backwardChecks.end());
   if (specialization.sizes.isSymbolic()) {
     specialization.sizes.appendTo(key);
   } else {
@@ -77,12 +79,14 @@ std::shared_ptr<const Program> compileGraph(const Graph& graph, const compiler::
   target.cacheFolder = settings.cacheFolder;
   std::vector<std::shared_ptr<const EagerOp>> ops;
   for (const Graph::Node& node : graph.nodes) ops.push_back(node.meta().eager);
-  return std::make_shared<Program>(trace, ops, target, device);
+  return std::make_shared<Program>(trace, ops, target, device, graph.backwardChecks);
 }
 
 bool ProgramCache::compilesSpeculatively(const Graph& graph, const Specialization& specialization) {
   c10::Device device = graph.stream.device();
-  if (!device.is_cuda() || speculativeCompiles_ == compile_policy::kMaxSpeculativeCompiles ||
+  if (!device.is_cuda()) return false;
+  if (compile_policy::mayFitOnlyIfCompiled(graph, specialization, capacityOf(device))) return true;
+  if (speculativeCompiles_ == compile_policy::kMaxSpeculativeCompiles ||
       !compile_policy::wouldSetPeakMemory(graph, specialization, capacityOf(device)))
     return false;
   ++speculativeCompiles_;

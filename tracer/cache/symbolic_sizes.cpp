@@ -21,6 +21,28 @@ constexpr size_t kMaxCandidates = 24;
 /// by this factor, or up to the length below, before the graph is compiled again.
 constexpr int64_t kMaxGrowth = 64;
 constexpr int64_t kAlwaysSuited = 16384;
+/// Likewise for the number of terms in a sum, which may be a product of several sizes.
+constexpr int64_t kMaxSumGrowth = 16;
+constexpr int64_t kAlwaysAccurate = 65536;
+
+/// About how many terms the longest sum of a generated op has.
+int64_t termsOf(const OpMeta& meta) {
+  int64_t most = 0;
+  int64_t fewest = INT64_MAX;
+  if (meta.op->library || meta.op->elementwise || meta.op->alwaysFallsBack) return 0;
+  if (meta.op->indexes && !meta.op->baseName.starts_with("nll_loss")) return 0;
+  for (const OpMeta::Operand& operand : meta.operands) {
+    most = std::max(most, operand.layout.numel());
+    if (operand.written) fewest = std::min(fewest, std::max<int64_t>(operand.layout.numel(), 1));
+  }
+  for (const OpMeta::Result& result : meta.results) {
+    if (result.bytes != 0) fewest = std::min(fewest, std::max<int64_t>(result.layout.numel(), 1));
+  }
+  int64_t terms = most / fewest;
+  if (!meta.op->normalizes) return terms;
+  for (int64_t size : meta.operands[0].layout.sizes) terms = std::max(terms, size);
+  return terms;
+}
 
 void forEachLayout(const Shape& shape, c10::function_ref<void(const Layout&)> visit) {
   for (const OpMeta* meta : shape.metas) {
@@ -195,6 +217,9 @@ Shape::Shape(const Graph& graph) {
 
 void SymbolicSizes::generalize(const Shape& shape, const std::vector<int64_t>& offsets) {
   samples_.push_back(numbersOf(shape, offsets));
+  maxTerms_.resize(shape.metas.size(), kAlwaysAccurate);
+  for (size_t i = 0; i < maxTerms_.size(); ++i)
+    maxTerms_[i] = std::max(maxTerms_[i], termsOf(*shape.metas[i]) * kMaxSumGrowth);
   symbols_.clear();
   exprs_.clear();
   exprOf_.clear();
@@ -211,6 +236,10 @@ std::optional<std::vector<int64_t>> SymbolicSizes::match(const Graph& graph) con
     symbols.push_back(numbers[symbol.position] / symbol.factor);
     if (symbol.isSize && symbols.back() > symbol.hint * kMaxGrowth && numbers[symbol.position] > kAlwaysSuited)
       return std::nullopt;
+  }
+  for (size_t i = 0; i < maxTerms_.size(); ++i) {
+    const OpMeta& meta = graph.nodes[i].meta();
+    if (meta.bytesMoved > maxTerms_[i] && termsOf(meta) > maxTerms_[i]) return std::nullopt;
   }
   std::vector<int64_t> values;
   values.reserve(exprs_.size());

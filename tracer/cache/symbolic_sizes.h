@@ -44,6 +44,8 @@ class SymbolicSizes {
 
   std::vector<std::vector<int64_t>> samples_;
   std::vector<Symbol> symbols_;
+  /// For each node, the longest sum that a program for these samples computes accurately.
+  std::vector<int64_t> maxTerms_;
   std::vector<compiler::Size> exprs_;
   /// For each number of a sample.
   std::vector<int> exprOf_;

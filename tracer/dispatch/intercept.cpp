@@ -3,6 +3,7 @@
 #include <ATen/Parallel.h>
 #include <c10/util/ScopeExit.h>
 
+#include "runtime/base/simulated_streams.h"
 #include "tracer/dispatch/probe_policy.h"
 #include "tracer/record/tracer.h"
 
@@ -134,28 +135,40 @@ void runEagerly(const OpInfo& op, Stack& stack, RunKernel run, EagerReason reaso
   bool transfers = op.baseName == "copy" && touched.gpu && touched.onHost;
   bool computes = op.counter != nullptr && !transfers;
   bool isOutermost = modeOfCaller() == ThreadMode::Record;
-  bool watchesErrors = false;
+  bool mayHaveErrors = false;
+  StoragesInUse inUse;
   {
     TracerLock lock;
     Tracer& tracer = Tracer::get();
     tracer.abortRegionCapture();
+    bool isCollective = op.collective || servesCollective();
+    bool simulates = Tracer::defersOn(c10::kCPU) && tracer.settings().simulateGpu;
+    if (!isCollective) tracer.noteThread();
     if (touched.gpu && Tracer::defersOn(c10::kCUDA)) tracer.enterStream(*touched.gpu);
+    if (simulates) tracer.enterStream(c10::kCPU);
     Cause cause{computes ? describe(reason) : "read a value", &op.handle.operator_name(),
                 reason == EagerReason::NewShapes};
     if (touched.hidden) tracer.materializeAll(cause);
     for (auto [storage, written] : touched.storages) {
-      if (isPrivateFile(*storage)) tracer.materializeAll(cause);
+      // An update that is being learned must not get ahead of a check that would stop it.
+      if (isPrivateFile(*storage) || (written && cause.learning && tracer.hasPendingChecks()))
+        tracer.materializeAll(cause);
       LazyStorage* buffer = LazyStorage::of(*storage);
-      if (buffer != nullptr && (written || buffer->written || !buffer->input)) tracer.materialize(*buffer, cause);
-      if (op.collective || servesCollective()) markAsInCollective(*storage);
+      // Another thread's flush would change the storage under the kernel.
+      if (buffer != nullptr && (written || buffer->written || !buffer->input || tracer.isSharedByThreads()))
+        tracer.materialize(*buffer, cause);
+      if (isCollective) markAsInCollective(*storage);
     }
     if (reason == EagerReason::ReadAfterEachOp) tracer.noteEagerOp();
-    watchesErrors = !tracer.errors().empty();
-    if (watchesErrors) {
-      for (auto [storage, written] : touched.storages) tracer.errors().raiseFor(storage);
-      if (computes) tracer.errors().noteUse();
+    mayHaveErrors = tracer.mayHaveErrors();
+    for (auto [storage, written] : touched.storages) {
+      if (mayHaveErrors) tracer.beforeRead(*storage);
+      inUse.add(*storage);
     }
+    if (simulates) simulated::beginLaunch(tracer.stream().id());
+    mayHaveErrors &= !computes && (touched.gpu || simulates);
   }
+
   std::optional<TimedEvent> event;
   if (isOutermost && computes) {
     bool hostWork = !touched.gpu && (op.random || touched.small);
@@ -169,15 +182,15 @@ void runEagerly(const OpInfo& op, Stack& stack, RunKernel run, EagerReason reaso
     auto restore = c10::make_scope_exit([&] { servesCollective() = served; });
     run(stack);
   }
-  // A read has waited for the GPU, whose checks are known only now.
-  if (!watchesErrors || !touched.gpu) return;
+  // A read has waited for the GPU, whose other checks are known only now.
+  if (!mayHaveErrors) return;
   TracerLock lock;
-  for (auto [storage, written] : touched.storages) Tracer::get().errors().raiseFor(storage);
+  Tracer::get().raiseErrors();
 }
 
 bool recordIfKnown(const OpInfo& op, c10::DispatchKeySet keys, std::span<c10::IValue> arguments,
                    OpMeta::Values& returns) {
-  if (modeOfCaller() != ThreadMode::Record || !isRelevant(keys) || at::in_parallel_region()) return false;
+  if (!isRelevant(keys) || !threadMayRecord()) return false;
   OpCall call(op, c10::ArrayRef<c10::IValue>(arguments.data(), arguments.size()), deferredType());
   if (!call.deferrable) return false;
   RECORD_FUNCTION("bide::record", c10::ArrayRef<const c10::IValue>());
@@ -186,15 +199,14 @@ bool recordIfKnown(const OpInfo& op, c10::DispatchKeySet keys, std::span<c10::IV
 }
 
 void intercept(const OpInfo& op, c10::DispatchKeySet keys, Stack& stack, RunKernel run) {
-  ThreadMode mode = modeOfCaller();
-  if (mode == ThreadMode::Bypass || !isRelevant(keys) || at::in_parallel_region()) return run(stack);
-  if (mode == ThreadMode::Eager) return runEagerly(op, stack, run, EagerReason::NotDeferrable);
+  if (threadMode() == ThreadMode::Bypass || !isRelevant(keys) || at::in_parallel_region()) return run(stack);
+  if (!threadMayRecord()) return runEagerly(op, stack, run, EagerReason::NotDeferrable);
   auto record = [&](Stack& arguments) {
     if (std::optional<EagerReason> reason = op.deferrable ? defer(op, arguments, run) : EagerReason::NotDeferrable)
       runEagerly(op, arguments, run, *reason);
   };
   if (op.readsValue && answerFromHost(stack)) return;
-  if (op.decompose == nullptr || !op.decompose(stack, record)) record(stack);
+  if (op.decompose == nullptr || op.isOverriddenOn(deferredType()) || !op.decompose(stack, record)) record(stack);
 }
 
 }  // namespace bide

@@ -3,17 +3,16 @@
 #include <absl/container/flat_hash_map.h>
 
 #include "runtime/base/mutex.h"
+#include "runtime/base/private_access.h"
 #include "tracer/dispatch/decompositions.h"
 #include "tracer/dispatch/factories.h"
 #include "tracer/dispatch/intercept.h"
 #include "tracer/dispatch/sdpa_backend.h"
 #include "tracer/dispatch/unboxed_kernel.h"
 #include "tracer/record/tracer.h"
-#include "tracer/support/private_access.h"
 
 namespace bide {
 
-BIDE_EXPOSE_MEMBER(definitionOf, c10::OperatorHandle, operatorDef_);
 BIDE_EXPOSE_MEMBER(keysByBackend, c10::DispatchKeyExtractor, nonFallthroughKeysPerBackend_);
 BIDE_EXPOSE_MEMBER(differsByBackend, c10::DispatchKeyExtractor, requiresBitsetPerBackend_);
 
@@ -22,8 +21,6 @@ namespace {
 using c10::DispatchKey;
 using c10::impl::OperatorEntry;
 using torch::jit::Stack;
-
-OperatorEntry& entryOf(c10::OperatorHandle op) { return definitionOf(op)->op; }
 
 class TracingKernel final : public c10::OperatorKernel {
  public:

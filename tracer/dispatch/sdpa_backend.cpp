@@ -6,8 +6,8 @@
 
 #include <shared_mutex>
 
+#include "runtime/base/private_access.h"
 #include "tracer/record/tracer.h"
-#include "tracer/support/private_access.h"
 
 namespace bide {
 

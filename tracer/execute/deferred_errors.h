@@ -1,8 +1,11 @@
-// Errors that show only when a graph runs. Each is raised once, when a tensor that it has poisoned is read.
+// Errors that show only when a graph runs. Each is raised once, on the thread whose op caused it.
+//
+// Eager would have stopped at that op, so the thread's later updates in place are not applied. What was to be computed
+// from the op is poisoned: it loses its memory and cannot be read or, if it is a gradient, becomes zero.
 #pragma once
 
-#include <c10/core/Event.h>
-
+#include <absl/container/flat_hash_map.h>
+#include <exception>
 #include <list>
 
 #include "runtime/run.h"
@@ -10,52 +13,80 @@
 
 namespace bide {
 
+/// The error for a node whose index is out of range.
+std::exception_ptr badIndexError(const Graph::Node& node);
+
 class DeferredErrors {
  public:
-  void add(std::exception_ptr error, std::vector<WeakStorage> poisoned);
-  /// A node's error poisons what depends on the node.
+  /// A thread that has an error already gets no second one.
   void add(std::exception_ptr error, const Graph& graph, int node);
-  void addBadIndex(const Graph& graph, int node);
-  /// Looks after the flags of a graph that has been launched. `nodes` has the node of each check.
-  void watch(const Graph& graph, ErrorFlags flags, std::span<const int> nodes);
-  /// Says that later work may have read the results of the graphs being watched.
-  void noteUse();
+  /// Notes those of the `buffers` that are live, for `discardPoisoned`.
+  void poison(const Graph& graph, const std::vector<bool>& buffers);
+  /// Looks after the flags of a program that a GPU is running.
+  void watch(const Graph& graph, const Program& program, ErrorFlags flags);
 
   bool empty() const { return errors_.empty() && watches_.empty(); }
   bool hasErrors() const { return !errors_.empty(); }
-  void raiseFor(const c10::StorageImpl* storage);
-  /// Raises an error that is not a bad index.
-  void raiseFailures();
-  /// Waits for all checks, and raises any error that has poisoned a tensor that still exists.
-  void raiseAll();
+  bool hasFailed(ThreadId thread) const;
+  bool isPoisoned(const c10::StorageImpl* storage) const;
+
+  // These find the checks that have failed. `pending` is the graph that has yet to run.
+  void poll(const Graph& pending);
+  /// Waits for the checks that the storage's contents depend on.
+  void awaitChecksOf(const c10::StorageImpl* storage, const Graph& pending);
+  /// Waits for those that the graph's inputs depend on or, if it updates inputs, for any that should stop it.
+  void awaitChecksBefore(const Graph& pending, const std::vector<bool>& live);
+  void awaitAll(const Graph& pending);
+
+  /// Whether something has been found since `discardPoisoned`. The pending graph must then be flushed before that.
+  bool isUnsettled() const { return unsettled_; }
+  void discardPoisoned() BIDE_NEEDS_LOCK;
+
+  /// Raises this thread's error, if it has one.
+  void raise() BIDE_NEEDS_LOCK;
+  /// Warns of the errors that no thread will get any more.
+  void abandon();
 
  private:
   struct Error {
     std::exception_ptr exception;
-    std::vector<WeakStorage> poisoned;
-    bool badIndex;
-    /// Its results were used before it was known, so any tensor may be poisoned.
-    bool spread = false;
+    ThreadId thread;
+    /// Of the node after which the thread's updates were not applied.
+    int64_t position;
   };
+
+  struct Result {
+    WeakStorage storage;
+    c10::Stream stream;
+    bool isGradient;
+    /// A bit for each check, modulo 64, that it depends on.
+    uint64_t checks = 0;
+  };
+
   struct Watch {
     struct Check {
       const OpInfo* op;
       SourceLine source;
+      ThreadId thread;
+      int64_t position;
+      bool isAwaited;
     };
 
     ErrorFlags flags;
     std::vector<Check> checks;
-    /// With a bit for each check, modulo 64, that the storage depends on.
-    std::vector<std::pair<WeakStorage, uint64_t>> results;
+    /// Those that depend on an awaited check. Empty once these have passed.
+    absl::flat_hash_map<const c10::StorageImpl*, Result> results;
     std::optional<c10::Event> done;
-    bool used = false;
+    bool isUndecided = false;
   };
 
-  void collect(bool wait);
-  void raiseIf(c10::function_ref<bool(const Error&)> matches);
+  void add(Error error);
+  static void decide(Watch& watch);
 
   std::list<Error> errors_;
   std::list<Watch> watches_;
+  absl::flat_hash_map<const c10::StorageImpl*, Result> poisoned_;
+  bool unsettled_ = false;
 };
 
 }  // namespace bide

@@ -1,85 +1,29 @@
 #include "tracer/execute/executor.h"
 
 #include <c10/core/StreamGuard.h>
-#include <c10/util/ScopeExit.h>
 
+#include "runtime/base/simulated_streams.h"
 #include "runtime/guarded_copy.h"
 #include "tracer/cache/to_trace.h"
-#include "tracer/execute/op_by_op.h"
+#include "tracer/execute/recovery.h"
 #include "tracer/execute/self_check.h"
 #include "tracer/support/trace_dump.h"
 
 namespace bide {
 namespace {
 
-/// The storages of the written buffers among `chosen`.
-std::vector<WeakStorage> storagesOf(const Graph& graph, const std::vector<bool>& chosen) {
-  std::vector<WeakStorage> storages;
-  for (const LazyStorage* buffer : graph.buffers) {
-    if (buffer->written && chosen[buffer->index]) storages.push_back(buffer->storage());
-  }
-  return storages;
-}
+/// Up to this much of the inputs that were dropped is kept to the end of a run, so that it can start again if it fails.
+constexpr int64_t kMaxKeptBytes = int64_t{64} << 20;
 
-/// Computes the `wanted` buffers, and returns which could not be. The memory of `damaged` inputs is left alone.
-std::vector<bool> runWithEagerKernels(const Graph& graph, const std::vector<bool>& wanted,
-                                      const std::vector<bool>& damaged, DeferredErrors& errors) BIDE_NEEDS_LOCK {
-  std::vector<c10::DataPtr> memory(graph.buffers.size());
-  auto exchangeMemory = [&] {
-    for (LazyStorage* buffer : graph.buffers) {
-      if (!damaged[buffer->index]) std::swap(buffer->memory, memory[buffer->index]);
-    }
-  };
-  exchangeMemory();
-  auto giveBack = c10::make_scope_exit(exchangeMemory);
-  OpByOpOutcome outcome = runOpByOp(graph, wanted, graph.stream.device(), memory, /*counted=*/true, damaged);
-  for (auto& [node, error] : outcome.failures) {
-    // Eager's CPU kernels check indices themselves.
-    if (graph.nodes[node].meta().op->indexes && graph.stream.device_type() == c10::kCPU) {
-      errors.addBadIndex(graph, node);
-    } else {
-      errors.add(error, graph, node);
-    }
-  }
-  errors.watch(graph, std::move(outcome.flags), graph.checks);
-  return std::move(outcome.poisoned);
-}
-
-/// After a step has failed, mostly for want of memory: keeps the results that were finished, and computes op by op
-/// those whose inputs are intact. The others are lost to `error`.
-void recoverAfterFailure(const Graph& graph, const std::vector<bool>& live, std::unique_ptr<BoundRun> bound,
-                         const std::exception_ptr& error, DeferredErrors& errors) BIDE_NEEDS_LOCK {
-  Run& run = bound->run;
-  const compiler::Plan& plan = run.program().plan;
-  std::vector<bool> begun(plan.slotBytes.size());
-  std::vector<bool> unfinished(plan.slotBytes.size());
-  for (size_t step = 0; step < plan.steps.size(); ++step) {
-    // A launch is made whole or not at all, but an eager kernel can fail halfway.
-    bool began =
-        step < run.stepsTaken() + (std::holds_alternative<compiler::Plan::Call>(plan.steps[step].action) ? 1 : 0);
-    for (int slot : plan.steps[step].writes) {
-      if (began) begun[slot] = true;
-      if (step >= run.stepsTaken()) unfinished[slot] = true;
-    }
-  }
-  std::vector<bool> wanted = live;
-  std::vector<bool> damaged(live.size());
-  std::vector<std::pair<LazyStorage*, c10::DataPtr>> finished;
+/// Lets a run free the inputs that were dropped, each after its last use.
+void donateDropped(const Graph& graph, const std::vector<bool>& live, Run& run) {
+  auto isDropped = [&](const LazyStorage* buffer) { return buffer->memory && !live[buffer->index]; };
+  int64_t bytes = 0;
+  for (const LazyStorage* buffer : graph.buffers) bytes += isDropped(buffer) ? buffer->bytes : 0;
+  if (bytes <= kMaxKeptBytes) return;
   for (LazyStorage* buffer : graph.buffers) {
-    int index = buffer->index;
-    if (buffer->input && !live[index] && !begun[index]) buffer->memory = run.reclaim(index);
-    damaged[index] = buffer->input && (begun[index] || (!buffer->memory && buffer->bytes != 0));
-    int slot = plan.results[index];
-    if (slot < 0 || !begun[slot] || unfinished[slot]) continue;
-    wanted[index] = false;
-    if (!buffer->input) finished.emplace_back(buffer, run.takeResult(index));
+    if (isDropped(buffer)) run.donate(buffer->index, std::exchange(buffer->memory, {}));
   }
-  errors.watch(graph, run.takeErrorFlags(), plan.checks);
-  bound.reset();
-  std::vector<bool> lost = runWithEagerKernels(graph, wanted, damaged, errors);
-  for (auto& [buffer, memory] : finished) buffer->memory = std::move(memory);
-  for (size_t i = 0; i < lost.size(); ++i) lost[i] = lost[i] && wanted[i];
-  errors.add(error, storagesOf(graph, lost));
 }
 
 bool convolves(const Graph& graph) {
@@ -92,16 +36,14 @@ void runCompiled(const Graph& graph, const Specialization& specialization, std::
   const compiler::Plan& plan = run.program().plan;
   bound->catchUp(graph);
   fitRun(run, graph, specialization);
-  for (LazyStorage* buffer : graph.buffers) {
-    if (buffer->memory && !specialization.live[buffer->index])
-      run.donate(buffer->index, std::exchange(buffer->memory, {}));
-  }
+  donateDropped(graph, specialization.live, run);
   try {
     if (bound->startedEarly || (run.program().target.isGpu() && convolves(graph))) {
       LaunchThread::get().finish(run, graph.stream);
     } else {
       run.advance(plan.steps.size(), graph.stream);
     }
+    if (!run.program().target.isGpu() && run.errorFlags().any()) throw BadIndex();
   } catch (const Overrun&) {
     throw;
   } catch (const std::exception&) {
@@ -111,7 +53,7 @@ void runCompiled(const Graph& graph, const Specialization& specialization, std::
     if (buffer->written && !buffer->input && specialization.live[buffer->index])
       buffer->memory = run.takeResult(buffer->index);
   }
-  errors.watch(graph, run.takeErrorFlags(), plan.checks);
+  if (run.program().target.isGpu()) errors.watch(graph, run.program(), run.takeErrorFlags());
   for (int node : run.program().fallbacks) {
     const TrieNode& trieNode = *graph.nodes[node].trieNode;
     TimedEvent event(
@@ -121,13 +63,13 @@ void runCompiled(const Graph& graph, const Specialization& specialization, std::
   }
 }
 
-/// A result that an error has poisoned is still an ordinary tensor afterwards, if there is memory for it.
+/// For the results that no op has given memory.
 void allocateMissing(const Graph& graph, const std::vector<bool>& live, DeferredErrors& errors) {
   for (LazyStorage* buffer : graph.buffers) {
     try {
       if (live[buffer->index] && !buffer->memory) buffer->memory = allocate(graph.stream.device(), buffer->bytes);
     } catch (const c10::Error&) {
-      errors.add(std::current_exception(), {buffer->storage()});
+      if (!errors.hasErrors()) errors.add(std::current_exception(), graph, static_cast<int>(graph.nodes.size()) - 1);
     }
   }
 }
@@ -160,15 +102,23 @@ void Executor::execute(const Graph& graph, const Settings& settings, Cause cause
   }
   try {
     CleanDispatch clean;
+    gpu::PrimaryContextGuard context(graph.stream);
     c10::StreamGuard stream(graph.stream);
-    errors.noteUse();
-    std::shared_ptr<Specialization> specialization = specializations_.find(graph, live, settings, cause.learning);
-    saveOnce(graph, *specialization, settings, cause);
-    run(graph, specialization, settings, errors);
+    errors.awaitChecksBefore(graph, live);
+    if (errors.isUnsettled()) {
+      earlyLaunch_.drop();
+      runWithEagerKernels(graph, live, errors);
+    } else {
+      std::shared_ptr<Specialization> specialization = specializations_.find(graph, live, settings, cause.learning);
+      saveOnce(graph, *specialization, settings, cause);
+      run(graph, specialization, settings, errors);
+    }
     allocateMissing(graph, live, errors);
   } catch (const std::exception&) {
     earlyLaunch_.drop();
-    errors.add(std::current_exception(), storagesOf(graph, live));
+    errors.add(std::current_exception(), graph, 0);
+    for (const LazyStorage* buffer : graph.buffers) live[buffer->index] = live[buffer->index] && !buffer->input;
+    errors.poison(graph, live);
   }
 }
 
@@ -187,7 +137,8 @@ void Executor::run(const Graph& graph, const std::shared_ptr<Specialization>& sp
   }
   TimedEvent event(EventKind::Fallback, specialization->uncompilable ? "a graph that could not be compiled ran op by op"
                                                                      : "a graph that was not compiled ran op by op");
-  runWithEagerKernels(graph, live, std::vector<bool>(live.size()), errors);
+  if (settings.simulateGpu) simulated::beginLaunch(graph.stream.id());
+  runWithEagerKernels(graph, live, errors);
 }
 
 OpMetaCache::Set Executor::sweep() {

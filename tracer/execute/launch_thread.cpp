@@ -6,6 +6,7 @@
 
 #include <thread>
 
+#include "runtime/streams.h"
 #include "tracer/support/frontend.h"
 
 namespace bide {
@@ -84,7 +85,7 @@ void LaunchThread::wake() {
 
 void LaunchThread::runOnThread(c10::function_ref<void()> task, c10::Device device) {
   if (!startThread(device.type())) return task();
-  c10::Stream stream = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+  c10::Stream stream = currentStream(device);
   std::exception_ptr failure;
   const std::function<void()> guarded = [&] {
     try {

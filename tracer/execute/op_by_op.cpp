@@ -2,8 +2,9 @@
 
 #include <ATen/ops/_local_scalar_dense_native.h>
 
-#include "tracer/execute/index_guard.h"
+#include "tracer/execute/deferred_errors.h"
 #include "tracer/execute/launch_thread.h"
+#include "tracer/ops/index_check.h"
 
 namespace bide {
 namespace {
@@ -12,12 +13,15 @@ namespace {
 constexpr int64_t kMaxOnHost = int64_t{2} << 20;
 constexpr int kMaxOpsOnHost = 64;
 
+constexpr const char* kReadsFailure = "bide: an op has used the result of another thread's op, which failed";
+
 class OpByOpRun {
  public:
-  OpByOpRun(const Graph& graph, c10::Device device, std::vector<c10::DataPtr>& memory, std::vector<bool> poisoned)
-      : graph_(graph), device_(device), memory_(memory), outcome_{.poisoned = std::move(poisoned)} {
+  OpByOpRun(const Graph& graph, c10::Device device, std::vector<c10::DataPtr>& memory, Damage damage)
+      : graph_(graph), device_(device), memory_(memory), damage_(std::move(damage)), isUnusable_(damage_.inputs) {
     outcome_.poisoned.resize(memory.size());
-    if (device.is_cuda()) outcome_.flags = ErrorFlags(device, graph.checks.size());
+    isUnusable_.resize(memory.size());
+    for (const LazyStorage* buffer : graph.buffers) predatesFailure_.push_back(buffer->input);
   }
 
   OpByOpOutcome run(const std::vector<bool>& wanted, bool counted) BIDE_NEEDS_LOCK {
@@ -45,17 +49,42 @@ class OpByOpRun {
     return buffers;
   }
 
+  bool hasFailed(ThreadId thread) const {
+    auto isOwn = [&](const auto& failure) { return mayBeSameThread(graph_.nodes[failure.first].thread, thread); };
+    return std::ranges::any_of(outcome_.failures, isOwn) || (damage_.hasFailed && damage_.hasFailed(thread));
+  }
+
   void attempt(int index) BIDE_NEEDS_LOCK {
     const Graph::Node& node = graph_.nodes[index];
-    try {
-      if (std::ranges::none_of(graph_.operandsOf(node),
-                               [&](auto operand) -> bool { return outcome_.poisoned[operand.buffer]; })) {
-        return call(index);
-      }
-    } catch (const std::exception&) {
-      outcome_.failures.emplace_back(index, std::current_exception());
+    bool followsFailure = hasFailed(node.thread);
+    std::span<const Graph::Operand> operands = graph_.operandsOf(node);
+    // The user has made a buffer that is first written in part, as with `empty`.
+    for (size_t i = 0; i < operands.size(); ++i) {
+      const OpMeta::Operand& operand = node.meta().operands[i];
+      int buffer = operands[i].buffer;
+      if (operand.written && !memory_[buffer] && !isUnusable_[buffer] &&
+          operand.layout.numel() < graph_.buffers[buffer]->elements())
+        predatesFailure_[buffer] = true;
     }
-    for (int buffer : graph_.writtenBy(node)) outcome_.poisoned[buffer] = true;
+    c10::SmallVector<int, 4> written = graph_.writtenBy(node);
+    std::exception_ptr failure;
+    if (std::ranges::any_of(operands, [&](auto operand) -> bool { return isUnusable_[operand.buffer]; })) {
+      failure = damage_.error ? damage_.error : std::make_exception_ptr(c10::Error(kReadsFailure));
+    } else if (!followsFailure ||
+               std::ranges::none_of(written, [&](int buffer) -> bool { return predatesFailure_[buffer]; })) {
+      try {
+        call(index);
+        for (int buffer : written) predatesFailure_[buffer] = predatesFailure_[buffer] || !followsFailure;
+        return;
+      } catch (const std::exception&) {
+        failure = std::current_exception();
+      }
+    }
+    if (!followsFailure) outcome_.failures.emplace_back(index, failure);
+    for (int buffer : written) {
+      isUnusable_[buffer] = true;
+      outcome_.poisoned[buffer] = !predatesFailure_[buffer];
+    }
   }
 
   void call(int index) BIDE_NEEDS_LOCK {
@@ -73,9 +102,12 @@ class OpByOpRun {
       operands.push_back(isLatest ? std::move(latest_.tensor)
                                   : tensorOver(memory_[buffer].get(), bytes, device_, layout, offset));
     }
-    if (meta.op->indexes && device_.is_cuda()) {
-      auto check = std::ranges::lower_bound(graph_.checks, index);
-      guardIndices(meta, operands, outcome_.flags, check - graph_.checks.begin());
+    if (meta.op->indexes) {
+      // Eager's CUDA kernels would end the context.
+      c10::SmallVector<const at::Tensor*, 8> pointers;
+      for (const at::Tensor& operand : operands) pointers.push_back(&operand);
+      if (hasBadIndex(meta, pointers, [](const at::Tensor&) { return true; }))
+        std::rethrow_exception(badIndexError(node));
     }
     Tensors results;
     auto run = [&] { results = meta.eager->call(operands, graph_.scalars.data() + node.firstScalar, device_); };
@@ -94,7 +126,12 @@ class OpByOpRun {
   const Graph& graph_;
   c10::Device device_;
   std::vector<c10::DataPtr>& memory_;
+  Damage damage_;
   OpByOpOutcome outcome_;
+  /// The buffers that lack a write, or cannot be trusted.
+  std::vector<bool> isUnusable_;
+  /// Those that eager would have had when it stopped.
+  std::vector<bool> predatesFailure_;
   /// The last result, which is most often the next operand.
   struct {
     int buffer = -1;
@@ -105,8 +142,8 @@ class OpByOpRun {
 }  // namespace
 
 OpByOpOutcome runOpByOp(const Graph& graph, const std::vector<bool>& wanted, c10::Device device,
-                        std::vector<c10::DataPtr>& memory, bool counted, std::vector<bool> poisoned) {
-  return OpByOpRun(graph, device, memory, std::move(poisoned)).run(wanted, counted);
+                        std::vector<c10::DataPtr>& memory, bool counted, Damage damage) {
+  return OpByOpRun(graph, device, memory, std::move(damage)).run(wanted, counted);
 }
 
 std::optional<c10::Scalar> evaluateOnHost(const Graph& graph, const LazyStorage& buffer, const at::Tensor& tensor) {

@@ -1,25 +1,34 @@
 // Runs a graph op by op, with eager's kernels.
 #pragma once
 
-#include "runtime/run.h"
+#include <functional>
+
 #include "tracer/graph/graph.h"
 
 namespace bide {
 
+/// What has gone wrong before a graph is run.
+struct Damage {
+  /// The inputs whose contents cannot be used. Empty if there are none.
+  std::vector<bool> inputs;
+  /// What a node fails with if it needs one of those, unless that error is known already.
+  std::exception_ptr error;
+  /// Whether a thread's op in an earlier graph has failed.
+  std::function<bool(ThreadId)> hasFailed;
+};
+
 struct OpByOpOutcome {
-  /// The nodes that threw. Those that depend on them were skipped.
+  /// For each thread, the first of its nodes that failed.
   std::vector<std::pair<int, std::exception_ptr>> failures;
-  /// On CUDA, for the graph's checks.
-  ErrorFlags flags;
-  /// The buffers that were not computed.
+  /// The buffers that were not computed. Those that existed before the failure are not among them: they are as it
+  /// found them.
   std::vector<bool> poisoned;
 };
 
 /// Computes the `wanted` buffers on `device`. `memory` comes with the inputs, and keeps only what is wanted.
-/// `counted` says whether the ops show in the metrics. Ops on inputs that are `poisoned` are skipped.
+/// `counted` says whether the ops show in the metrics.
 OpByOpOutcome runOpByOp(const Graph& graph, const std::vector<bool>& wanted, c10::Device device,
-                        std::vector<c10::DataPtr>& memory, bool counted,
-                        std::vector<bool> poisoned = {}) BIDE_NEEDS_LOCK;
+                        std::vector<c10::DataPtr>& memory, bool counted, Damage damage = {}) BIDE_NEEDS_LOCK;
 
 /// The value of a pending one-element tensor, if a few small integer ops made it from nothing. The graph stays pending.
 std::optional<c10::Scalar> evaluateOnHost(const Graph& graph, const LazyStorage& buffer,

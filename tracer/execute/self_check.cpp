@@ -49,7 +49,7 @@ std::optional<std::string> firstDifference(const Graph& graph, const Specializat
                                            std::shared_ptr<const Program> program) BIDE_NEEDS_LOCK {
   c10::Device device = graph.stream.device();
   Memory want = copyInputs(graph);
-  OpByOpOutcome reference = runOpByOp(graph, live, device, want, /*counted=*/false);
+  if (!runOpByOp(graph, live, device, want, /*counted=*/false).failures.empty()) return std::nullopt;
   Memory got = copyInputs(graph);
   Run run(std::move(program));
   for (int i = 0; i < std::ssize(got); ++i) {
@@ -60,7 +60,7 @@ std::optional<std::string> firstDifference(const Graph& graph, const Specializat
   fitRun(run, graph, specialization);
   run.advance(run.program().plan.steps.size(), graph.stream);
   if (device.is_cuda()) graph.stream.synchronize();
-  if (!reference.failures.empty() || run.takeErrorFlags().any()) return std::nullopt;
+  if (run.errorFlags().any()) return std::nullopt;
 
   std::vector<size_t> lastWriter(got.size());
   for (size_t i = 0; i < graph.nodes.size(); ++i) {

@@ -28,6 +28,24 @@ std::vector<bool> Graph::nodesFor(std::vector<bool> wanted) const {
   return needed;
 }
 
+std::vector<bool> Graph::dependentsOf(std::span<const int> sources) const {
+  std::vector<bool> isSource(nodes.size());
+  for (int node : sources) isSource[node] = true;
+  std::vector<bool> depends(buffers.size());
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    if (!isSource[i] &&
+        std::ranges::none_of(operandsOf(nodes[i]), [&](Operand used) -> bool { return depends[used.buffer]; }))
+      continue;
+    for (int buffer : writtenBy(nodes[i])) depends[buffer] = true;
+  }
+  return depends;
+}
+
+bool Graph::updatesInputs(const std::vector<bool>& live) const {
+  return std::ranges::any_of(
+      buffers, [&](const LazyStorage* buffer) { return buffer->input && buffer->written && live[buffer->index]; });
+}
+
 int64_t Graph::peakBytes(const std::vector<bool>& live) const {
   std::vector<int> uses(buffers.size());
   for (const Operand& operand : operands) ++uses[operand.buffer];
@@ -53,12 +71,14 @@ int64_t Graph::peakBytes(const std::vector<bool>& live) const {
 }
 
 void Graph::clear() {
+  firstPosition += std::ssize(nodes);
   nodes.clear();
   operands.clear();
   scalars.clear();
   buffers.clear();
-  checks.clear();
-  hasBackward = false;
+  backwardChecks.clear();
+  bytes = 0;
+  hasChecks = hasBackward = false;
 }
 
 }  // namespace bide

@@ -1,6 +1,7 @@
 // The ops that have been recorded and not yet run.
 #pragma once
 
+#include "runtime/base/thread_mode.h"
 #include "tracer/graph/lazy_storage.h"
 #include "tracer/graph/trie.h"
 
@@ -20,6 +21,8 @@ struct Graph {
     /// Results have buffers of their own, one after the other.
     int firstResult;
     int firstScalar;
+    ThreadId thread;
+    bool inBackward;
   };
 
   std::span<const Operand> operandsOf(const Node& node) const {
@@ -31,6 +34,10 @@ struct Graph {
   std::vector<bool> liveness() const;
   /// Which nodes the final contents of the `wanted` buffers depend on.
   std::vector<bool> nodesFor(std::vector<bool> wanted) const;
+  /// Which buffers depend on any of the `sources`, which are nodes.
+  std::vector<bool> dependentsOf(std::span<const int> sources) const;
+  /// Whether it updates a tensor that existed before it, and that can still be read.
+  bool updatesInputs(const std::vector<bool>& live) const;
   /// The most memory that the results would take at one time, op by op.
   int64_t peakBytes(const std::vector<bool>& live) const;
   void clear();
@@ -40,8 +47,13 @@ struct Graph {
   std::vector<Operand> operands;
   std::vector<int64_t> scalars;
   std::vector<LazyStorage*> buffers;
-  /// The nodes that check indices.
-  std::vector<int> checks;
+  /// The nodes of a backward pass that check indices.
+  std::vector<int> backwardChecks;
+  bool hasChecks = false;
+  /// Of all its buffers.
+  int64_t bytes = 0;
+  /// How many nodes the graphs before it have had. A node's position is this plus its number.
+  int64_t firstPosition = 0;
   bool hasBackward = false;
 };
 

@@ -2,6 +2,7 @@
 
 #include <absl/container/flat_hash_map.h>
 #include <c10/core/StreamGuard.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include "tracer/ops/overlap.h"
 
@@ -57,9 +58,11 @@ GraphBuilder::Outcome GraphBuilder::append(const OpMeta& meta, std::span<const O
   }
 
   Outcome outcome{.status = status, .inputBytes = operandIds.inputBytes};
-  if (meta.op->indexes) graph_.checks.push_back(static_cast<int>(graph_.nodes.size()));
+  bool inBackward = torch::autograd::get_current_graph_task_id() != -1;
+  graph_.hasChecks |= meta.op->indexes;
+  if (meta.op->indexes && inBackward) graph_.backwardChecks.push_back(static_cast<int>(graph_.nodes.size()));
   graph_.nodes.push_back({trieNode, &meta, static_cast<int>(firstOperand), static_cast<int>(graph_.buffers.size()),
-                          static_cast<int>(graph_.scalars.size())});
+                          static_cast<int>(graph_.scalars.size()), currentThread(), inBackward});
   graph_.scalars.insert(graph_.scalars.end(), scalars.begin(), scalars.end());
   count(Metric::RecordedOps);
   if (meta.philoxIncrement != 0) {
@@ -88,6 +91,7 @@ void GraphBuilder::addBuffer(LazyStorage& buffer, c10::ScalarType dtype) {
   buffer.index = static_cast<int>(graph_.buffers.size());
   buffer.dtype = dtype;
   graph_.buffers.push_back(&buffer);
+  graph_.bytes += buffer.bytes;
 }
 
 LazyStorage* GraphBuilder::bufferFor(const Operand& operand, c10::ScalarType dtype, OperandIds& operandIds) {
@@ -126,6 +130,7 @@ GraphBuilder::Status GraphBuilder::addOperands(const OpMeta& meta, std::span<con
 void GraphBuilder::removeOperands(size_t buffers, size_t operands) {
   for (LazyStorage* buffer : std::span(graph_.buffers).subspan(buffers)) {
     buffer->index = -1;
+    graph_.bytes -= buffer->bytes;
     if (buffer->input) {
       buffer->materialize();
     } else {

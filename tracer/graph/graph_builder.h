@@ -34,6 +34,9 @@ class GraphBuilder {
   Trie& trie() { return *trie_; }
   const OpMeta* findMeta(const CallKey& key) { return trie_->findMeta(cursor(), key); }
 
+  /// That of the node that came next the last time, if any did.
+  const OpMeta* predictedMeta() { return cursor().predicted != nullptr ? cursor().predicted->meta : nullptr; }
+
   /// Leaves the graph and the operands as they were unless the node is appended.
   Outcome append(const OpMeta& meta, std::span<const Operand> operands, std::span<const int64_t> scalars,
                  c10::function_ref<at::Generator()> generator, MakeResult makeResult) BIDE_NEEDS_LOCK;

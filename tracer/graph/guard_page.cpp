@@ -4,6 +4,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <sys/resource.h>
+#include <algorithm>
 #include <csignal>
 #include <string_view>
 
@@ -36,7 +38,10 @@ void onFault(int signal, siginfo_t* info, void* context) {
 }
 
 void* reserve() {
-  // A limit on address space may refuse a large range.
+  // Under a limit on address space, the range must leave the program its room.
+  constexpr size_t kShareDivisor = 128;
+  if (rlimit limit{}; getrlimit(RLIMIT_AS, &limit) == 0)
+    range.bytes = std::clamp<size_t>(limit.rlim_cur / kShareDivisor, kMinRange, kMaxRange);
   for (; range.bytes >= kMinRange; range.bytes /= 4) {
     void* start = mmap(nullptr, range.bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (start == MAP_FAILED) continue;

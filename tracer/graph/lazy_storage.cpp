@@ -2,7 +2,10 @@
 
 #include <absl/container/flat_hash_map.h>
 
+#include "runtime/base/memory.h"
+#include "runtime/base/thread_mode.h"
 #include "tracer/graph/guard_page.h"
+#include "tracer/support/older_ops.h"
 
 namespace bide {
 
@@ -31,6 +34,10 @@ struct Registry {
   StorageSet externallyAliased;
   StorageSet inCollectives;
   StorageSet privateFiles;
+  /// With the number of running kernels that have each.
+  absl::flat_hash_map<const c10::StorageImpl*, int> inUse;
+
+  bool isInUse(const c10::StorageImpl& storage) const { return !inUse.empty() && inUse.contains(&storage); }
 
   std::vector<LazyStorage*>& idle(c10::DeviceType type) { return type == c10::kCPU ? idleOnCpu : idleOnCuda; }
 };
@@ -44,7 +51,7 @@ Registry& registry() BIDE_NEEDS_LOCK {
 
 bool LazyStorage::canAdopt(c10::StorageImpl& storage) {
   const c10::DataPtr& data = storage._mutable_data_ptr_no_checks();
-  if (isTaken(storage)) return false;
+  if (isTaken(storage) || registry().isInUse(storage)) return false;
   if (data.get() == nullptr && storage.nbytes() == 0) return storage.resizable();
   // PyTorch marks memory that it lends to NumPy as not resizable, and wraps foreign and shared memory in a context.
   constexpr uintptr_t kAlignment = 64;
@@ -98,6 +105,7 @@ LazyStorage& LazyStorage::allocateLazily(c10::StorageImpl& storage, int64_t byte
 }
 
 void LazyStorage::hide(c10::StorageImpl& storage) {
+  if (registry().isInUse(storage) || EagerBlock::isOpenOnAnyThread() || mayHaveOlderOps()) return;
   c10::DataPtr& shown = storage._mutable_data_ptr_no_checks();
   c10::DeleterFnPtr deleter = shown.get_deleter();
   if (shown.get() != pendingAddress()) shown = {pendingAddress(), shown.release_context(), deleter, shown.device()};
@@ -114,6 +122,24 @@ void LazyStorage::materialize() {
 }
 
 void LazyStorage::reuse() { registry().idle(type_).push_back(this); }
+
+void StoragesInUse::add(const c10::StorageImpl& storage) {
+  storages_.push_back(&storage);
+  ++registry().inUse[&storage];
+}
+
+StoragesInUse::~StoragesInUse() {
+  if (storages_.empty()) return;
+  TracerLock lock;
+  for (const c10::StorageImpl* storage : storages_) {
+    if (auto entry = registry().inUse.find(storage); --entry->second == 0) registry().inUse.erase(entry);
+  }
+}
+
+bool isReady(const at::Tensor& tensor) {
+  const LazyStorage* buffer = LazyStorage::of(storageOf(tensor));
+  return buffer == nullptr || (buffer->input && !buffer->written);
+}
 
 bool isPending(c10::TensorImpl& tensor) {
   TracerLock lock;
@@ -133,7 +159,7 @@ bool isSliceOfPrivateFile(c10::StorageImpl& storage) {
   const void* whole = storage._mutable_data_ptr_no_checks().get_context();
   const Registry& all = registry();
   return all.privateFiles.contains(whole) && !all.externallyAliased.contains(whole) &&
-         !all.externallyAliased.contains(&storage);
+         !all.externallyAliased.contains(&storage) && !all.isInUse(storage);
 }
 
 void markAsInCollective(c10::StorageImpl& storage) { registry().inCollectives.insert(storage); }

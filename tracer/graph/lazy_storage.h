@@ -24,8 +24,8 @@ class LazyStorage final : public StorageHook {
 
   static void prefetchIdle(c10::DeviceType type) BIDE_NEEDS_LOCK;
 
-  /// Makes the memory unreadable, since a pending op writes it.
-  void hide(c10::StorageImpl& storage);
+  /// Makes the memory unreadable, since a pending op writes it, unless another thread may be about to read it.
+  void hide(c10::StorageImpl& storage) BIDE_NEEDS_LOCK;
   /// Hands the memory to the storage, which is an ordinary one again, and ends the record.
   void materialize() BIDE_NEEDS_LOCK;
   int64_t elements() const { return bytes / static_cast<int64_t>(c10::elementSize(dtype)); }
@@ -46,6 +46,24 @@ class LazyStorage final : public StorageHook {
   static LazyStorage& standFor(c10::StorageImpl& storage, void* shownAddress) BIDE_NEEDS_LOCK;
   void reuse() override BIDE_NEEDS_LOCK;
 };
+
+/// Keeps the storages of an eager kernel out of graphs while it runs without the lock.
+class StoragesInUse {
+ public:
+  StoragesInUse() = default;
+  /// Takes the lock.
+  ~StoragesInUse();
+  StoragesInUse(const StoragesInUse&) = delete;
+  StoragesInUse& operator=(const StoragesInUse&) = delete;
+
+  void add(const c10::StorageImpl& storage) BIDE_NEEDS_LOCK;
+
+ private:
+  c10::SmallVector<const c10::StorageImpl*, 8> storages_;
+};
+
+/// Whether no pending op writes the tensor, so that its memory has its values.
+bool isReady(const at::Tensor& tensor);
 
 /// Whether an op that writes the tensor is pending. Takes the lock.
 bool isPending(c10::TensorImpl& tensor);

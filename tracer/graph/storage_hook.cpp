@@ -1,7 +1,9 @@
 #include "tracer/graph/storage_hook.h"
 
+#include <thread>
+
 #include "runtime/base/memory.h"
-#include "tracer/support/private_access.h"
+#include "runtime/base/private_access.h"
 
 namespace bide {
 namespace {
@@ -45,7 +47,7 @@ void StorageHook::arm(c10::StorageImpl& storage) {
   storage.set_materializer([](c10::StorageImpl* accessed) {
     TracerLock lock;
     if (StorageHook* hook = of(*accessed)) observer->onAccess(*hook);
-    observer->raiseErrorsFor(accessed);
+    observer->beforeRead(*accessed);
   });
 }
 
@@ -129,11 +131,17 @@ c10::DataPtr StorageHook::allocate(size_t bytes) {
   // Storages also ask their allocator for memory when they are resized or cloned.
   if (waiting_ == 0) return allocatorFor(type_)->allocate(bytes);
   if (--waiting_ == 0) recycle();
-  observer->raiseErrorsFor(storage._unsafe_get_target());
-  // PyTorch puts this in place of the storage's pointer, which it abandons without freeing.
-  const c10::DataPtr& materialized = storage._unsafe_get_target()->data_ptr();
+  c10::StorageImpl& accessed = *storage._unsafe_get_target();
+  // Another thread may have given it to a graph again while this one waited for the lock.
+  if (StorageHook* hook = of(accessed)) observer->onAccess(*hook);
+  observer->beforeRead(accessed);
+  // PyTorch will put the result in place of the storage's pointer, without the lock. Until then the storage owns
+  // nothing, which keeps graphs from adopting it, and other callers from taking it too.
+  while (accessed.data() != nullptr && accessed.data_ptr().get_context() == nullptr) std::this_thread::yield();
+  c10::DataPtr& shown = accessed._mutable_data_ptr_no_checks();
+  c10::DeleterFnPtr deleter = shown.get_deleter();
   handedBack = true;
-  return {materialized.get(), materialized.get_context(), materialized.get_deleter(), materialized.device()};
+  return {shown.get(), shown.release_context(), deleter, shown.device()};
 }
 
 void StorageHook::copy_data(void* to, const void* from, size_t bytes) const {

@@ -22,7 +22,8 @@ class StorageObserver {
  public:
   /// Has to give the storage its contents, which detaches the hook.
   virtual void onAccess(StorageHook& hook) BIDE_NEEDS_LOCK = 0;
-  virtual void raiseErrorsFor(const c10::StorageImpl* storage) BIDE_NEEDS_LOCK = 0;
+  /// Called after that, and may throw.
+  virtual void beforeRead(const c10::StorageImpl& storage) BIDE_NEEDS_LOCK = 0;
 
  protected:
   ~StorageObserver() = default;

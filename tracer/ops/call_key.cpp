@@ -6,18 +6,32 @@
 namespace bide {
 namespace {
 
-/// The magnitudes at which a positive number stops fitting some dtype. Integers go one further below zero.
-constexpr std::array kLimits{127.0,      255.0,          32767.0, 65504.0, 2147483647.0, 0x1.fffffffffffffp62,
-                             0x1.fep127, double{FLT_MAX}};
+/// The magnitudes past which a number stops fitting some dtype. Signed integers go one further below zero.
+constexpr std::array kLimits{127.0,
+                             128.0,
+                             255.0,
+                             32767.0,
+                             32768.0,
+                             65504.0,
+                             65535.0,
+                             0x1p31 - 1,
+                             0x1p31,
+                             0x1p32 - 1,
+                             0x1.fffffffffffffp62,
+                             0x1p63,
+                             0x1p64,
+                             0x1.fep127,
+                             double{FLT_MAX}};
 
 size_t firstLimitOf(c10::ScalarType dtype) {
+  auto from = [](double limit) { return std::ranges::lower_bound(kLimits, limit) - kLimits.begin(); };
   switch (dtype) {
-    case c10::kHalf: return 3;
-    case c10::kInt: return 4;
-    case c10::kLong: return 5;
+    case c10::kHalf: return from(65504);
+    case c10::kInt: return from(0x1p31 - 1);
+    case c10::kLong: return from(0x1p62);
     case c10::kBFloat16:
     case c10::kFloat:
-    case c10::kDouble: return 6;
+    case c10::kDouble: return from(0x1p127);
     case c10::ScalarType::Undefined: return kLimits.size();
     default: return 0;
   }
@@ -26,11 +40,9 @@ size_t firstLimitOf(c10::ScalarType dtype) {
 }  // namespace
 
 NumberRange NumberRange::of(double value, c10::ScalarType narrowest) {
-  NumberRange range{.isNonFinite = !std::isfinite(value)};
-  for (double limit : std::span(kLimits).subspan(firstLimitOf(narrowest))) {
+  NumberRange range{.isInfinite = std::isinf(value), .isNan = std::isnan(value)};
+  for (double limit : std::span(kLimits).subspan(firstLimitOf(narrowest)))
     range.limitsExceeded += std::abs(value) > limit ? 1 : 0;
-    range.isLowestOfDtype |= -value == limit + 1;
-  }
   return range;
 }
 
@@ -40,8 +52,8 @@ c10::ScalarType NumberRange::narrower(c10::ScalarType a, c10::ScalarType b) {
 
 void NumberRange::merge(const NumberRange& other) {
   limitsExceeded = std::max(limitsExceeded, other.limitsExceeded);
-  isLowestOfDtype |= other.isLowestOfDtype;
-  isNonFinite |= other.isNonFinite;
+  isInfinite |= other.isInfinite;
+  isNan |= other.isNan;
   isNegative |= other.isNegative;
   isZeroDivisor |= other.isZeroDivisor;
 }

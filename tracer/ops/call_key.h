@@ -22,9 +22,8 @@ struct NumberRange {
 
   /// How many dtypes' limits its magnitude exceeds.
   uint8_t limitsExceeded = 0;
-  /// Such as -128, which fits a dtype that its magnitude does not.
-  bool isLowestOfDtype = false;
-  bool isNonFinite = false;
+  bool isInfinite = false;
+  bool isNan = false;
   // These are set only where they decide an error.
   bool isNegative = false;
   bool isZeroDivisor = false;

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/_local_scalar_dense_native.h>
 
+#include <ATen/detail/CUDAHooksInterface.h>
 #include <bit>
 
 #include "runtime/base/memory.h"
@@ -29,20 +30,27 @@ bool isPlain(const at::Tensor& tensor) {
   return keys == c10::DispatchKeySet(c10::DispatchKey::CPU) || keys == c10::DispatchKeySet(c10::DispatchKey::CUDA);
 }
 
-OpCall::OpCall(const OpInfo& op, c10::ArrayRef<c10::IValue> arguments, c10::DeviceType scope)
+bool isPinned(const at::Tensor& tensor) {
+  return !tensor.unsafeGetTensorImpl()->is_wrapped_number() &&
+         at::detail::getCUDAHooks().isPinnedPtr(tensor.storage().data());
+}
+
+OpCall::OpCall(const OpInfo& op, c10::ArrayRef<c10::IValue> arguments, c10::DeviceType scope, const EagerOp* model)
     : op(op),
       arguments(arguments),
       globalState(GlobalOpState::capture(op.library)),
       scope_(scope),
+      model_(model),
       key_(op, globalState) {
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (!add(arguments[i], static_cast<int>(i), Placeholder::kWhole)) return;
   }
-  if (operands.empty() || mayFailByValue()) return;
+  if (operands.empty() || mayFailByValue() || op.isOverriddenOn(scope)) return;
   addNumberRanges();
   // Foreach kernels bump version counters through nested ops, unless the caller has turned that off.
   key_.addDevice(device.index(), !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::ADInplaceOrView));
-  deferrable = !op.random || device.is_cuda();
+  deferrable =
+      (!op.random || device.is_cuda()) && !(op.clamps && std::ranges::any_of(key_.numberRanges(), &NumberRange::isNan));
 }
 
 bool OpCall::add(const c10::IValue& value, int argument, int item) {
@@ -70,7 +78,7 @@ bool OpCall::addTensor(const at::Tensor& tensor, int argument, int item) {
   c10::ScalarType dtype = tensor.scalar_type();
   if (!isPlain(tensor) || !toCompilerType(dtype)) return false;
   if (impl.is_wrapped_number() || (impl.device_type() != scope_ && impl.is_cpu() && impl.dim() == 0)) {
-    if (op.arguments[argument].written || dtype == c10::kUInt64) return false;
+    if (op.arguments[argument].written || dtype == c10::kUInt64 || isPinned(tensor)) return false;
     c10::Scalar value = at::native::_local_scalar_dense_cpu(tensor);
     if (impl.is_wrapped_number() && dtype == c10::kBool) {
       key_.addWrappedBool(value.toBool());
@@ -100,10 +108,22 @@ void OpCall::addNumber(const c10::Scalar& number, int argument, int item) {
       addScalar({Placeholder::Kind::Number, c10::kLong, argument, item}, number.toLong());
     return;
   }
-  if (!isConstant(use, number)) {
+  bool isOne = use != NumberUse::Constant && !isSize(use) && !number.isBoolean() && number.toDouble() == 1;
+  if (!isConstant(use, number) || (isOne && keepsOneAtRunTime(number, argument, item))) {
     return addScalar({Placeholder::Kind::Number, number.type(), argument, item}, toWord(number));
   }
+  hasConstantOne |= isOne;
   key_.addConstant(number);
+}
+
+bool OpCall::keepsOneAtRunTime(const c10::Scalar& one, int argument, int item) const {
+  // Eager adds more widely in `index_add` if alpha is 1.
+  if (op.indexes && c10::isReducedFloatingType(operandPlaceholders.front().dtype)) return false;
+  // Defaults are integers, so a float has been given, and may be one that changes.
+  if (one.isFloatingPoint() && op.arguments[argument].numbers == NumberUse::ConstantIfOne && !op.library) return true;
+  return model_ != nullptr && std::ranges::any_of(model_->placeholders, [&](const Placeholder& placeholder) {
+           return placeholder.argument == argument && placeholder.item == item;
+         });
 }
 
 void OpCall::addScalar(const Placeholder& placeholder, int64_t word) {

@@ -8,7 +8,8 @@ namespace bide {
 /// Points into the boxed arguments, which must outlive it.
 class OpCall {
  public:
-  OpCall(const OpInfo& op, c10::ArrayRef<c10::IValue> arguments, c10::DeviceType scope);
+  /// A number that is 1 is a constant, unless it is a run-time number in `model`.
+  OpCall(const OpInfo& op, c10::ArrayRef<c10::IValue> arguments, c10::DeviceType scope, const EagerOp* model = nullptr);
 
   const CallKey& key() const { return key_; }
   bool isWritten(size_t operand) const { return op.arguments[operandPlaceholders[operand].argument].written; }
@@ -21,6 +22,7 @@ class OpCall {
   c10::ArrayRef<c10::IValue> arguments;
   /// False if an argument is of a kind that cannot be deferred, and then nothing below is complete.
   bool deferrable = false;
+  bool hasConstantOne = false;
   c10::Device device{c10::kCPU};
   GlobalOpState globalState;
   c10::SmallVector<const at::Tensor*, 8> operands;
@@ -33,14 +35,19 @@ class OpCall {
   bool addTensor(const at::Tensor& tensor, int argument, int item);
   void addNumber(const c10::Scalar& number, int argument, int item);
   void addScalar(const Placeholder& placeholder, int64_t word);
+  bool keepsOneAtRunTime(const c10::Scalar& one, int argument, int item) const;
   bool mayFailByValue() const;
   void addNumberRanges();
 
   c10::DeviceType scope_;
+  const EagerOp* model_;
   CallKey key_;
 };
 
 /// Whether a tensor is dense, with nothing between it and its memory.
 bool isPlain(const at::Tensor& tensor);
+
+/// Whether the GPU may be writing a CPU tensor, which must then be read in the order of the stream.
+bool isPinned(const at::Tensor& tensor);
 
 }  // namespace bide

@@ -80,6 +80,10 @@ struct Table {
   /// On CUDA, their eager kernels call CUB for long rows.
   BaseNames cub{"sort cumsum cumprod"};
   BaseNames dividing{"div floor_divide fmod remainder _foreach_div"};
+  BaseNames clamping{"clamp* hardtanh* threshold* _foreach_clamp* _foreach_maximum _foreach_minimum logit*"};
+  /// They do not write their arguments, but take hold of their memory.
+  BaseNames sharing{"_lazy_clone"};
+  BaseNames normalizing{"_softmax* _log_softmax* native_layer_norm_backward _fused_rms_norm_backward"};
   BaseNames hiddenStatistics{"native_batch_norm cudnn_batch_norm"};
   /// Their numbers choose an algorithm, or errors depend on them.
   BaseNames constantNumbers{"arange histc softshrink leaky_relu_backward elu_backward var std var_mean std_mean"};
@@ -155,6 +159,8 @@ OpInfo::OpInfo(const c10::OperatorHandle& handle)
     scatters = table().scattering.contains(baseName);
     indexes = scatters || table().indexing.contains(baseName);
     divides = table().dividing.contains(baseName);
+    normalizes = table().normalizing.contains(baseName);
+    clamps = table().clamping.contains(baseName);
     readsValue = baseName == "_local_scalar_dense";
     if (baseName == "valid_bins") badIndexMessage = kBadBins;
     if (baseName == "valid_repeats") badIndexMessage = kBadRepeats;
@@ -167,6 +173,7 @@ OpInfo::OpInfo(const c10::OperatorHandle& handle)
   for (const c10::Argument& argument : handle.schema().arguments()) {
     bool written = argument.alias_info() != nullptr && argument.alias_info()->isWrite();
     written |= argument.name().starts_with("running_") && table().hiddenStatistics.contains(baseName);
+    written |= table().sharing.contains(baseName);
     if (holds(argument.type(), c10::TypeKind::GeneratorType)) generator = arguments.size();
     arguments.push_back({written || foreign, deferrable ? numberUse(*this, argument) : NumberUse::Constant});
   }

@@ -4,6 +4,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include "runtime/base/metrics.h"
+#include "tracer/ops/kernel_override.h"
 
 namespace bide {
 
@@ -36,10 +37,12 @@ struct OpInfo {
 
   explicit OpInfo(const c10::OperatorHandle& handle);
 
+  bool isOverriddenOn(c10::DeviceType device) const { return overrides.isOverridden(handle, device); }
   bool callsLibraryOn(bool cuda) const { return library || (cuda && usesCub); }
   Counter* counterOn(bool cuda) const { return callsLibraryOn(cuda) ? &counterOf(Metric::LibraryCalls) : counter; }
 
   c10::OperatorHandle handle;
+  OverrideCheck overrides;
   /// Such as "add.Tensor", and "add" for both it and "add_.Scalar".
   std::string name;
   std::string baseName;
@@ -68,6 +71,10 @@ struct OpInfo {
   bool scatters = false;
   /// Fails on the CPU if an integer divisor is zero.
   bool divides = false;
+  /// Its numbers are bounds, which eager's kernels treat in many ways if they are NaN.
+  bool clamps = false;
+  /// It sums along a dimension that its result keeps.
+  bool normalizes = false;
   /// What `item()` comes down to.
   bool readsValue = false;
   /// What an index out of range stands for, in an op that exists only to report something else.

@@ -27,6 +27,15 @@ int64_t sumAlong(const OpMeta& meta, size_t rank, size_t dim) {
   return sum;
 }
 
+/// Whether an `out=` of `cat` is as long as its pieces together, which comparing sizes cannot tell.
+bool outputFitsPieces(const OpMeta& meta, const OpCall& call) {
+  const OpMeta::Operand& out = meta.operands.back();
+  if (meta.op->baseName != "cat" || !out.written || out.resized) return true;
+  const c10::DimVector& sizes = out.layout.sizes;
+  auto dim = static_cast<size_t>(c10::maybe_wrap_dim(call.arguments[1].toInt(), std::ssize(sizes)));
+  return sizes[dim] == sumAlong(meta, sizes.size(), dim);
+}
+
 }  // namespace
 
 std::optional<ShapeRule::Recipe> ShapeRule::inferRecipe(const Layout& layout, const OpMeta& sample,
@@ -115,7 +124,7 @@ bool ShapeRule::explains(const OpMeta& sample, const ShapePattern& pattern) cons
 std::unique_ptr<OpMeta> ShapeRule::apply(const OpCall& call, const ShapePattern& pattern) const {
   auto meta = std::make_unique<OpMeta>(sample_);
   meta->takeOperands(call);
-  if (!complete(*meta, pattern)) return nullptr;
+  if (!complete(*meta, pattern) || !outputFitsPieces(*meta, call)) return nullptr;
   meta->finishLayouts(call.device);
   auto fits = [&](const Layout* layout) { return couldFit(layout->span() * layout->itemSize(), call.device); };
   return meta->deferrable && std::ranges::all_of(layoutsMadeBy(*meta), fits) ? std::move(meta) : nullptr;

@@ -74,10 +74,7 @@ bool isSmallAndReady(const OpCall& call) {
 bool joinsManyReadyPieces(const OpCall& call) {
   // Such as a data loader's batch, which has nothing to fuse with.
   return call.operands.size() >= kManyPieces && call.op.baseName == "cat" &&
-         std::ranges::all_of(call.operands, [](const at::Tensor* operand) {
-           const LazyStorage* buffer = LazyStorage::of(storageOf(*operand));
-           return buffer == nullptr || (buffer->input && !buffer->written);
-         });
+         std::ranges::all_of(call.operands, [](const at::Tensor* operand) { return isReady(*operand); });
 }
 
 const char* FlushPolicy::reasonBefore(const Graph& graph, c10::Device device, const OpMeta* meta,

@@ -3,15 +3,20 @@
 #include <ATen/Parallel.h>
 #include <ATen/ops/_local_scalar_dense_native.h>
 #include <absl/container/flat_hash_map.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 
+#include "runtime/streams.h"
 #include "tracer/execute/op_by_op.h"
+#include "tracer/ops/index_check.h"
+#include "tracer/support/older_ops.h"
 
 namespace bide {
 
-bool mayDefer(c10::DeviceType type) {
-  return modeOfCaller() == ThreadMode::Record && Tracer::defersOn(type) && !at::in_parallel_region();
+bool threadMayRecord() {
+  return modeOfCaller() == ThreadMode::Record && !at::in_parallel_region() && !mayBeInOlderOp() &&
+         (!Tracer::defersOn(c10::kCUDA) || gpu::isInPrimaryContext());
 }
+
+bool mayDefer(c10::DeviceType type) { return Tracer::defersOn(type) && threadMayRecord(); }
 
 Tracer& Tracer::get() {
   static auto* const kInstance = new Tracer;
@@ -19,10 +24,16 @@ Tracer& Tracer::get() {
 }
 
 void Tracer::configure(const Settings* settings) {
-  deferredType_ = c10::kMeta;
+  // Other threads look at `deferredType_` without the lock, so it must stand until nothing is pending.
   materializeAll({"a scope opened or closed"});
+  settleStreams();
   readAfterEachOp_ = {};
-  if (settings == nullptr) return;
+  if (settings == nullptr) {
+    deferredType_ = c10::kMeta;
+    firstThread_.reset();
+    isSharedByThreads_ = false;
+    return;
+  }
   if (settings->simulateGpu != settings_.simulateGpu || settings->fallbacks != settings_.fallbacks) {
     executor_ = std::make_unique<Executor>();
   }
@@ -64,8 +75,17 @@ Tracer::Verdict Tracer::record(const OpCall& call, std::span<c10::IValue> argume
   if (!defersOn(call.device.type()) || isSmallAndReady(call)) return Verdict::RunEagerly;
 
   const OpMeta* meta = builder_.findMeta(call.key());
+  // A number that has been changing stays an argument of the program when it happens to be 1.
+  if (const OpMeta* predicted = call.hasConstantOne ? builder_.predictedMeta() : nullptr;
+      predicted != nullptr && predicted != meta && predicted->op == &call.op) {
+    OpCall alike(call.op, call.arguments, call.device.type(), predicted->eager.get());
+    if (alike.key() != call.key() && alike.key().structure() == predicted->key.structure() &&
+        builder_.findMeta(alike.key()) != nullptr)
+      return record(alike, arguments, returns);
+  }
   if (meta == nullptr) return Verdict::NoMeta;
   if (!meta->deferrable || (settings_.policy == Policy::Auto && joinsManyReadyPieces(call))) return Verdict::RunEagerly;
+  if (hasReadyBadIndex(call, *meta)) return Verdict::RunEagerly;
   // Only a recorded op has its indices checked.
   if (settings_.policy == Policy::Auto && graph().nodes.empty() && !call.op.indexes && readAfterEachOp_.holds())
     return Verdict::NotWorthDeferring;
@@ -78,9 +98,7 @@ Tracer::Verdict Tracer::record(const OpCall& call, std::span<c10::IValue> argume
       flush({reason});
   }
   if (graph().nodes.empty() && makeRoom()) return Verdict::Retry;
-  if (errors_.hasErrors()) {
-    for (const at::Tensor* operand : call.operands) errors_.raiseFor(&storageOf(*operand));
-  }
+  if (errors_.hasErrors()) errors_.raise();
 
   c10::SmallVector<GraphBuilder::Operand, 8> operands;
   for (const at::Tensor* operand : call.operands)
@@ -109,6 +127,14 @@ Tracer::Verdict Tracer::record(const OpCall& call, std::span<c10::IValue> argume
   return Verdict::Recorded;
 }
 
+bool Tracer::hasReadyBadIndex(const OpCall& call, const OpMeta& meta) const {
+  if (!call.op.indexes || settings_.runsGpuKernels() || runsBackwardNodes()) return false;
+  // One that an error has poisoned has no memory.
+  return hasBadIndex(meta, call.operands, [](const at::Tensor& index) {
+    return isReady(index) && storageOf(index)._mutable_data_ptr_no_checks().get() != nullptr;
+  });
+}
+
 std::optional<RegionCache::Outputs> Tracer::replayRegion(const RegionCache::Inputs& inputs) {
   regions_.abortCapture();
   if (inputs.tensors.empty() || !mayDefer(inputs.tensors[0].device().type())) return std::nullopt;
@@ -122,7 +148,8 @@ std::optional<RegionCache::Outputs> Tracer::replayRegion(const RegionCache::Inpu
   if (const char* reason = flushPolicy_.reasonBefore(graph(), device, first, tracksGradients)) flush({reason});
   flushPolicy_.note(tracksGradients, 0);
   if (graph().nodes.empty() && makeRoom()) recording = nullptr;
-  if (recording == nullptr || errors_.hasErrors() || !RegionCache::canReplay(*recording, inputs)) {
+  if (errors_.hasErrors()) errors_.raise();
+  if (recording == nullptr || !RegionCache::canReplay(*recording, inputs)) {
     regions_.beginCapture(std::move(*key), graph());
     return std::nullopt;
   }
@@ -159,8 +186,9 @@ LazyStorage& Tracer::allocateLazily(c10::StorageImpl& storage, int64_t bytes) {
 
 std::optional<c10::Scalar> Tracer::peek(const at::Tensor& tensor) const {
   const LazyStorage* buffer = tensor.has_storage() ? LazyStorage::of(storageOf(tensor)) : nullptr;
-  if (graph().nodes.empty() && buffer == nullptr && errors_.empty() && tensor.is_cpu() && tensor.numel() == 1 &&
-      isPlain(tensor))
+  if (errors_.hasErrors()) return std::nullopt;
+  if (graph().nodes.empty() && buffer == nullptr && errors_.empty() && !settings_.simulateGpu && tensor.is_cpu() &&
+      tensor.numel() == 1 && isPlain(tensor))
     return at::native::_local_scalar_dense_cpu(tensor);
   return buffer != nullptr ? evaluateOnHost(graph(), *buffer, tensor) : std::nullopt;
 }
@@ -168,7 +196,7 @@ std::optional<c10::Scalar> Tracer::peek(const at::Tensor& tensor) const {
 void Tracer::materialize(LazyStorage& buffer, Cause cause) {
   if (buffer.index < 0) return builder_.allocateNow(buffer);
   flush(cause);
-  enterStream(graph().stream.device());
+  if (streamOrder_.hasLeftStream()) streamOrder_.settle();
 }
 
 void Tracer::materializeAll(Cause cause) {
@@ -186,22 +214,58 @@ void Tracer::flush(Cause cause) {
   builder_.setHasBackward(flushPolicy_.sawBackward());
   executor_->execute(graph(), settings_, cause, errors_);
   builder_.finishGraph();
+  provenBytes_ = errors_.isUnsettled() ? 0 : std::max(provenBytes_, askedBytes_);
+  askedBytes_ = 0;
+  if (errors_.isUnsettled()) errors_.discardPoisoned();
   flushPolicy_ = {};
-  launchedOnStream_ = graph().stream.device_type() != c10::kCPU;
 }
 
 void Tracer::enterStream(c10::Device device) {
-  if (device.is_cpu() && graph().stream.device_type() == c10::kCPU) return;
-  c10::Stream current = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
-  if (current == graph().stream) return;
-  materializeAll({"the stream changed"});
-  // An event that C++ code recorded on the old stream came before the work that was pending then.
-  if (std::exchange(launchedOnStream_, false) && device.is_cuda()) {
-    c10::Event launched(device.type());
-    launched.record(graph().stream);
-    launched.block(current);
+  noteThread();
+  c10::Stream current = currentStream(device);
+  if (current != graph().stream) {
+    materializeAll({"the stream changed"});
+    builder_.setStream(current);
   }
-  builder_.setStream(current);
+  if (!streamOrder_.isCurrent(current)) streamOrder_.enter(current);
+}
+
+void Tracer::settleStreams() {
+  if (streamOrder_.hasLeftStream()) flush({"the stream changed"});
+  streamOrder_.settle();
+}
+
+void Tracer::noteThread() {
+  if (!firstThread_) firstThread_ = currentThread();
+  isSharedByThreads_ |= !mayBeSameThread(*firstThread_, currentThread());
+}
+
+bool Tracer::hasPendingOpsOfThread() const {
+  return std::ranges::any_of(graph().nodes,
+                             [](const Graph::Node& node) { return mayBeSameThread(node.thread, currentThread()); });
+}
+
+void Tracer::beforeRead(const c10::StorageImpl& storage) {
+  if (errors_.empty()) return;
+  errors_.awaitChecksOf(&storage, graph());
+  raiseKnownErrors();
+}
+
+void Tracer::raiseErrors(bool wait) {
+  if (errors_.empty()) return;
+  wait ? errors_.awaitAll(graph()) : errors_.poll(graph());
+  raiseKnownErrors();
+}
+
+void Tracer::raiseKnownErrors() {
+  if (errors_.isUnsettled()) flush({"an earlier op failed"});
+  if (errors_.isUnsettled()) errors_.discardPoisoned();
+  errors_.raise();
+}
+
+int64_t Tracer::unprovenBytes() {
+  askedBytes_ = graph().bytes;
+  return askedBytes_ > provenBytes_ ? graph().peakBytes(graph().liveness()) : 0;
 }
 
 }  // namespace bide

@@ -6,12 +6,13 @@
 #include "tracer/record/backward_history.h"
 #include "tracer/record/flush_policy.h"
 #include "tracer/record/region_cache.h"
+#include "tracer/record/stream_order.h"
 #include "tracer/support/event_log.h"
 
 namespace bide {
 
 /// There is one for the process. It owns all that is learned about the program.
-class Tracer final : StorageObserver {
+class Tracer final : public StorageObserver {
  public:
   enum class Verdict : uint8_t { Recorded, RunEagerly, NotWorthDeferring, NoMeta, Retry };
 
@@ -21,6 +22,8 @@ class Tracer final : StorageObserver {
     return deferredType_.load(std::memory_order_relaxed) == type &&
            (!forBideDevice_.load(std::memory_order_relaxed) || InDeviceOp::isActive());
   }
+  static bool defersAnything() { return deferredType_.load(std::memory_order_relaxed) != c10::kMeta; }
+
   /// Flushes, then takes new settings or, given none, stops deferring.
   void configure(const Settings* settings) BIDE_NEEDS_LOCK;
   const Settings& settings() const { return settings_; }
@@ -42,10 +45,30 @@ class Tracer final : StorageObserver {
   /// Makes the buffer's storage an ordinary one, with its contents.
   void materialize(LazyStorage& buffer, Cause cause) BIDE_NEEDS_LOCK;
   void materializeAll(Cause cause) BIDE_NEEDS_LOCK;
-  /// Orders what comes next on the device's current stream after all that was recorded on another.
+  /// Flushes what was recorded on another stream than the device's current one.
   void enterStream(c10::Device device) BIDE_NEEDS_LOCK;
+  /// Orders this thread's current streams after what it has recorded on others. Call it before an announced change of
+  /// stream, and after a flush that the user's own events are to cover.
+  void settleStreams() BIDE_NEEDS_LOCK;
   c10::Stream stream() const { return graph().stream; }
-  DeferredErrors& errors() { return errors_; }
+
+  /// Notes that this thread is using the tracer.
+  void noteThread();
+  bool isSharedByThreads() const { return isSharedByThreads_; }
+  bool hasPendingOpsOfThread() const;
+  bool hasPendingChecks() const { return graph().hasChecks; }
+
+  bool mayHaveErrors() const { return !errors_.empty(); }
+  /// Waits for the index checks that a storage's contents depend on, and then does `raiseErrors`.
+  void beforeRead(const c10::StorageImpl& storage) override BIDE_NEEDS_LOCK;
+  /// Raises this thread's error, if one is known by now. `wait` first waits for all checks.
+  void raiseErrors(bool wait = false) BIDE_NEEDS_LOCK;
+  void abandonErrors() { errors_.abandon(); }
+  /// How many ops have been recorded in all.
+  int64_t position() const { return graph().firstPosition + std::ssize(graph().nodes); }
+  /// The most memory that the pending graph would take op by op, or zero if one as large has run.
+  int64_t unprovenBytes();
+
   BackwardHistories& backwardHistories() { return backwardHistories_; }
   AttentionLengths& attentionLengths() { return attentionLengths_; }
 
@@ -63,11 +86,14 @@ class Tracer final : StorageObserver {
   void onAccess(StorageHook& hook) override BIDE_NEEDS_LOCK {
     materialize(static_cast<LazyStorage&>(hook), {"raw memory was accessed"});
   }
-  void raiseErrorsFor(const c10::StorageImpl* storage) override { errors_.raiseFor(storage); }
 
   const Graph& graph() const { return builder_.graph(); }
   void flush(Cause cause) BIDE_NEEDS_LOCK;
+  /// Flushes what was recorded after an op that is now known to have failed, and raises this thread's error.
+  void raiseKnownErrors() BIDE_NEEDS_LOCK;
   void forgetPaths(const char* reason) BIDE_NEEDS_LOCK;
+  /// Whether eager would raise at once, and the index is at hand.
+  bool hasReadyBadIndex(const OpCall& call, const OpMeta& meta) const;
   bool resizeOutputs(const OpCall& call, const OpMeta& meta) BIDE_NEEDS_LOCK;
   /// For an empty graph. True if OpMetas may have been dropped.
   bool makeRoom() BIDE_NEEDS_LOCK;
@@ -85,9 +111,17 @@ class Tracer final : StorageObserver {
   RegionCache regions_;
   BackwardHistories backwardHistories_;
   AttentionLengths attentionLengths_;
-  /// Whether a graph has been launched on the graph's stream since that became the stream.
-  bool launchedOnStream_ = false;
+  StreamOrder streamOrder_;
+  /// The first thread that has used the tracer since deferring began, and whether another has.
+  std::optional<ThreadId> firstThread_;
+  bool isSharedByThreads_ = false;
+  /// Of the buffers of the largest graph that `unprovenBytes` was asked about and that then ran, and of this one.
+  int64_t provenBytes_ = 0;
+  int64_t askedBytes_ = 0;
 };
+
+/// Whether this thread's ops may be recorded, if their device's are.
+bool threadMayRecord();
 
 /// Whether this thread's ops on a device type may be deferred.
 bool mayDefer(c10::DeviceType type);

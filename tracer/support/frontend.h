@@ -3,7 +3,9 @@
 
 #include <c10/util/FunctionRef.h>
 
+#include <pthread.h>
 #include <string>
+#include <vector>
 
 namespace bide {
 
@@ -16,10 +18,28 @@ struct SourceLine {
   int line = 0;
 };
 
+/// Where a thread is in the interpreter's code.
+struct ThreadPosition {
+  /// For a thread that runs none of that code, and for a frontend that cannot tell.
+  static constexpr uint64_t kNowhere = 0;
+  static constexpr uint64_t kUnknown = 1;
+
+  pthread_t thread;
+  uint64_t instruction;
+  /// It is plainly in a wait, and not in an op.
+  bool isWaiting;
+};
+
 struct FrontendHooks {
   /// Whether it calls `beforeFork` and `afterFork` itself.
   bool guardsForks = false;
   SourceLine (*currentLine)() = [] { return SourceLine(); };
+  uint64_t (*currentInstruction)() = [] { return ThreadPosition::kUnknown; };
+  /// For use inside `exclusively`.
+  std::vector<ThreadPosition> (*otherThreads)() = [] { return std::vector<ThreadPosition>(); };
+  /// Hears, without the lock, that a late error is being raised, and that this thread's updates after the op at that
+  /// position were not applied.
+  void (*onLateError)(int64_t position) = [](int64_t) {};
   /// Lets other threads run the interpreter while this one waits. The result is for `resume`.
   void* (*suspend)() = [] { return static_cast<void*>(nullptr); };
   void (*resume)(void*) = [](void*) {};

@@ -12,6 +12,11 @@ std::vector<c10::intrusive_ptr<c10::StorageImpl>>& droppedStorages() BIDE_NEEDS_
   return *kInstance;
 }
 
+std::vector<std::function<void()>>& laterActions() BIDE_NEEDS_LOCK {
+  static auto* const kInstance = new std::vector<std::function<void()>>;
+  return *kInstance;
+}
+
 }  // namespace
 
 constinit Mutex tracerMutex;
@@ -25,8 +30,12 @@ void TracerLock::lock() {
 
 void TracerLock::unlock() {
   auto dropped = std::exchange(droppedStorages(), {});
+  auto actions = std::exchange(laterActions(), {});
   tracerMutex.unlock();
+  for (const std::function<void()>& action : actions) action();
 }
+
+void TracerLock::runLater(std::function<void()> action) { laterActions().push_back(std::move(action)); }
 
 void TracerLock::dropLater(c10::intrusive_ptr<c10::StorageImpl> storage) {
   droppedStorages().push_back(std::move(storage));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <c10/core/Storage.h>
+#include <functional>
 
 #include "runtime/base/mutex.h"
 
@@ -24,6 +25,8 @@ class ABSL_SCOPED_LOCKABLE TracerLock {
   static void unlock() ABSL_UNLOCK_FUNCTION(tracerMutex);
   /// Dropping a storage can run Python code, which has to wait until the lock is free.
   static void dropLater(c10::intrusive_ptr<c10::StorageImpl> storage) BIDE_NEEDS_LOCK;
+  /// Runs an action, which must not throw, once the lock is free.
+  static void runLater(std::function<void()> action) BIDE_NEEDS_LOCK;
 };
 
 }  // namespace bide

@@ -8,6 +8,8 @@ namespace bide {
 namespace {
 
 constexpr unsigned kSharedMemory = 3;
+/// A kernel may declare 48 KiB of shared memory. The rest is for the two arrays that reductions take turns in.
+constexpr int64_t kMaxOwnArrayBytes = 16 << 10;
 
 }  // namespace
 
@@ -29,12 +31,13 @@ GpuBlock::GpuBlock(const GpuSchedule& schedule, VectorBuilder& lanes, ModuleOp m
 
 void GpuBlock::barrier() { NVVM::Barrier0Op::create(builder_); }
 
-Value GpuBlock::sharedMemory(int64_t bytes) {
+Value GpuBlock::sharedMemory(int64_t bytes) { return LLVM::AddressOfOp::create(builder_, declareShared(bytes)); }
+
+LLVM::GlobalOp GpuBlock::declareShared(int64_t bytes) {
   auto outer = ImplicitLocOpBuilder::atBlockBegin(builder_.getLoc(), module_.getBody());
-  auto global = LLVM::GlobalOp::create(
-      outer, LLVM::LLVMArrayType::get(builder_.getI8Type(), bytes), /*isConstant=*/false, LLVM::Linkage::Internal,
-      kernelName_ + "_shared" + std::to_string(sharedArrays_++), Attribute(), /*alignment=*/16, kSharedMemory);
-  return LLVM::AddressOfOp::create(builder_, global);
+  return LLVM::GlobalOp::create(outer, LLVM::LLVMArrayType::get(builder_.getI8Type(), bytes), /*isConstant=*/false,
+                                LLVM::Linkage::Internal, kernelName_ + "_shared" + std::to_string(sharedArrays_++),
+                                Attribute(), /*alignment=*/16, kSharedMemory);
 }
 
 /// The value of the thread whose number differs in the bit `distance`.
@@ -74,6 +77,29 @@ VectorBuilder::Carried GpuBlock::reduceRow(ArrayRef<ReduceKind> kinds, ValueRang
     results.push_back(butterfly(kind, value, spacing, spacing * inWarp));
   if (warps == 1) return results;
 
+  int64_t slots = warps * schedule_.rowsPerBlock;
+  int64_t bytes = 0;
+  for (Value result : results) bytes += slots * bytesPerElement(result.getType());
+  if (ownArrayBytes_ + bytes <= kMaxOwnArrayBytes) {
+    ownArrayBytes_ += bytes;
+    if (again) barrier();
+    auto ownArray = [&](Type type) { return sharedMemory(slots * bytesPerElement(type)); };
+    combineWarps(kinds, results, ownArray);
+    return results;
+  }
+  if (!rowScratch_) rowScratch_ = declareShared(slots * static_cast<int64_t>(sizeof(double)));
+  for (auto [kind, result] : llvm::zip(kinds, results)) {
+    barrier();
+    combineWarps(kind, result, [&](Type) -> Value { return LLVM::AddressOfOp::create(builder_, rowScratch_); });
+  }
+  return results;
+}
+
+void GpuBlock::combineWarps(ArrayRef<ReduceKind> kinds, MutableArrayRef<Value> results,
+                            function_ref<Value(Type)> arrayFor) {
+  int64_t spacing = schedule_.rowsAdjacent ? schedule_.rowsPerBlock : 1;
+  int64_t inWarp = std::min(schedule_.threadsPerRow, kWarpSize / spacing);
+  int64_t warps = schedule_.threadsPerRow / inWarp;
   const Ranges& ranges = lanes_.ranges();
   Expr place = ranges.mod(threadInRow, inWarp);
   Value leader = lanes_.inRange(place, 1);
@@ -81,10 +107,9 @@ VectorBuilder::Carried GpuBlock::reduceRow(ArrayRef<ReduceKind> kinds, ValueRang
     return Access{
         .base = shared, .type = value.getType(), .address = warp * schedule_.rowsPerBlock + rowInBlock, .mask = mask};
   };
-  if (again) barrier();
   SmallVector<Value> arrays;
   for (Value result : results) {
-    arrays.push_back(sharedMemory(warps * schedule_.rowsPerBlock * bytesPerElement(result.getType())));
+    arrays.push_back(arrayFor(result.getType()));
     memory_.store(slot(arrays.back(), result, ranges.div(threadInRow, inWarp), leader), result);
   }
   barrier();
@@ -101,7 +126,6 @@ VectorBuilder::Carried GpuBlock::reduceRow(ArrayRef<ReduceKind> kinds, ValueRang
     }
     result = butterfly(kind, total, spacing, spacing * readers);
   }
-  return results;
 }
 
 Value GpuBlock::reduceColumn(ReduceKind kind, Value value) {

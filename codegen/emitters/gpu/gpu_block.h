@@ -4,6 +4,7 @@
 #include "codegen/emitters/gpu/gpu_schedule.h"
 #include "codegen/emitters/memory_access.h"
 #include "codegen/emitters/vector_builder.h"
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 
 namespace bide {
 
@@ -24,7 +25,11 @@ class GpuBlock {
   Expr threadInRow;
 
  private:
+  mlir::LLVM::GlobalOp declareShared(int64_t bytes);
   mlir::Value sharedMemory(int64_t bytes);
+  /// Combines the results of a row's warps, each of them through an array of shared memory.
+  void combineWarps(llvm::ArrayRef<ReduceKind> kinds, llvm::MutableArrayRef<mlir::Value> results,
+                    llvm::function_ref<mlir::Value(mlir::Type)> arrayFor);
   mlir::Value shuffle(mlir::Value value, int64_t distance);
   mlir::Value butterfly(ReduceKind kind, mlir::Value value, int64_t first, int64_t end);
 
@@ -35,6 +40,9 @@ class GpuBlock {
   mlir::ModuleOp module_;
   std::string kernelName_;
   int sharedArrays_ = 0;
+  /// Of the arrays that serve one row reduction each. Past a limit, the others take turns in `rowScratch_`.
+  int64_t ownArrayBytes_ = 0;
+  mlir::LLVM::GlobalOp rowScratch_;
   mlir::Value columnScratch_;
 };
 

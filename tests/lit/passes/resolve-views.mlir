@@ -31,6 +31,25 @@ func.func @large_box(%x: tensor<4x12xf32>, %base: !flat) -> !flat {
   return %y : !flat
 }
 
+// The argument's other elements must not be stored.
+// CHECK-LABEL: @large_box_of_a_destination
+// CHECK-NEXT: bide.scatter %arg0 into %arg1[d0 * 16 + d1 + 3]
+func.func @large_box_of_a_destination(%x: tensor<4x12xf32>, %base: !flat) -> (!flat {bide.destination = 1}) {
+  %y = bide.insert %x into %base at !bide.view<f32 [4, 12] strides [16, 1] offset 3> : tensor<4x12xf32> into !flat
+  return %y : !flat
+}
+
+// CHECK-LABEL: @large_box_before_a_whole_write
+// CHECK-NOT: bide.scatter
+// CHECK: bide.overlay
+func.func @large_box_before_a_whole_write(%x: tensor<4x12xf32>, %base: !flat) -> (!flat {bide.destination = 1}) {
+  %y = bide.insert %x into %base at !bide.view<f32 [4, 12] strides [16, 1] offset 3> : tensor<4x12xf32> into !flat
+  %all = bide.extract %y at !rows : !flat -> !matrix
+  %negated = arith.negf %all : !matrix
+  %z = bide.insert %negated into %y at !rows : !matrix into !flat
+  return %z : !flat
+}
+
 // CHECK-LABEL: @small_write
 // CHECK-NEXT: bide.scatter %arg0 into %arg1[d0 * 16 + 5]
 func.func @small_write(%x: tensor<2xf32>, %base: !flat) -> !flat {

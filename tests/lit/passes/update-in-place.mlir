@@ -40,9 +40,22 @@ func.func @scatter_spares_a_live_input(%x: !small, %base: !t) -> !t {
   return %y : !t
 }
 
-// CHECK-LABEL: @scatter_takes_over_a_dropped_input
+// The scatter writes the argument itself, so that no other element of it is stored.
+// CHECK-LABEL: @later_reader_gets_the_copy
+// CHECK: %[[COPY:.*]] = bide.copy %arg1 :
 // CHECK: bide.kernel [1, 4](%arg0, %arg1) attributes {ties = array<i64: 1>}
-func.func @scatter_takes_over_a_dropped_input(%x: !small, %base: !t {bide.dropped}) -> !t {
+// CHECK: bide.call "sort"(%[[COPY]])
+func.func @later_reader_gets_the_copy(%x: !small, %base: !t) -> (!t {bide.destination = 1}, !t) {
+  %y = bide.scatter %x into %base[d0] : !small into !t
+  %z = bide.call "sort"(%base) {layouts = [!all, !all], node = 0} : (!t) -> !t
+  return %y, %z : !t, !t
+}
+
+// Another stream may still read it.
+// CHECK-LABEL: @scatter_spares_a_dropped_input
+// CHECK: %[[COPY:.*]] = bide.copy %arg1 :
+// CHECK: bide.kernel [1, 4]({{.*}}, %[[COPY]]) attributes {ties = array<i64: 2>}
+func.func @scatter_spares_a_dropped_input(%x: !small, %base: !t {bide.dropped}) -> !t {
   %y = bide.scatter %x into %base[d0] : !small into !t
   return %y : !t
 }

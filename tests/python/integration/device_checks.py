@@ -146,7 +146,7 @@ def test_mistakes_are_named():
     with pytest.raises(NotImplementedError, match="only dense"):
         x.to_sparse()
     with pytest.raises(IndexError, match="device_checks"):
-        x[torch.tensor([4]).to("bide")].cpu()
+        x[torch.tensor([4]).to("bide") * 1].cpu()
     with pytest.raises(RuntimeError, match="registered already"):
         bide.register_device("cuda" if BACKING == "cpu" else "cpu")
     bide.register_device(BACKING)

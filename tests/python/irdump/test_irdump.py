@@ -19,7 +19,7 @@ needs_toolkit = pytest.mark.skipif(not bide._C.supports_cuda(), reason="built wi
     [
         ("", "tanh_", "bide.kernel"),
         ("--stage functional", "math.tanh", "tanh_"),
-        ("--stage fused", "bide_loop_mul_tanh_", "bide.run"),
+        ("--stage fused", "bide_scatter_mul_tanh_", "bide.run"),
         ("--stage kernel", "scf.for", "bide.kernel"),
         ("--stage llvm", "define ", "nvptx"),
         pytest.param("--stage llvm --target sm_90", "nvptx", "x86", marks=needs_toolkit),
@@ -165,6 +165,6 @@ def test_its_own_output_can_be_piped_back(script):
 def test_a_terminal_gets_colours(graph):
     reader, writer = pty.openpty()
     subprocess.run([IRDUMP, graph, "--stage", "plan"], stdout=writer, check=True, env={**os.environ, "NO_COLOR": ""})
-    assert b"\033[36mbide_loop" in os.read(reader, 4096)
+    assert b"\033[36mbide_scatter" in os.read(reader, 4096)
     os.close(reader)
     os.close(writer)

@@ -108,5 +108,5 @@ def is_ordinary(statements):
     with Referee() as referee:
         run(statements, new_variables("cpu"))
     return not referee.saw_eager_tensor and not re.search(
-        r"error_of|as_strided|unfold|pad\(\w+, \(1, -1\)\)", "".join(statements)
+        r"error_of|lookup|in_thread|as_strided|unfold|pad\(\w+, \(1, -1\)\)", "".join(statements)
     )

@@ -1,13 +1,17 @@
 """A program is a list of Python statements. This runs one, compares it with eager, shrinks it and prints it."""
 
+import inspect
+
 import torch
 
+import side_stream
 from harness import EXACT, assert_same
 
-PRELUDE = '''\
+PRELUDE = (
+    inspect.getsource(side_stream)
+    + '''
 import random
-import torch
-import bide
+from concurrent.futures import ThreadPoolExecutor
 
 def data(seed, shape, dtype):
     rng = random.Random(seed)
@@ -35,10 +39,34 @@ def error_of(call):
     except (RuntimeError, IndexError) as error:
         return type(error).__name__
 
+def in_thread(statement):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(exec, statement, globals()).result()
+
+def start_bystander():
+    def work():
+        x = torch.arange(6, device=device)
+        return [x.mul_(3).remainder_(11).tolist() for _ in range(3)]
+    return ThreadPoolExecutor(1).submit(work)
+
+def update_by_lookup(x, is_good):
+    """Updates a total with some of x, unless the index is bad. That would end eager's CUDA context."""
+    try:
+        if not is_good and not bide._C.in_scope():
+            raise IndexError
+        picked = whole(x).flatten()[ints(0, 0 if is_good else 10**6) * 1]
+        totals[0].data.add_(picked.sum()).neg_()
+        seen.append(picked.tolist())
+    except IndexError:
+        seen.append("IndexError")
+    seen.append(totals[0] + 0)
+
+totals = [torch.tensor([0.0, 1.0], device=device)]
 seen = []  # Must equal eager's.
 rough = []  # Must be close to eager's, and feeds nothing else.
 torch.default_generator.manual_seed(0)
 '''
+)
 COMPILED_PRELUDE = compile(PRELUDE, "<prelude>", "exec")
 
 

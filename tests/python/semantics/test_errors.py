@@ -1,4 +1,4 @@
-"""Errors come at the call, as in eager, except that a bad index is reported when its result is read."""
+"""Errors come at the call, as in eager, except that a pending index that is bad is reported when its result is read."""
 
 import pytest
 import torch
@@ -101,20 +101,34 @@ def test_a_bad_index_raises_at_the_read_and_harms_nothing_else(backend, op, bad)
     x, index = backend.sample(4, 4), torch.tensor([0, bad, 1], device=backend.device)
     want = (x * 2).tolist()
     with backend.scope():
-        affected = BAD_INDICES[op](x, index) + 1
+        affected = BAD_INDICES[op](x, index * 1) + 1
         unaffected = x * 2
         with pytest.raises(IndexError, match=op):
             affected.tolist()
         assert unaffected.tolist() == want
         assert (x + x).tolist() == want
-    assert_generated()
+    assert bide.metrics()["kernel_launches"] > 0
+
+
+@over_cases(BAD_INDICES)
+@pytest.mark.parametrize("bad", [4, -5, 2**40])
+def test_a_ready_bad_index_on_the_cpu_raises_at_the_call(case, bad):
+    x = torch.randn(4, 4)
+    with pytest.raises((IndexError, RuntimeError)) as theirs:
+        case(x, torch.tensor([0, bad, 1]))
+    with bide.scope("cpu", compile="always"):
+        case(x + 1, torch.tensor([0, 2, 1])).tolist()
+        assert_generated()
+        with pytest.raises(theirs.type) as ours:
+            case(x + 1, torch.tensor([0, bad, 1]))
+    assert str(ours.value) == str(theirs.value)
 
 
 def test_a_bad_index_names_its_line_at_a_waiting_sync(backend):
     x, index = backend.sample(4, 4), torch.tensor([9], device=backend.device)
     line = BAD_INDICES["index"].__code__.co_firstlineno
     with backend.scope():
-        result = BAD_INDICES["index"](x, index)
+        result = BAD_INDICES["index"](x, index * 1)
         with pytest.raises(IndexError, match=rf"test_errors\.py\D+{line}\b"):
             bide.sync(wait=True)
     assert result.shape == (1, 4)
@@ -123,7 +137,7 @@ def test_a_bad_index_names_its_line_at_a_waiting_sync(backend):
 def test_a_bad_index_is_silent_if_its_result_was_dropped(backend):
     x, index = backend.sample(4, 4), torch.tensor([9], device=backend.device)
     with backend.scope():
-        x.index_select(0, index)
+        x.index_select(0, index * 1)
         y = x * 2
         bide.sync(wait=True)
     assert torch.equal(y, x * 2)

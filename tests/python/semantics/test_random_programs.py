@@ -9,6 +9,7 @@ import bide
 from harness import run_python
 from random_programs.definedness import is_defined, is_ordinary
 from random_programs.generator import generate
+from random_programs.loops import generate_loop
 from random_programs.program import as_script, difference, shrink
 
 BATCH = 10
@@ -26,7 +27,7 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("seeds", batches, ids=lambda batch: f"{batch[0]}to{batch[-1]}")
 
 
-def check_program(backend, seed):
+def check_program(backend, seed, generate=generate):
     """Returns the number of kernels that the program launched."""
     policy = {7: "auto", 8: "never"}.get(seed % 10, "always")
 
@@ -48,6 +49,11 @@ def test_programs_agree_with_eager(backend, seeds):
     launches = sum(check_program(backend, seed) for seed in seeds)
     # A few programs compute nothing, but never a whole batch.
     assert launches > 0 or len(seeds) < BATCH
+
+
+@pytest.mark.threads
+def test_loops_agree_with_eager(backend, seeds):
+    assert sum(check_program(backend, seed, generate_loop) for seed in seeds) > 0
 
 
 def test_a_seed_always_gives_the_same_defined_program():

@@ -1,6 +1,10 @@
 """Threads, forks and the end of the process, while work is pending."""
 
 import multiprocessing
+import random
+import signal
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -54,3 +58,82 @@ def test_a_script_may_end_with_work_pending():
     script = "import bide, torch; s = bide.scope('cpu', compile='always'); s.__enter__(); x = torch.ones(9) + 1"
     result = run_python("-c", script)
     assert (result.returncode, result.stderr) == (0, "")
+
+
+def beside(work, main):
+    """Calls `work` again and again on another thread while `main` runs, and returns its results."""
+    done, results = threading.Event(), []
+
+    def repeat():
+        while not done.is_set() or not results:
+            results.append(work())
+
+    with ThreadPoolExecutor(1) as pool:
+        future = pool.submit(repeat)
+        try:
+            main()
+        finally:
+            done.set()
+        future.result()
+    return results
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_scopes_open_and_close_while_another_thread_runs_ops(native, nested):
+    image, x = whole(3, 64, 64).to(native.device), torch.ones(64, device=native.device)
+    want = (image * 2 - image.sum()).tolist()
+
+    def steps():
+        for _ in range(200):
+            with native.scope(compile="auto"):
+                x.mul_(-1)
+
+    run = native.scope(compile="auto")(steps) if nested else steps
+    assert all(beside(lambda: (image * 2 - image.sum()).tolist() == want, run))
+    assert x.tolist() == [1] * 64
+    assert bide.metrics()["recorded_ops"] > 0
+
+
+def test_a_running_kernel_keeps_its_memory_while_another_thread_records_a_write(native):
+    x = torch.ones(1 << 18, device=native.device)
+
+    def writes():
+        # One that meets the running kernel is not recorded.
+        while bide.metrics()["recorded_ops"] < 300:
+            x[:4].fill_(1)
+            time.sleep(1e-4)
+
+    with native.scope(compile="auto"):
+        assert set(beside(lambda: time.sleep(1e-4) or len(x.nonzero()), writes)) == {1 << 18}
+
+
+@pytest.mark.parametrize("context", [bide.eager, lambda: bide.scope("cpu")], ids=["eager", "scope"])
+@pytest.mark.filterwarnings("ignore:bide.scope recorded nothing")
+def test_generators_may_leave_their_contexts_out_of_order(context):
+    def generator():
+        with context():
+            yield
+
+    first, second = generator(), generator()
+    next(first), next(second), first.close(), second.close()
+    torch.ones(4) * 2
+    assert bide.metrics()["recorded_ops"] == 0
+    with bide.scope("cpu", compile="always"):
+        torch.ones(4) * 2
+    assert bide.metrics()["recorded_ops"] == 2
+
+
+def test_an_interrupt_leaves_no_scope_open():
+    x, before = torch.ones(8), signal.signal(signal.SIGALRM, signal.default_int_handler)
+    delays = random.Random(0)
+    try:
+        for _ in range(200):
+            with pytest.raises(KeyboardInterrupt):  # noqa: PT012
+                signal.setitimer(signal.ITIMER_REAL, delays.uniform(1e-5, 3e-4))
+                with bide.scope("cpu"):
+                    x * 2
+                while True:
+                    pass
+            assert not bide._C.in_scope()
+    finally:
+        signal.signal(signal.SIGALRM, before)

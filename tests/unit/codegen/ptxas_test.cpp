@@ -15,6 +15,13 @@ TEST(Ptxas, MakesACubin) {
   EXPECT_NE(cubin.find(".text.nothing"), std::string::npos);
 }
 
+TEST(Ptxas, SaysItsVersion) {
+  EXPECT_EQ(assemblerVersion({.ptxas = "/no/such/program"}), "");
+  compiler::Target target{.ptxas = BIDE_PTXAS};
+  if (target.ptxas.empty()) GTEST_SKIP() << "needs the CUDA toolkit";
+  EXPECT_NE(assemblerVersion(target).find("release"), std::string::npos);
+}
+
 TEST(Ptxas, LeavesTheRestToTheDriver) {
   EXPECT_EQ(assemble(kPtx, {.architecture = 9999, .ptxas = BIDE_PTXAS}), "");
   EXPECT_EQ(assemble(kPtx, {.ptxas = "/no/such/program"}), "");

@@ -17,15 +17,14 @@ class CompileFailure : public Recording, public c10::WarningHandler {
 };
 
 TEST_F(CompileFailure, RunsOpByOpAndWarnsOnceWithASavedGraph) {
-  // The compiler looks for the arguments of softplus, and the eager kernel is that of neg.
-  OpInfo mislabelled = opNamed("neg");
-  mislabelled.name = "softplus";
   c10::WarningUtils::WarningHandlerGuard collect(this);
   Executor executor;
   DeferredErrors errors;
   clearEventLog();
   for (int64_t elements : {4, 4, 1}) {
-    at::Tensor result = record(mislabelled, {at::ones({elements})});
+    at::Tensor result = negate(at::ones({elements}));
+    // The compiler refuses a view of another dtype than its buffer's, and the eager kernel looks only at the view.
+    graph().buffers[0]->dtype = c10::kInt;
     {
       TracerLock lock;
       executor.execute(graph(), {.policy = Policy::Always}, {"a test"}, errors);

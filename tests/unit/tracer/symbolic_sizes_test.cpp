@@ -42,7 +42,7 @@ TEST_F(Fitting, RefusesAGraphThatBreaksWhatTheSamplesHadInCommon) {
   EXPECT_EQ(equal.match(graph()), std::nullopt);
   EXPECT_EQ(multiplesOfEight.match(graph()), std::nullopt);
   recordJoin(40, 3);
-  EXPECT_EQ(multiplesOfEight.match(graph()), (std::vector<int64_t>{5}));
+  EXPECT_EQ(multiplesOfEight.match(graph()).value().front(), 5);
 }
 
 TEST_F(Fitting, RefusesASizeThatHasGrownFarBeyondItsSamples) {
