@@ -62,7 +62,7 @@ def test_what_depends_on_a_failed_op_cannot_be_read(backend):
         later = picked * 2
         with pytest.raises(IndexError):
             picked.tolist()
-        with pytest.raises(RuntimeError, match="has no values.*index out of range"):
+        with pytest.raises(RuntimeError, match=r"has no values.*index out of range"):
             later.tolist()
 
 
