@@ -1,13 +1,15 @@
 target_sources(bide_torch PRIVATE
-  capacity.cpp check_schedule.cpp guarded_copy.cpp program.cpp run.cpp streams.cpp
-  base/eager_op.cpp base/global_op_state.cpp base/host_pool.cpp base/memory.cpp base/metrics.cpp base/random.cpp
-  base/simulated_streams.cpp base/thread_mode.cpp
+  capacity.cpp check_schedule.cpp frame.cpp guarded_copy.cpp program.cpp run.cpp streams.cpp
+  base/eager_op.cpp base/global_op_state.cpp base/host_pool.cpp base/memory.cpp base/metrics.cpp base/placement.cpp
+  base/random.cpp base/simulated_streams.cpp base/thread_mode.cpp
   cuda/find_ptxas.cpp
+  replay/arena.cpp replay/arena_layout.cpp replay/call_history.cpp replay/memory_plan.cpp replay/piece.cpp
+  replay/placed_call.cpp replay/replay.cpp replay/simulated_graph.cpp
   replicate/replicate.cpp)
 
 # Only the toolkit's headers are used: the libraries are opened at run time.
 if(BIDE_LIBDEVICE)
-  target_sources(bide_torch PRIVATE cuda/cublaslt.cpp cuda/driver.cpp)
+  target_sources(bide_torch PRIVATE cuda/cublaslt.cpp cuda/device_graph.cpp cuda/driver.cpp)
   target_include_directories(bide_torch SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 else()
   target_sources(bide_torch PRIVATE cuda/no_cuda.cpp)

@@ -8,6 +8,8 @@
 
 namespace bide {
 
+class Replay;
+
 struct Program {
   struct Node {
     std::shared_ptr<const EagerOp> op;
@@ -40,6 +42,8 @@ struct Program {
   size_t firstInputWrite;
   /// For each step: how many nodes supply what it and the steps before it need.
   std::vector<int> nodesNeeded;
+  /// What its runs have learned. It comes last, so that its graphs go before their kernels.
+  mutable std::shared_ptr<Replay> replay;
 };
 
 }  // namespace bide

@@ -7,21 +7,14 @@
 
 #include "runtime/base/memory.h"
 #include "runtime/base/simulated_streams.h"
-#include "runtime/cuda/cublaslt.h"
 #include "runtime/guarded_copy.h"
+#include "runtime/replay/replay.h"
 
 namespace bide {
 
 using compiler::Plan;
 
 namespace {
-
-Layout layoutOf(const compiler::View& view, std::span<const int64_t> symbols) {
-  Layout layout{.dtype = toTorchType(view.dtype)};
-  for (const compiler::Size& size : view.sizes) layout.sizes.push_back(size.evaluate(symbols));
-  for (const compiler::Size& stride : view.strides) layout.strides.push_back(stride.evaluate(symbols));
-  return layout;
-}
 
 struct HostLaunch {
   const compiler::Kernel& kernel;
@@ -61,14 +54,34 @@ void ErrorFlags::await() {
 
 Run::Run(std::shared_ptr<const Program> program)
     : program_(std::move(program)),
-      addresses_(program_->plan.slotBytes.size()),
-      owned_(addresses_.size()),
-      heldBytes_(addresses_.size()),
-      scalars_(program_->scalarCount),
-      flags_(program_->device, program_->plan.checks.size()) {}
+      frame_(*program_),
+      owned_(frame_.addresses.size()),
+      heldBytes_(owned_.size()),
+      flags_(program_->device, program_->plan.checks.size()) {
+  frame_.errorFlags = flags_.data();
+}
+
+Run::~Run() {
+  if (replay_ != nullptr) replay_->finish(frame_, next_ == program_->plan.steps.size());
+}
+
+void Run::useReplay(c10::Stream stream) { replay_ = Replay::start(*program_, stream); }
+
+std::pair<size_t, size_t> Run::rangeOf(size_t step) const {
+  const Piece* piece = replay_ != nullptr && step < program_->plan.steps.size() ? replay_->pieceOf(step) : nullptr;
+  return piece != nullptr ? std::pair(piece->begin(), piece->end()) : std::pair(step, step + 1);
+}
+
+size_t Run::earlyEnd() const { return replay_ != nullptr && replay_->captures() ? 0 : program_->firstInputWrite; }
+
+void Run::provide(int slot) {
+  int64_t bytes = bytesOf(slot);
+  void* place = replay_ != nullptr ? replay_->placeOf(slot, bytes) : nullptr;
+  own(slot, place != nullptr ? c10::DataPtr(place, program_->device) : allocate(program_->device, bytes), bytes);
+}
 
 void Run::own(int slot, c10::DataPtr memory, int64_t bytes) {
-  addresses_[slot] = memory.get();
+  frame_.addresses[slot] = memory.get();
   owned_[slot] = std::move(memory);
   totalHeldBytes_ += bytes - std::exchange(heldBytes_[slot], bytes);
   if (totalHeldBytes_ > mostPlannedBytes()) mostPlannedBytes() = totalHeldBytes_;
@@ -84,48 +97,57 @@ void Run::donate(int slot, c10::DataPtr memory) { owned_[slot] = std::move(memor
 void Run::advance(size_t end, c10::Stream stream) {
   std::optional<gpu::Queue> queue;
   if (program_->device.is_cuda()) queue.emplace(stream);
-  c10::Allocator* allocator = allocatorFor(program_->device.type());
-  for (; next_ < end; next_.store(next_ + 1, std::memory_order_release)) {
-    const Plan::Step& step = program_->plan.steps[next_];
-    CheckSchedule::Step checks = program_->checks.steps[next_];
+  while (next_ < end) {
+    size_t first = next_;
+    CheckSchedule::Step checks = program_->checks.steps[first];
     if (checks.awaits) flags_.await();
     // On the CPU every check is known at once.
     if ((checks.awaits || (checks.writesInput && !program_->target.isGpu())) && flags_.any()) throw BadIndex();
     if (program_->target.kind == compiler::Target::Kind::Simulator) simulated::beginLaunch(stream.id());
-    for (int slot : step.allocate) {
-      int64_t bytes = bytesOf(slot);
-      own(slot, allocator->allocate(bytes), bytes);
+    auto [begin, stop] = rangeOf(first);
+    try {
+      if (begin != first || stop == first + 1 || stop > end || !takePiece(stop)) {
+        stop = first + 1;
+        takeStep(queue);
+      }
+    } catch (const c10::OutOfMemoryError&) {
+      if (replay_ != nullptr) replay_->noteOutOfMemory();
+      throw;
     }
-    if (const auto* kernel = std::get_if<Plan::Launch>(&step.action)) {
-      guarded_ ? launchGuarded(*kernel, queue) : launch(*kernel, queue);
-    } else if (const auto* eager = std::get_if<Plan::Call>(&step.action)) {
-      call(*eager, queue);
-    } else if (auto [from, to] = std::get<Plan::Copy>(step.action); queue) {
-      queue->copy(addresses_[to], addresses_[from], bytesOf(to));
-    } else if (bytesOf(to) != 0) {
-      std::memcpy(addresses_[to], addresses_[from], bytesOf(to));
+    for (size_t step = first; step < stop; ++step) {
+      if (program_->checks.steps[step].isAwaited) flags_.noteLaunched(stream);
+      for (int slot : program_->plan.steps[step].release) release(slot);
     }
-    if (checks.isAwaited) flags_.noteLaunched(stream);
-    for (int slot : step.release) release(slot);
+    next_.store(stop, std::memory_order_release);
   }
 }
 
-int64_t Run::valueOf(const Plan::Word& word) const {
-  switch (word.kind) {
-    case Plan::Word::Kind::Slot: return reinterpret_cast<int64_t>(addresses_[word.index]) + word.value;
-    case Plan::Word::Kind::Scalar: return scalars_[word.index];
-    case Plan::Word::Kind::Symbol: return symbols_[word.index];
-    case Plan::Word::Kind::ErrorFlags: return reinterpret_cast<int64_t>(flags_.data());
-    case Plan::Word::Kind::ErrorCode: break;
+bool Run::takePiece(size_t end) {
+  if (!replay_->canLaunch(next_)) return false;
+  auto steps = std::span(program_->plan.steps).first(end).subspan(next_);
+  for (const Plan::Step& step : steps) forEachNewSlot(step, [&](int slot) { provide(slot); });
+  if (replay_->launch(frame_, next_)) return true;
+  for (const Plan::Step& step : steps) forEachNewSlot(step, [&](int slot) { release(slot); });
+  return false;
+}
+
+void Run::takeStep(const std::optional<gpu::Queue>& queue) {
+  const Plan::Step& step = program_->plan.steps[next_];
+  for (int slot : step.allocate) provide(slot);
+  if (const auto* kernel = std::get_if<Plan::Launch>(&step.action)) {
+    guarded_ ? launchGuarded(*kernel, queue) : launch(*kernel, queue);
+  } else if (const auto* eager = std::get_if<Plan::Call>(&step.action)) {
+    call(*eager, queue);
+  } else {
+    auto [from, to] = std::get<Plan::Copy>(step.action);
+    copyBytes(frame_.addresses[to], frame_.addresses[from], bytesOf(to), queue);
   }
-  return word.index + 1;
 }
 
 void Run::launch(const Plan::Launch& launch, const std::optional<gpu::Queue>& queue) {
   const compiler::Kernel& kernel = *launch.kernel;
-  words_.resize(launch.words.size() / launch.count * kernel.batch);
-  for (size_t i = 0; i < launch.words.size(); ++i) words_[i] = valueOf(launch.words[i]);
-  int64_t tasks = kernel.tasks.evaluate(symbols_);
+  frame_.fill(launch, words_);
+  int64_t tasks = kernel.tasks.evaluate(frame_.symbols);
   if (tasks == 0) return;
   count(Metric::KernelLaunches);
   RECORD_FUNCTION(kernel.name, c10::ArrayRef<const c10::IValue>());
@@ -141,12 +163,13 @@ void Run::launch(const Plan::Launch& launch, const std::optional<gpu::Queue>& qu
 void Run::launchGuarded(const Plan::Launch& launch, const std::optional<gpu::Queue>& queue) {
   std::map<int, GuardedCopy> copies;
   auto restore = c10::make_scope_exit([&] {
-    for (auto& [slot, copy] : copies) addresses_[slot] = copy.original();
+    for (auto& [slot, copy] : copies) frame_.addresses[slot] = copy.original();
   });
   for (const Plan::Word& word : launch.words) {
     if (word.kind != Plan::Word::Kind::Slot) continue;
-    auto copy = copies.try_emplace(word.index, addresses_[word.index], bytesOf(word.index), program_->device).first;
-    addresses_[word.index] = copy->second.address();
+    auto copy =
+        copies.try_emplace(word.index, frame_.addresses[word.index], bytesOf(word.index), program_->device).first;
+    frame_.addresses[word.index] = copy->second.address();
   }
   this->launch(launch, queue);
   for (auto& [slot, copy] : copies) copy.check(launch.kernel->name);
@@ -156,26 +179,13 @@ void Run::launchGuarded(const Plan::Launch& launch, const std::optional<gpu::Que
 }
 
 void Run::call(const Plan::Call& call, const std::optional<gpu::Queue>& queue) {
-  const Program::Node& node = program_->nodes[call.node];
-  const EagerOp& op = ops_.empty() ? *node.op : *ops_[call.node];
-  count(*op.counter);
-  if (node.isMatmul) {
-    RECORD_FUNCTION("bide::matmul", c10::ArrayRef<const c10::IValue>());
-    int slot = call.results[0].buffer;
-    if (c10::DataPtr product = runMatmul(call, op.globalState, addresses_, symbols_, *queue))
-      return own(slot, std::move(product), bytesOf(slot));
+  count(*frame_.opOf(call).counter);
+  Memories results = replay_ != nullptr ? replay_->call(frame_, next_, queue) : frame_.call(call, queue);
+  for (size_t i = 0; i < results.size(); ++i) {
+    int slot = call.results[i].buffer;
+    own(slot, std::move(results[i]), bytesOf(slot));
   }
-  Tensors operands;
-  for (const compiler::View& view : call.operands) {
-    operands.push_back(tensorOver(addresses_[view.buffer], bytesOf(view.buffer), program_->device,
-                                  layoutOf(view, symbols_), view.offset.evaluate(symbols_)));
-  }
-  Tensors results = op.call(operands, scalars_.data() + node.firstScalar, program_->device);
-  for (size_t i = 0; i < call.results.size(); ++i) {
-    const compiler::View& view = call.results[i];
-    int64_t bytes = bytesOf(view.buffer);
-    own(view.buffer, takeMemory(results[i], bytes, layoutOf(view, symbols_), view.offset.evaluate(symbols_)), bytes);
-  }
+  if (replay_ != nullptr) replay_->observe(frame_, next_);
 }
 
 c10::DataPtr Run::takeResult(int buffer) {

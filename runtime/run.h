@@ -3,7 +3,7 @@
 
 #include <c10/core/Event.h>
 
-#include "runtime/program.h"
+#include "runtime/frame.h"
 
 namespace bide {
 
@@ -35,15 +35,21 @@ class BadIndex final : public std::exception {};
 class Run {
  public:
   explicit Run(std::shared_ptr<const Program> program);
+  ~Run();
+  Run(const Run&) = delete;
+  Run& operator=(const Run&) = delete;
+
+  /// Lets it use the program's graphs and arena, and teach the program. Comes before the first step.
+  void useReplay(c10::Stream stream);
 
   const Program& program() const { return *program_; }
-  void bind(int slot, void* address) { addresses_[slot] = address; }
+  void bind(int slot, void* address) { frame_.addresses[slot] = address; }
   /// Hands over an input that nothing else needs, to be freed after its last use.
   void donate(int slot, c10::DataPtr memory);
-  std::vector<int64_t>& scalars() { return scalars_; }
-  std::vector<int64_t>& symbols() { return symbols_; }
+  std::vector<int64_t>& scalars() { return frame_.scalars; }
+  std::vector<int64_t>& symbols() { return frame_.symbols; }
   /// If there are any, they stand in for those of the program's nodes.
-  std::vector<const EagerOp*>& ops() { return ops_; }
+  std::vector<const EagerOp*>& ops() { return frame_.ops; }
 
   /// From now on, throws `Overrun` if a kernel writes outside its buffers.
   void guardBuffers() { guarded_ = true; }
@@ -51,6 +57,10 @@ class Run {
   /// Takes the steps before `end`. The stream must be the current one.
   void advance(size_t end, c10::Stream stream);
   size_t stepsTaken() const { return next_; }
+  /// The steps that are launched together with this one. It is fastest to stop only between such ranges.
+  std::pair<size_t, size_t> rangeOf(size_t step) const;
+  /// The steps before this one can be taken while the user's code runs, and can be dropped.
+  size_t earlyEnd() const;
 
   /// The memory of a buffer that the program made and that is live.
   c10::DataPtr takeResult(int buffer);
@@ -60,23 +70,24 @@ class Run {
   ErrorFlags takeErrorFlags() { return std::move(flags_); }
 
  private:
-  int64_t bytesOf(int slot) const { return program_->plan.slotBytes[slot].evaluate(symbols_); }
+  int64_t bytesOf(int slot) const { return frame_.bytesOf(slot); }
+  void provide(int slot);
   void own(int slot, c10::DataPtr memory, int64_t bytes);
   void release(int slot);
-  int64_t valueOf(const compiler::Plan::Word& word) const;
+  /// False if the steps have to be taken one by one.
+  bool takePiece(size_t end);
+  void takeStep(const std::optional<gpu::Queue>& queue);
   void launch(const compiler::Plan::Launch& launch, const std::optional<gpu::Queue>& queue);
   void launchGuarded(const compiler::Plan::Launch& launch, const std::optional<gpu::Queue>& queue);
   void call(const compiler::Plan::Call& call, const std::optional<gpu::Queue>& queue);
 
   std::shared_ptr<const Program> program_;
-  std::vector<void*> addresses_;
+  Frame frame_;
+  Replay* replay_ = nullptr;
   std::vector<c10::DataPtr> owned_;
   /// Of the slots that this run has allocated.
   std::vector<int64_t> heldBytes_;
   int64_t totalHeldBytes_ = 0;
-  std::vector<int64_t> scalars_;
-  std::vector<int64_t> symbols_;
-  std::vector<const EagerOp*> ops_;
   std::vector<int64_t> words_;
   ErrorFlags flags_;
   bool guarded_ = false;

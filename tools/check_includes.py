@@ -10,7 +10,7 @@ LAYERS = """
     python/ api/ device/
     tracer/scope. tracer/dispatch/ tracer/autograd/ tracer/record/ tracer/execute/ tracer/cache/ tracer/graph/
     tracer/ops/ tracer/support/
-    runtime/replicate/ runtime/ runtime/cuda/ runtime/base/
+    runtime/replicate/ runtime/run. runtime/replay/ runtime/ runtime/cuda/ runtime/base/
     codegen/inspect/ codegen/pipeline. codegen/plan/ codegen/cache/ codegen/lowering/ codegen/backend/
     codegen/emitters/cpu/ codegen/emitters/gpu/ codegen/emitters/ codegen/import/ codegen/compilation.
     codegen/inspect. codegen/interface.

@@ -4,7 +4,7 @@ from typing import Any
 
 from bide import _C
 
-_HEADINGS = ("Flushes", "Compiles", "Fallbacks")
+_HEADINGS = ("Flushes", "Compiles", "Fallbacks", "Not in CUDA graphs")
 _LEARNING = "an op was new for these shapes, and ran eagerly so that it could be learned"
 _activity_before_reset = 0
 
@@ -30,7 +30,7 @@ def activity() -> int:
 
 
 def explain() -> str:
-    """Each flush, compile and fallback since `reset_metrics`, with its count, time, cause and source line."""
+    """Each flush, compile, fallback and obstacle to a CUDA graph since `reset_metrics`, with its cause and line."""
     sections: list[dict[str, tuple[int, float]]] = [{} for _ in _HEADINGS]
     for kind, cause, source, count, seconds in _C.event_log():
         # A first step has hundreds of these, and there is nothing to do about them.
@@ -39,7 +39,8 @@ def explain() -> str:
         sections[kind][text] = count_before + count, seconds_before + seconds
     lines = []
     for heading, section in zip(_HEADINGS, sections, strict=True):
-        lines.append(f"{heading}:" if section else f"{heading}: none")
+        if section or heading != _HEADINGS[-1]:
+            lines.append(f"{heading}:" if section else f"{heading}: none")
         for text, (count, seconds) in sorted(section.items(), key=lambda row: -row[1][1]):
             lines.append(f"  {count:>6}x {seconds * 1e3:>9.1f} ms  {text}")
     return "\n".join(lines)

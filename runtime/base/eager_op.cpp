@@ -39,6 +39,11 @@ Tensors tensorsIn(c10::ArrayRef<c10::IValue> values) {
   return tensors;
 }
 
+int64_t EagerOp::nextSerial() {
+  static std::atomic<int64_t> last = 0;
+  return ++last;
+}
+
 Tensors EagerOp::call(std::span<at::Tensor> operands, const int64_t* scalars, c10::Device device) const {
   torch::jit::Stack stack = arguments;
   auto operand = operands.begin();

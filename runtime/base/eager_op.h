@@ -40,6 +40,7 @@ at::Tensor hostTensorFrom(int64_t word, c10::ScalarType dtype);
 Tensors tensorsIn(c10::ArrayRef<c10::IValue> values);
 
 struct EagerOp {
+  static int64_t nextSerial();
   /// Returns the new results.
   Tensors call(std::span<at::Tensor> operands, const int64_t* scalars, c10::Device device) const;
 
@@ -56,6 +57,8 @@ struct EagerOp {
   bool callsLibrary = false;
   /// Library calls, or this op's fallbacks.
   Counter* counter = nullptr;
+  /// Tells it from any other, also from one that had its address.
+  int64_t serial = nextSerial();
 };
 
 }  // namespace bide

@@ -19,6 +19,9 @@ enum class Metric : uint8_t {
   DiskCacheHits,
   HostOps,
   ReplayedOps,
+  GraphCaptures,
+  GraphLaunches,
+  GraphSteps,
 };
 
 using Counter = std::atomic<int64_t>;

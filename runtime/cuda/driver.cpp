@@ -1,11 +1,11 @@
 #include "runtime/cuda/driver.h"
 
 #include <absl/container/flat_hash_map.h>
-#include <cuda.h>
 
 #include <array>
 #include <mutex>
 
+#include "runtime/cuda/driver_internals.h"
 #include "runtime/cuda/shared_library.h"
 
 namespace bide::gpu {
@@ -36,6 +36,14 @@ const Driver& driver() {
   return kDriver;
 }
 
+void enterContext(c10::DeviceIndex device) {
+  check(driver().cuCtxSetCurrent(contextOf(device)), "enter the device's context");
+}
+
+}  // namespace
+
+void* driverLibrary() { return driver().library; }
+
 void check(CUresult status, const char* action) {
   if (status == CUDA_SUCCESS) return;
   const char* text = nullptr;
@@ -52,12 +60,6 @@ CUcontext contextOf(c10::DeviceIndex device) {
   }
   return context;
 }
-
-void enterContext(c10::DeviceIndex device) {
-  check(driver().cuCtxSetCurrent(contextOf(device)), "enter the device's context");
-}
-
-}  // namespace
 
 struct Function {
   Function(const compiler::Kernel& kernel, c10::DeviceIndex device)
@@ -91,6 +93,8 @@ struct Function {
   CUmodule module = nullptr;
   CUfunction handle = nullptr;
 };
+
+CUfunction handleOf(const Function& function) { return function.handle; }
 
 compiler::Target describe(c10::DeviceIndex device) {
   auto read = [&](CUdevice_attribute attribute) {
@@ -160,7 +164,8 @@ Queue::Queue(c10::Stream stream) : stream_(stream.native_handle()), device_(stre
   enterContext(device_);
 }
 
-void Queue::launch(const Function& function, int64_t blocks, int count, int threads, void* parameters) const {
+void Queue::launch(const Function& function, int64_t blocks, int count, int threads, void* parameters,
+                   bool mayOverlap) const {
   CUlaunchAttribute overlap{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
   overlap.value.programmaticStreamSerializationAllowed = 1;
   CUlaunchConfig config{.gridDimX = static_cast<unsigned>(blocks),
@@ -171,7 +176,7 @@ void Queue::launch(const Function& function, int64_t blocks, int count, int thre
                         .blockDimZ = 1,
                         .hStream = static_cast<CUstream>(stream_),
                         .attrs = &overlap,
-                        .numAttrs = function.waitsForPredecessor ? 1U : 0U};
+                        .numAttrs = mayOverlap && function.waitsForPredecessor ? 1U : 0U};
   check(driver().cuLaunchKernelEx(&config, function.handle, &parameters, nullptr), "launch a kernel");
 }
 

@@ -44,8 +44,9 @@ class Queue {
   explicit Queue(c10::Stream stream);
   void* stream() const { return stream_; }
   c10::DeviceIndex device() const { return device_; }
-  /// For a kernel with one parameter.
-  void launch(const Function& function, int64_t blocks, int count, int threads, void* parameters) const;
+  /// For a kernel with one parameter. One that waits for its predecessor itself may start before that has ended.
+  void launch(const Function& function, int64_t blocks, int count, int threads, void* parameters,
+              bool mayOverlap = true) const;
   void copy(void* to, const void* from, int64_t bytes) const;
 
  private:

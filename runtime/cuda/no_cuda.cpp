@@ -1,6 +1,6 @@
 // Takes the place of the driver and cuBLASLt in a build without the CUDA toolkit, where no scope can be on CUDA.
 #include "runtime/cuda/cublaslt.h"
-#include "runtime/cuda/driver.h"
+#include "runtime/cuda/device_graph.h"
 
 namespace bide {
 namespace {
@@ -24,9 +24,13 @@ gpu::PrimaryContextGuard::PrimaryContextGuard(c10::Stream) {}
 gpu::PrimaryContextGuard::~PrimaryContextGuard() = default;
 gpu::Queue::Queue(c10::Stream) { refuse(); }
 
-void gpu::Queue::launch(const Function&, int64_t, int, int, void*) const { refuse(); }
+void gpu::Queue::launch(const Function&, int64_t, int, int, void*, bool) const { refuse(); }
 
 void gpu::Queue::copy(void*, const void*, int64_t) const { refuse(); }
+
+std::unique_ptr<gpu::DeviceGraph> gpu::beginCudaGraph(c10::Stream) { refuse(); }
+
+c10::Stream gpu::createStream(c10::Device) { refuse(); }
 
 bool isPlainMatmul(const EagerOp&) { return false; }
 

@@ -30,6 +30,14 @@ def backend(request, monkeypatch, _fresh_state):
     return Backend("cuda" if request.param == "cuda" else "cpu")
 
 
+@pytest.fixture(params=["simulator", *CUDA])
+def gpu(request, monkeypatch, _fresh_state):
+    """Each backend that runs a GPU's programs."""
+    if request.param == "simulator":
+        monkeypatch.setenv("BIDE_SIMULATE_GPU", "1")
+    return Backend("cuda" if request.param == "cuda" else "cpu")
+
+
 @pytest.fixture(params=["cpu", *CUDA])
 def native(request):
     """Each real device, for what does not depend on the code generator or is too big to simulate."""

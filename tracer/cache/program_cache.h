@@ -16,6 +16,8 @@ class ProgramCache {
   void forgetPaths() {
     recompileLimit_ = {};
     speculativeCompiles_ = 0;
+    for (auto& [structure, program] : programs_)
+      if (program) program->replay.reset();
   }
 
  private:

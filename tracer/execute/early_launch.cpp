@@ -32,18 +32,19 @@ void EarlyLaunch::follow(const Graph& graph) {
     bound_ = std::make_unique<BoundRun>(std::move(program));
     bound_->run.symbols() = matcher_->symbols();
     if (expected_->sizes.isSymbolic()) bound_->run.ops().resize(expected_->path.size());
+    if (replays_) bound_->run.useReplay(graph.stream);
     bound_->startedEarly = true;
     launchThread_ = &LaunchThread::get();
     launchThread_->start(bound_->run, graph.stream);
   }
   size_t depth = matcher_->nodesConfirmed();
   const Program& program = bound_->run.program();
-  while (stepsAllowed_ < program.firstInputWrite && std::cmp_less_equal(program.nodesNeeded[stepsAllowed_], depth)) {
+  while (stepsAllowed_ < bound_->run.earlyEnd() && std::cmp_less_equal(program.nodesNeeded[stepsAllowed_], depth)) {
     ++stepsAllowed_;
   }
   bindSizes(graph, depth);
   bound_->catchUp(graph);
-  launchThread_->allow(stepsAllowed_);
+  launchThread_->allow(bound_->run.rangeOf(stepsAllowed_).first);
 }
 
 /// Writes only what no step has been allowed to read.
@@ -65,7 +66,8 @@ std::unique_ptr<BoundRun> EarlyLaunch::claim(const Specialization& specializatio
   return bound;
 }
 
-void EarlyLaunch::expectAfter(const std::shared_ptr<Specialization>& flushed) {
+void EarlyLaunch::expectAfter(const std::shared_ptr<Specialization>& flushed, bool replays) {
+  replays_ = replays;
   if (std::shared_ptr<Specialization> last = last_.lock()) {
     last->successorIsSteady = last->successor.lock() == flushed;
     last->successor = flushed;

@@ -36,7 +36,7 @@ class EarlyLaunch {
   /// The run that is under way, if it is one of this program for this specialization.
   std::unique_ptr<BoundRun> claim(const Specialization& specialization, const Program* program);
   /// Notes which specialization was flushed, and expects the one that came after it before.
-  void expectAfter(const std::shared_ptr<Specialization>& flushed);
+  void expectAfter(const std::shared_ptr<Specialization>& flushed, bool replays);
   void drop();
 
  private:
@@ -48,6 +48,7 @@ class EarlyLaunch {
   /// Has the run while it is not null.
   LaunchThread* launchThread_ = nullptr;
   std::optional<PrefixMatcher> matcher_;
+  bool replays_ = false;
   size_t nodesBound_ = 0;
   size_t stepsAllowed_ = 0;
 };

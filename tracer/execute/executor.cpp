@@ -4,6 +4,7 @@
 
 #include "runtime/base/simulated_streams.h"
 #include "runtime/guarded_copy.h"
+#include "runtime/replay/replay.h"
 #include "tracer/cache/to_trace.h"
 #include "tracer/execute/recovery.h"
 #include "tracer/execute/self_check.h"
@@ -61,6 +62,8 @@ void runCompiled(const Graph& graph, const Specialization& specialization, std::
         Cause{"has no generated kernel for these arguments", &trieNode.meta->op->handle.operator_name()}.str(),
         trieNode.source);
   }
+  for (auto& [node, reason] : Replay::obstaclesOf(run.program()))
+    TimedEvent event(EventKind::Uncaptured, std::move(reason), graph.nodes[std::max(node, 0)].trieNode->source);
 }
 
 /// For the results that no op has given memory.
@@ -127,11 +130,15 @@ void Executor::run(const Graph& graph, const std::shared_ptr<Specialization>& sp
   const std::vector<bool>& live = specialization->live;
   std::shared_ptr<const Program> program = cache_.programFor(graph, specialization, settings);
   std::unique_ptr<BoundRun> bound = earlyLaunch_.claim(*specialization, program.get());
-  if (settings.policy != Policy::Never && !settings.guard) earlyLaunch_.expectAfter(specialization);
+  if (settings.policy != Policy::Never && !settings.guard)
+    earlyLaunch_.expectAfter(specialization, settings.cudaGraphs);
   if (program) {
     if (settings.check)
       warnIfThrows("check a graph", [&]() BIDE_NEEDS_LOCK { checkProgram(graph, *specialization, program, settings); });
-    if (!bound) bound = std::make_unique<BoundRun>(program);
+    if (!bound) {
+      bound = std::make_unique<BoundRun>(program);
+      if (settings.cudaGraphs && !settings.guard) bound->run.useReplay(graph.stream);
+    }
     if (settings.guard) bound->run.guardBuffers();
     return runCompiled(graph, *specialization, std::move(bound), errors);
   }

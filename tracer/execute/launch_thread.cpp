@@ -4,6 +4,7 @@
 #include <sched.h>
 #include <unistd.h>
 
+#include <ranges>
 #include <thread>
 
 #include "runtime/streams.h"
@@ -103,9 +104,9 @@ void LaunchThread::runOnThread(c10::function_ref<void()> task, c10::Device devic
   if (failure) std::rethrow_exception(failure);
 }
 
-void LaunchThread::attempt(size_t step) {
+void LaunchThread::attempt(size_t end) {
   try {
-    run_->advance(step + 1, *stream_);
+    run_->advance(end, *stream_);
   } catch (const std::exception&) {
     failure_ = std::current_exception();
     failed_ = true;
@@ -118,7 +119,7 @@ void LaunchThread::allow(size_t end) {
   if (!failed_ && run_->stepsTaken() < own) {
     CleanDispatch clean;
     c10::StreamGuard stream(*stream_);
-    attempt(own - 1);
+    attempt(own);
     handedBack_ = SIZE_MAX;
   }
   if (asleep_ && !failed_ && run_->stepsTaken() < end) wake();
@@ -140,6 +141,7 @@ void LaunchThread::finish(Run& run, c10::Stream stream) {
   size_t end = steps.size();
   while (end > run.stepsTaken() && !std::holds_alternative<compiler::Plan::Call>(steps[end - 1].action)) --end;
   if (end > run.stepsTaken()) {
+    end = run.rangeOf(end - 1).second;
     start(run, stream);
     waitUntil([&] {
       allow(end);
@@ -172,11 +174,13 @@ void LaunchThread::serve() {
 bool LaunchThread::takeStep() {
   size_t next = handedBack_ == SIZE_MAX && !failed_ ? run_->stepsTaken() : SIZE_MAX;
   if (next >= allowed_) return false;
-  if (run_->program().touchesGlobalState(next)) {
-    handedBack_ = next;
+  size_t end = std::min<size_t>(run_->rangeOf(next).second, allowed_);
+  auto touchesGlobalState = [&](size_t step) { return run_->program().touchesGlobalState(step); };
+  if (std::ranges::any_of(std::views::iota(next, end), touchesGlobalState)) {
+    handedBack_ = end - 1;
   } else {
     c10::StreamGuard stream(*stream_);
-    attempt(next);
+    attempt(end);
   }
   return true;
 }

@@ -34,7 +34,7 @@ class LaunchThread {
   void serve();
   /// False if there was none to take.
   bool takeStep();
-  void attempt(size_t step);
+  void attempt(size_t end);
 
   Run* run_ = nullptr;
   std::optional<c10::Stream> stream_;
@@ -44,7 +44,7 @@ class LaunchThread {
   std::atomic<State> state_ = State::Idle;
   /// The thread polls this, so it does not share its line of the cache with what the caller reads at each op.
   alignas(64) std::atomic<size_t> allowed_ = 0;
-  /// The step that the thread has left to the caller.
+  /// The last of the steps that the thread has left to the caller.
   alignas(64) std::atomic<size_t> handedBack_ = SIZE_MAX;
   std::atomic<bool> failed_ = false;
   std::exception_ptr failure_;

@@ -58,6 +58,7 @@ std::optional<Settings> settingsFromEnvironment(c10::DeviceType device, std::opt
   return Settings{.device = device,
                   .policy = policy ? *policy : defaultPolicy(),
                   .guard = isSet("BIDE_GUARD"),
+                  .cudaGraphs = !isSet("BIDE_NO_CUDA_GRAPHS"),
                   .simulateGpu = device == c10::kCPU && isSet("BIDE_SIMULATE_GPU"),
                   .fallbacks = fallbacks(),
                   .dumpFolder = absolute(variable("BIDE_DUMP")),

@@ -21,6 +21,8 @@ struct Settings {
   bool check = false;
   /// Puts guard bytes round the buffers of each generated kernel.
   bool guard = false;
+  /// Launches the programs that repeat as graphs, over an arena.
+  bool cudaGraphs = true;
   /// Runs a GPU's kernels on CPU tensors, by simulation.
   bool simulateGpu = false;
   /// The ops that keep their eager kernels, such as "add" or "add.Tensor".
