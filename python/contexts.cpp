@@ -57,9 +57,10 @@ PyObject* enterScope(PyObject* self, PyObject* /*args*/) {
   int check = 0;
   int forBideDevice = 0;
   int standing = 0;
+  int onlyReplays = 0;
   PyObject* note = nullptr;
-  if (!request ||
-      PyArg_ParseTuple(request.get(), "sipppO", &device, &policy, &check, &forBideDevice, &standing, &note) == 0)
+  if (!request || PyArg_ParseTuple(request.get(), "sippppO", &device, &policy, &check, &forBideDevice, &standing,
+                                   &onlyReplays, &note) == 0)
     return nullptr;
   std::optional<int64_t> number;
   bool succeeded = callTracer([&] {
@@ -69,6 +70,7 @@ PyObject* enterScope(PyObject* self, PyObject* /*args*/) {
     settings->check = check != 0;
     settings->forBideDevice = forBideDevice != 0;
     settings->standing = standing != 0;
+    settings->onlyReplays = onlyReplays != 0;
     number = openScope(*settings);
   });
   if (succeeded) {

@@ -102,6 +102,27 @@ std::vector<int> countNodesNeeded(const Trace& trace, const Plan& plan) {
   return needed;
 }
 
+std::vector<std::pair<size_t, int>> findEarlyResults(const Trace& trace, const Plan& plan) {
+  // Each costs a run an event, and a read of it a second stream.
+  constexpr int64_t kMaxBytes = 64;
+  constexpr size_t kMaxResults = 8;
+  constexpr size_t kMinStepsLeft = 8;
+  std::vector<size_t> lastWrite(plan.slotBytes.size(), plan.steps.size());
+  for (size_t step = 0; step < plan.steps.size(); ++step) {
+    for (int slot : plan.steps[step].writes) lastWrite[slot] = step;
+  }
+  std::vector<std::pair<size_t, int>> results;
+  for (int buffer = 0; buffer < std::ssize(plan.results); ++buffer) {
+    int slot = plan.results[buffer];
+    if (slot < 0 || trace.buffers[buffer].input || lastWrite[slot] + kMinStepsLeft >= plan.steps.size()) continue;
+    const compiler::Size& bytes = plan.slotBytes[slot];
+    if (bytes.program.empty() && bytes.evaluate({}) <= kMaxBytes) results.emplace_back(lastWrite[slot], buffer);
+  }
+  std::ranges::sort(results);
+  results.resize(std::min(results.size(), kMaxResults));
+  return results;
+}
+
 }  // namespace
 
 Program::Program(const Trace& trace, std::span<const std::shared_ptr<const EagerOp>> ops,
@@ -124,6 +145,7 @@ Program::Program(const Trace& trace, std::span<const std::shared_ptr<const Eager
   auto firstLibrary = std::ranges::find_if(ops, [](const auto& op) { return op->globalState.coversLibraries(); });
   const GlobalOpState& usual = (firstLibrary != ops.end() ? *firstLibrary : ops.front())->globalState;
   mixesSettings = std::ranges::any_of(ops, [&](const auto& op) { return !op->globalState.agreesWith(usual); });
+  if (device.is_cuda()) earlyResults = findEarlyResults(trace, plan);
   if (device.is_cuda()) functions = loadKernels(plan, device.index());
   count(plan.fromDisk ? Metric::DiskCacheHits : Metric::Compiles);
   count(Metric::DiskCacheHits, plan.kernelsFromDisk);

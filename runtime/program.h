@@ -42,6 +42,9 @@ struct Program {
   size_t firstInputWrite;
   /// For each step: how many nodes supply what it and the steps before it need.
   std::vector<int> nodesNeeded;
+  /// Small results, such as a loss, that are finished well before the end: the last step that writes each, and its
+  /// buffer, in order.
+  std::vector<std::pair<size_t, int>> earlyResults;
   /// What its runs have learned. It comes last, so that its graphs go before their kernels.
   mutable std::shared_ptr<Replay> replay;
 };

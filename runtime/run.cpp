@@ -9,6 +9,7 @@
 #include "runtime/base/simulated_streams.h"
 #include "runtime/guarded_copy.h"
 #include "runtime/replay/replay.h"
+#include "runtime/streams.h"
 
 namespace bide {
 
@@ -67,6 +68,10 @@ Run::~Run() {
 
 void Run::useReplay(c10::Stream stream) { replay_ = Replay::start(*program_, stream); }
 
+void Run::allowCapture() {
+  if (replay_ != nullptr) replay_->allowCapture();
+}
+
 std::pair<size_t, size_t> Run::rangeOf(size_t step) const {
   const Piece* piece = replay_ != nullptr && step < program_->plan.steps.size() ? replay_->pieceOf(step) : nullptr;
   return piece != nullptr ? std::pair(piece->begin(), piece->end()) : std::pair(step, step + 1);
@@ -117,6 +122,12 @@ void Run::advance(size_t end, c10::Stream stream) {
     for (size_t step = first; step < stop; ++step) {
       if (program_->checks.steps[step].isAwaited) flags_.noteLaunched(stream);
       for (int slot : program_->plan.steps[step].release) release(slot);
+    }
+    std::shared_ptr<c10::Event> event;
+    for (size_t i = earlyResultEvents_.size();
+         i < program_->earlyResults.size() && program_->earlyResults[i].first < stop; ++i) {
+      if (!event) event = recordEvent(stream);
+      earlyResultEvents_.push_back(event);
     }
     next_.store(stop, std::memory_order_release);
   }

@@ -42,6 +42,9 @@ class Run {
   /// Lets it use the program's graphs and arena, and teach the program. Comes before the first step.
   void useReplay(c10::Stream stream);
 
+  /// For a run that uses them, once the caller will wait for its end.
+  void allowCapture();
+
   const Program& program() const { return *program_; }
   void bind(int slot, void* address) { frame_.addresses[slot] = address; }
   /// Hands over an input that nothing else needs, to be freed after its last use.
@@ -64,6 +67,8 @@ class Run {
 
   /// The memory of a buffer that the program made and that is live.
   c10::DataPtr takeResult(int buffer);
+  /// For each of the program's early results that is finished, an event that follows it.
+  std::span<const std::shared_ptr<c10::Event>> earlyResultEvents() const { return earlyResultEvents_; }
   /// Gives back a donated input, or null if it has been freed.
   c10::DataPtr reclaim(int slot) { return std::move(owned_[slot]); }
   const ErrorFlags& errorFlags() const { return flags_; }
@@ -90,6 +95,7 @@ class Run {
   int64_t totalHeldBytes_ = 0;
   std::vector<int64_t> words_;
   ErrorFlags flags_;
+  std::vector<std::shared_ptr<c10::Event>> earlyResultEvents_;
   bool guarded_ = false;
   alignas(64) std::atomic<size_t> next_ = 0;
 };

@@ -39,6 +39,9 @@ struct Scopes {
   }
 };
 
+/// The number of every scope that only replays. Such a scope is not among the open ones.
+constexpr int64_t kOnlyReplays = INT64_MIN;
+
 /// An eager kernel that a flush has called may be the user's Python, whose tensors are never pending.
 bool isInsideFlush() { return threadMode() == ThreadMode::Bypass; }
 
@@ -51,6 +54,14 @@ Scopes& scopes() BIDE_NEEDS_LOCK {
 
 int64_t openScope(Settings settings) {
   TracerLock lock;
+  if (settings.onlyReplays) {
+    bool isIdle = scopes().open.empty() && scopes().suspensions == 0 && scopes().opened != 0;
+    if (isIdle && settings.runsGpuKernels()) {
+      settings.scope = ++scopes().opened;
+      Tracer::get().configure(&settings);
+    }
+    return kOnlyReplays;
+  }
   settings.scope = ++scopes().opened;
   int64_t number = settings.standing ? kStanding : settings.scope;
   scopes().open.emplace(number, std::move(settings));
@@ -60,7 +71,7 @@ int64_t openScope(Settings settings) {
 
 void closeScope(int64_t scope) {
   TracerLock lock;
-  if (scopes().open.erase(scope) == 0) return;
+  if (scope != kOnlyReplays && scopes().open.erase(scope) == 0) return;
   scopes().apply();
   if (scopes().suspensions > 0) return;
   // Outside a scope, nothing would notice a poisoned tensor being read.
@@ -142,6 +153,7 @@ void materialize(c10::StorageImpl& storage, bool keepsPointer, const char* reaso
   if (isPrivateFile(storage)) Tracer::get().materializeAll({reason});
   Tracer::get().noteRead();
   if (LazyStorage* buffer = LazyStorage::of(storage)) Tracer::get().materialize(*buffer, {reason});
+  if (storage.device_type() != c10::kCPU) Tracer::get().noteUnseenWork();
   Tracer::get().beforeRead(storage);
   if (keepsPointer) markAsExternallyAliased(storage);
 }

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -35,14 +36,28 @@ def _only_computes(module: GraphModule) -> bool:
     return True
 
 
-def _split(values: Sequence[Any]) -> tuple[list[Tensor], list[int]] | None:
-    """The tensors and the integers, if there is nothing else but None."""
-    tensors = [value for value in values if isinstance(value, Tensor)]
-    if len(tensors) == len(values):
-        return tensors, []
-    numbers = [value for value in values if type(value) is int]
-    others = sum(value is not None for value in values) - len(tensors) - len(numbers)
-    return None if others else (tensors, numbers)
+def _picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """Takes the items at these places, with no Python for each."""
+    if len(indices) > 1:
+        return operator.itemgetter(*indices)
+    return operator.itemgetter(slice(indices[0], indices[0] + 1) if indices else slice(0))
+
+
+class _Signature:
+    """Where the tensors and the integers stand among some values. A graph's guards keep that so from call to call."""
+
+    def __init__(self, values: Sequence[Any]) -> None:
+        tensors = [index for index, value in enumerate(values) if isinstance(value, Tensor)]
+        numbers = [index for index, value in enumerate(values) if type(value) is int]
+        nones = [index for index, value in enumerate(values) if value is None]
+        order = tensors + numbers + nones
+        self.has_nothing_else = len(order) == len(values)
+        self.tensors, self.numbers = _picker(tensors), _picker(numbers)
+        self._nones = [None] * len(nones)
+        self._interleave = _picker(sorted(range(len(order)), key=order.__getitem__))
+
+    def join(self, tensors: list[Tensor], numbers: list[int]) -> list[Any]:
+        return list(self._interleave([*tensors, *numbers, *self._nones]))
 
 
 class _Region:
@@ -60,33 +75,56 @@ class _Region:
         self._replayable = self._device is not None and len(devices) == 1 and _only_computes(module)
         attributes = [getattr(module, node.target, None) for node in module.graph.nodes if node.op == "get_attr"]
         self._constants = [value for value in attributes if isinstance(value, Tensor)]
-        # For each output: 0 for a tensor, 1 for an integer, 2 for None.
-        self._kinds: list[int] = []
+        self._inputs: _Signature | None = None
+        self._outputs: _Signature | None = None
+        self._scope = implied_scope(self._device) if self._device else contextlib.nullcontext()
+        self._replay_scope = implied_scope(self._device, only_replays=True) if self._device else None
 
     def __call__(self, arguments: list[Any]) -> Sequence[Any]:
-        needs_scope = self._device is not None and not _C.in_scope()
-        with implied_scope(self._device) if needs_scope else contextlib.nullcontext():
-            inputs = _split(arguments + self._constants) if self._replayable else None
-            outputs = self._run(arguments, *inputs) if inputs else self._module(*arguments)
-            # The caller gives the inputs away, and what is dropped need not be stored.
-            del inputs
-            arguments.clear()
+        if _C.in_scope():
+            return self._run(arguments)
+        if self._outputs and self._replay_scope:
+            with self._replay_scope:
+                if (outputs := self._replay(arguments, alone=True)) is not None:
+                    return outputs
+        with self._scope:
+            return self._run(arguments)
+
+    def _replay(self, arguments: list[Any], alone: bool) -> Sequence[Any] | None:
+        assert self._inputs
+        replayed, tensors, numbers = torch.ops.bide_regions.replay.default(
+            self._number, self._tensors(arguments), self._inputs.numbers(arguments), self._tracks_gradients, alone
+        )
+        if not replayed:
+            return None
+        assert self._outputs
+        # The caller gives the inputs away, and what is dropped need not be stored.
+        arguments.clear()
+        return self._outputs.join(tensors, numbers)
+
+    def _tensors(self, arguments: list[Any]) -> list[Tensor]:
+        assert self._inputs
+        return [*self._inputs.tensors(arguments), *self._constants]
+
+    def _run(self, arguments: list[Any]) -> Sequence[Any]:
+        self._inputs = self._inputs or _Signature(arguments)
+        if not self._replayable or not self._inputs.has_nothing_else:
+            outputs = self._module(*arguments)
+        elif (outputs := self._replay(arguments, alone=False)) is None:
+            outputs = self._capture(arguments)
+        arguments.clear()
         return outputs
 
-    def _run(self, arguments: list[Any], tensors: list[Tensor], numbers: list[int]) -> Sequence[Any]:
-        ops = torch.ops.bide_regions
-        replayed, made, counted = ops.replay.default(self._number, tensors, numbers, self._tracks_gradients)
-        if replayed:
-            sources = iter(made), iter(counted), itertools.repeat(None)
-            return [next(sources[kind]) for kind in self._kinds]
-        results = None
+    def _capture(self, arguments: list[Any]) -> Sequence[Any]:
+        results: tuple[Sequence[Tensor], Sequence[int], bool] = (), (), False
         try:
             outputs = self._module(*arguments)
-            self._kinds = [0 if isinstance(value, Tensor) else 1 if value is not None else 2 for value in outputs]
-            results = _split(outputs)
+            if (signature := _Signature(outputs)).has_nothing_else:
+                self._outputs = signature
+                results = signature.tensors(outputs), signature.numbers(outputs), True
             return outputs
         finally:
-            ops.finish.default(tensors, *(results or ([], [])), results is not None)
+            torch.ops.bide_regions.finish.default(self._tensors(arguments), *results)
 
 
 def backend(module: GraphModule, inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:

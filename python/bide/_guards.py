@@ -220,7 +220,8 @@ def _guard_memory() -> None:
 
 def _guard_queues() -> None:
     ordering = _flushes_first("a stream or an event was used")
-    awaiting = _flushes_first("the GPU was awaited", wait=True)
+    # No CUDA graph is captured while another thread runs eagerly. Such a wait would fail during one.
+    awaiting = _runs_eagerly(_flushes_first("the GPU was awaited", wait=True))
     _replace(torch._C, "_accelerator_synchronizeDevice", awaiting)
     if torch.backends.cuda.is_built():
         _replace(torch._C, "_cuda_synchronize", awaiting)

@@ -53,13 +53,14 @@ class scope(_C.Scope, contextlib.ContextDecorator):
         self._check = bool(check)
         self._warns = True
         self._standing = False
+        self._only_replays = False
 
-    def _prepare(self) -> tuple[str, int, bool, bool, bool, tuple[str, int]]:
+    def _prepare(self) -> tuple[str, int, bool, bool, bool, bool, tuple[str, int]]:
         """What `__enter__` opens, and what `_finish` is to be given."""
         device = self._device or device_type(None)
         policy = -1 if self._compile is None else POLICIES.index(self._compile)
-        note = (device, _report.activity())
-        return real_device_type(device), policy, self._check, device == "bide", self._standing, note
+        note = (device, _report.activity() if self._warns else 0)
+        return real_device_type(device), policy, self._check, device == "bide", self._standing, self._only_replays, note
 
     def _finish(self, note: tuple[str, int]) -> None:
         device, activity = note
@@ -74,9 +75,10 @@ def open_standing_scope() -> None:
     standing.__enter__()
 
 
-def implied_scope(device: str | None) -> scope:
-    """A scope that the user did not ask for, and is not warned of."""
+def implied_scope(device: str | None, only_replays: bool = False) -> scope:
+    """A scope that the user did not ask for, and is not warned of. One that only replays regions intercepts no op."""
     implied = scope(device)
+    implied._only_replays = only_replays
     implied._warns = False
     return implied
 

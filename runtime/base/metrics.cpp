@@ -7,9 +7,9 @@ namespace bide {
 namespace {
 
 /// In the order of Metric.
-constexpr std::array kNames{"recorded_ops",    "reused_nodes",   "flushes",         "compiles", "kernels_compiled",
-                            "kernel_launches", "library_calls",  "disk_cache_hits", "host_ops", "replayed_ops",
-                            "graph_captures",  "graph_launches", "graph_steps"};
+constexpr std::array kNames{"recorded_ops",    "reused_nodes",   "flushes",         "compiles",     "kernels_compiled",
+                            "kernel_launches", "library_calls",  "disk_cache_hits", "host_ops",     "replayed_ops",
+                            "graph_captures",  "graph_launches", "graph_steps",     "waits_skipped"};
 
 struct Counters {
   /// The recording thread and the launching one count different things at the same time.

@@ -22,6 +22,7 @@ enum class Metric : uint8_t {
   GraphCaptures,
   GraphLaunches,
   GraphSteps,
+  WaitsSkipped,
 };
 
 using Counter = std::atomic<int64_t>;

@@ -49,6 +49,8 @@ EagerBlock::~EagerBlock() {
 
 bool EagerBlock::isOpenOnAnyThread() { return eagerBlocks != 0; }
 
+bool EagerBlock::isOpenOnAnotherThread() { return eagerBlocks != (eagerDepth != nullptr ? eagerDepth->load() : 0); }
+
 ThreadId currentThread() {
   static constinit std::atomic<ThreadId> last = kAnyThread;
   thread_local const ThreadId kOwn = c10::getThreadName().starts_with("pt_autograd") ? kAnyThread : ++last;

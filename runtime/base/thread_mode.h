@@ -41,6 +41,7 @@ class EagerBlock {
   EagerBlock& operator=(const EagerBlock&) = delete;
 
   static bool isOpenOnAnyThread();
+  static bool isOpenOnAnotherThread();
 
  private:
   std::shared_ptr<std::atomic<int>> depth_;

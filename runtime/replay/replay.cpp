@@ -74,7 +74,7 @@ Replay* Replay::start(const Program& program, c10::Stream stream) {
   self.captures_ = false;
   if (self.runs_ >= self.nextPlan_) self.planPieces();
   self.isInUse_ = true;
-  self.triedArena_ = self.hasOtherSizes_ = false;
+  self.triedArena_ = self.hasOtherSizes_ = self.mayCapture_ = false;
   return &self;
 }
 
@@ -214,7 +214,13 @@ void Replay::observe(const Frame& frame, size_t step) {
   }
 }
 
-bool Replay::canLaunch(size_t step) { return (captures_ || pieceOfStep_[step]->isCaptured()) && borrowArena(); }
+bool Replay::canLaunch(size_t step) { return (mayCapture_ || pieceOfStep_[step]->isCaptured()) && borrowArena(); }
+
+void Replay::allowCapture() {
+  // That thread may be about to wait for the whole device, which fails during a capture.
+  mayCapture_ = captures_ && !EagerBlock::isOpenOnAnotherThread();
+  if (captures_ && !mayCapture_) replanSoon();
+}
 
 bool Replay::launch(const Frame& frame, size_t step) {
   Piece& piece = *pieceOfStep_[step];

@@ -28,8 +28,10 @@ class Replay {
   void noteOutOfMemory();
   static std::vector<Obstacle> obstaclesOf(const Program& program);
 
-  /// Whether this run makes graphs. No other thread may wait for the whole device meanwhile.
+  /// Whether this run wants to make graphs.
   bool captures() const { return captures_; }
+  /// Says that the user's code on this thread does not go on until the run has ended.
+  void allowCapture();
   /// The piece that a step is in, or null.
   const Piece* pieceOf(size_t step) const { return pieceOfStep_[step]; }
 
@@ -83,6 +85,7 @@ class Replay {
   bool triedArena_ = false;
   bool hasOtherSizes_ = false;
   bool captures_ = false;
+  bool mayCapture_ = false;
 };
 
 }  // namespace bide

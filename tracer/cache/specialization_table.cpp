@@ -11,6 +11,8 @@ constexpr size_t kMaxShapesOfSet = 16;
 constexpr size_t kMaxStoredOperands = 2'000'000;
 /// The first fit of sizes takes this many shapes. More seldom tell more sizes apart.
 constexpr size_t kMaxSamples = 4;
+/// To share a program, a step does at most one part in this many more.
+constexpr int64_t kWideningShare = 32;
 
 void invalidate(Specialization& specialization, const char* recompileReason) {
   specialization.program.reset();
@@ -18,7 +20,31 @@ void invalidate(Specialization& specialization, const char* recompileReason) {
   if (specialization.compiles != 0) specialization.recompileReason = recompileReason;
 }
 
+/// The bytes that are written, to temporaries too, or kept, for the sake of the live buffers.
+int64_t costOf(const Graph& graph, const std::vector<bool>& live) {
+  std::vector<bool> needed = graph.nodesFor(live);
+  int64_t bytes = 0;
+  for (size_t node = 0; node < needed.size(); ++node) {
+    for (int buffer : graph.writtenBy(graph.nodes[node])) bytes += needed[node] ? graph.buffers[buffer]->bytes : 0;
+  }
+  for (const LazyStorage* buffer : graph.buffers) bytes += live[buffer->index] ? buffer->bytes : 0;
+  return bytes;
+}
+
 }  // namespace
+
+void SpecializationTable::widen(const Graph& graph, std::vector<bool>& live) const {
+  auto sets = sets_.find(graph.nodes.back().trieNode);
+  if (sets == sets_.end() || sets->second.size() < 2) return;
+  const std::vector<bool>* widest = &live;
+  std::optional<int64_t> budget;
+  for (const SpecializationSet& set : sets->second) {
+    if (set.hitCount < 2 || set.live == *widest || !std::ranges::equal(*widest, set.live, std::less_equal())) continue;
+    if (!budget) budget = costOf(graph, live) * (kWideningShare + 1) / kWideningShare;
+    if (costOf(graph, set.live) <= *budget) widest = &set.live;
+  }
+  live = *widest;
+}
 
 SpecializationTable::SpecializationSet& SpecializationTable::setOf(const Graph& graph, const std::vector<bool>& live) {
   if (storedOperands_ > kMaxStoredOperands) *this = {};

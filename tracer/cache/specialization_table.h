@@ -11,6 +11,9 @@ namespace bide {
 
 class SpecializationTable {
  public:
+  /// Counts a few small buffers more as live, if steps along this path keep them now and then. All of those steps
+  /// then share a program, which an early launch cannot guess wrong.
+  void widen(const Graph& graph, std::vector<bool>& live) const;
   /// A specialization that matches the graph. `interrupted` says that the graph ends only because an op was new.
   std::shared_ptr<Specialization> find(const Graph& graph, const std::vector<bool>& live, const Settings& settings,
                                        bool interrupted);

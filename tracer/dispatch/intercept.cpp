@@ -5,7 +5,7 @@
 
 #include "runtime/base/simulated_streams.h"
 #include "tracer/dispatch/probe_policy.h"
-#include "tracer/record/tracer.h"
+#include "tracer/dispatch/transfer.h"
 
 namespace bide {
 namespace {
@@ -136,7 +136,8 @@ void runEagerly(const OpInfo& op, Stack& stack, RunKernel run, EagerReason reaso
   bool computes = op.counter != nullptr && !transfers;
   bool isOutermost = modeOfCaller() == ThreadMode::Record;
   bool mayHaveErrors = false;
-  StoragesInUse inUse;
+  Transfer transfer(op, stack, touched.gpu && touched.onHost, isOutermost);
+  std::optional<StoragesInUse> inUse(std::in_place);
   {
     TracerLock lock;
     Tracer& tracer = Tracer::get();
@@ -155,16 +156,20 @@ void runEagerly(const OpInfo& op, Stack& stack, RunKernel run, EagerReason reaso
         tracer.materializeAll(cause);
       LazyStorage* buffer = LazyStorage::of(*storage);
       // Another thread's flush would change the storage under the kernel.
-      if (buffer != nullptr && (written || buffer->written || !buffer->input || tracer.isSharedByThreads()))
+      if (buffer != nullptr && (written || tracer.isSharedByThreads())) {
         tracer.materialize(*buffer, cause);
+      } else if (buffer != nullptr && (buffer->written || !buffer->input)) {
+        tracer.finishWrites(*buffer, cause);
+      }
       if (isCollective) markAsInCollective(*storage);
     }
     if (reason == EagerReason::ReadAfterEachOp) tracer.noteEagerOp();
     mayHaveErrors = tracer.mayHaveErrors();
     for (auto [storage, written] : touched.storages) {
       if (mayHaveErrors) tracer.beforeRead(*storage);
-      inUse.add(*storage);
+      inUse->add(*storage);
     }
+    if (transfer.needsFinish()) transfer.prepare(tracer);
     if (simulates) simulated::beginLaunch(tracer.stream().id());
     mayHaveErrors &= !computes && (touched.gpu || simulates);
   }
@@ -180,12 +185,14 @@ void runEagerly(const OpInfo& op, Stack& stack, RunKernel run, EagerReason reaso
     ThreadModeGuard eager(ThreadMode::Eager);
     bool served = std::exchange(servesCollective(), op.collective || servesCollective());
     auto restore = c10::make_scope_exit([&] { servesCollective() = served; });
-    run(stack);
+    transfer.run(stack, run);
   }
-  // A read has waited for the GPU, whose other checks are known only now.
-  if (!mayHaveErrors) return;
+  if (!mayHaveErrors && !transfer.needsFinish()) return;
+  inUse.reset();
   TracerLock lock;
-  Tracer::get().raiseErrors();
+  if (transfer.needsFinish()) transfer.finish(Tracer::get());
+  // A read has waited for the GPU, whose other checks are known only now.
+  if (mayHaveErrors) Tracer::get().raiseErrors();
 }
 
 bool recordIfKnown(const OpInfo& op, c10::DispatchKeySet keys, std::span<c10::IValue> arguments,

@@ -7,8 +7,9 @@ namespace {
 std::tuple<bool, std::vector<at::Tensor>, std::vector<int64_t>> replayRegion(int64_t region,
                                                                              std::vector<at::Tensor> tensors,
                                                                              std::vector<int64_t> numbers,
-                                                                             bool tracksGradients) {
+                                                                             bool tracksGradients, bool isAlone) {
   RegionCache::Inputs inputs{region, std::move(tensors), std::move(numbers), tracksGradients};
+  inputs.isAlone = isAlone;
   TracerLock lock;
   std::optional<RegionCache::Outputs> outputs = Tracer::get().replayRegion(inputs);
   if (!outputs) return {};
@@ -24,8 +25,10 @@ void finishRegion(std::vector<at::Tensor> given, std::vector<at::Tensor> tensors
 }
 
 TORCH_LIBRARY(bide_regions, library) {
-  library.def("replay(int region, Tensor[] tensors, int[] numbers, bool tracks_gradients) -> (bool, Tensor[], int[])",
-              replayRegion);
+  library.def(
+      "replay(int region, Tensor[] tensors, int[] numbers, bool tracks_gradients, bool alone=False) -> (bool, "
+      "Tensor[], int[])",
+      replayRegion);
   library.def("finish(Tensor[] inputs, Tensor[] tensors, int[] numbers, bool succeeded) -> ()", finishRegion);
 }
 

@@ -38,6 +38,7 @@ void runCompiled(const Graph& graph, const Specialization& specialization, std::
   bound->catchUp(graph);
   fitRun(run, graph, specialization);
   donateDropped(graph, specialization.live, run);
+  run.allowCapture();
   try {
     if (bound->startedEarly || (run.program().target.isGpu() && convolves(graph))) {
       LaunchThread::get().finish(run, graph.stream);
@@ -54,6 +55,8 @@ void runCompiled(const Graph& graph, const Specialization& specialization, std::
     if (buffer->written && !buffer->input && specialization.live[buffer->index])
       buffer->memory = run.takeResult(buffer->index);
   }
+  for (size_t i = 0; i < run.earlyResultEvents().size(); ++i)
+    graph.buffers[run.program().earlyResults[i].second]->known = {.finished = run.earlyResultEvents()[i]};
   if (run.program().target.isGpu()) errors.watch(graph, run.program(), run.takeErrorFlags());
   for (int node : run.program().fallbacks) {
     const TrieNode& trieNode = *graph.nodes[node].trieNode;
@@ -112,6 +115,7 @@ void Executor::execute(const Graph& graph, const Settings& settings, Cause cause
       earlyLaunch_.drop();
       runWithEagerKernels(graph, live, errors);
     } else {
+      specializations_.widen(graph, live);
       std::shared_ptr<Specialization> specialization = specializations_.find(graph, live, settings, cause.learning);
       saveOnce(graph, *specialization, settings, cause);
       run(graph, specialization, settings, errors);

@@ -1,17 +1,11 @@
 #include "tracer/execute/op_by_op.h"
 
-#include <ATen/ops/_local_scalar_dense_native.h>
-
 #include "tracer/execute/deferred_errors.h"
 #include "tracer/execute/launch_thread.h"
 #include "tracer/ops/index_check.h"
 
 namespace bide {
 namespace {
-
-/// Up to these, computing a value on the host takes less time than a flush and a wait for the device.
-constexpr int64_t kMaxOnHost = int64_t{2} << 20;
-constexpr int kMaxOpsOnHost = 64;
 
 constexpr const char* kReadsFailure = "bide: an op has used the result of another thread's op, which failed";
 
@@ -144,37 +138,6 @@ class OpByOpRun {
 OpByOpOutcome runOpByOp(const Graph& graph, const std::vector<bool>& wanted, c10::Device device,
                         std::vector<c10::DataPtr>& memory, bool counted, Damage damage) {
   return OpByOpRun(graph, device, memory, std::move(damage)).run(wanted, counted);
-}
-
-std::optional<c10::Scalar> evaluateOnHost(const Graph& graph, const LazyStorage& buffer, const at::Tensor& tensor) {
-  // Integers, because those come out the same on every device.
-  auto suits = [](const LazyStorage& used) {
-    return !used.input && used.bytes <= kMaxOnHost && !c10::isFloatingType(used.dtype);
-  };
-  if (!buffer.written || !suits(buffer) || tensor.scalar_type() != buffer.dtype || tensor.numel() != 1 ||
-      !isPlain(tensor)) {
-    return std::nullopt;
-  }
-  std::vector<bool> wanted(graph.buffers.size());
-  wanted[buffer.index] = true;
-  std::vector<bool> needed = graph.nodesFor(wanted);
-  int ops = 0;
-  for (size_t i = 0; i < needed.size(); ++i) {
-    if (!needed[i]) continue;
-    const Graph::Node& node = graph.nodes[i];
-    if (++ops > kMaxOpsOnHost || node.meta().op->random ||
-        !std::ranges::all_of(graph.operandsOf(node),
-                             [&](auto operand) { return suits(*graph.buffers[operand.buffer]); }) ||
-        !std::ranges::all_of(graph.writtenBy(node), [&](int written) { return suits(*graph.buffers[written]); })) {
-      return std::nullopt;
-    }
-  }
-  CleanDispatch clean;
-  std::vector<c10::DataPtr> memory(wanted.size());
-  if (!runOpByOp(graph, wanted, c10::kCPU, memory, /*counted=*/false).failures.empty()) return std::nullopt;
-  count(Metric::HostOps, ops);
-  return at::native::_local_scalar_dense_cpu(
-      tensorOver(memory[buffer.index].get(), buffer.bytes, c10::kCPU, {buffer.dtype}, tensor.storage_offset()));
 }
 
 }  // namespace bide

@@ -30,8 +30,4 @@ struct OpByOpOutcome {
 OpByOpOutcome runOpByOp(const Graph& graph, const std::vector<bool>& wanted, c10::Device device,
                         std::vector<c10::DataPtr>& memory, bool counted, Damage damage = {}) BIDE_NEEDS_LOCK;
 
-/// The value of a pending one-element tensor, if a few small integer ops made it from nothing. The graph stays pending.
-std::optional<c10::Scalar> evaluateOnHost(const Graph& graph, const LazyStorage& buffer,
-                                          const at::Tensor& tensor) BIDE_NEEDS_LOCK;
-
 }  // namespace bide

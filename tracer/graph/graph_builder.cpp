@@ -11,6 +11,8 @@ namespace {
 
 /// A loop that only calls `empty` must not pile them up.
 constexpr size_t kMaxUnallocated = 4096;
+/// One that has been dropped keeps its memory until the next flush.
+constexpr size_t kMaxWatched = 32;
 
 std::vector<std::pair<int, int>> findAliases(const OpMeta& meta, std::span<const Graph::Operand> operands) {
   std::vector<std::pair<int, int>> aliases;
@@ -74,6 +76,7 @@ GraphBuilder::Outcome GraphBuilder::append(const OpMeta& meta, std::span<const O
     if (!meta.operands[i].written) continue;
     LazyStorage& buffer = *graph_.buffers[added[i].buffer];
     buffer.written = true;
+    if (buffer.known.any()) buffer.known = {};
     if (operands[i].tensor == nullptr) continue;
     buffer.hide(storageOf(*operands[i].tensor));
     for (uint32_t n = 0; n < meta.operands[i].versionBumps; ++n)
@@ -104,6 +107,9 @@ LazyStorage* GraphBuilder::bufferFor(const Operand& operand, c10::ScalarType dty
     c10::StorageImpl& storage = storageOf(*operand.tensor);
     if (!LazyStorage::canAdopt(storage) && !(adoptsFileSlices_ && isSliceOfPrivateFile(storage))) return nullptr;
     buffer = &LazyStorage::adopt(storage);
+    operandIds.inputBytes += buffer->bytes;
+  } else if (buffer->input) {
+    std::erase(watched_, buffer);
     operandIds.inputBytes += buffer->bytes;
   } else if (operand.tensor != nullptr) {
     removeUnallocated(*buffer);
@@ -159,9 +165,41 @@ TrieNode* GraphBuilder::findTrieNode(const OpMeta& meta, const OperandIds& opera
 void GraphBuilder::finishGraph() {
   // PyTorch checks for the hook and calls it in two steps, between which a storage must not change.
   frontend().exclusively([&]() BIDE_NEEDS_LOCK {
-    for (LazyStorage* buffer : graph_.buffers) buffer->materialize();
+    for (size_t i = watched_.size(); i-- > 0;) {
+      if (!watched_[i]->isLive()) unwatch(*watched_[i]);
+    }
+    for (LazyStorage* buffer : graph_.buffers) {
+      if (!buffer->known.any()) {
+        buffer->materialize();
+        continue;
+      }
+      KnownContents known = std::move(buffer->known);
+      auto storage = buffer->isLive() ? buffer->storage().lock() : nullptr;
+      buffer->materialize();
+      if (!storage) continue;
+      watch(*storage, std::move(known));
+      TracerLock::dropLater(std::move(storage));
+    }
   });
   graph_.clear();
+}
+
+void GraphBuilder::watch(c10::StorageImpl& storage, KnownContents known) {
+  if (!LazyStorage::canAdopt(storage)) return;
+  if (watched_.size() == kMaxWatched) unwatch(*watched_.front());
+  watched_.emplace_back(&LazyStorage::adopt(storage))->known = std::move(known);
+}
+
+void GraphBuilder::unwatch(LazyStorage& buffer) {
+  std::erase(watched_, &buffer);
+  buffer.materialize();
+}
+
+void GraphBuilder::unwatchAll() {
+  if (watched_.empty()) return;
+  frontend().exclusively([&]() BIDE_NEEDS_LOCK {
+    for (LazyStorage* buffer : std::exchange(watched_, {})) buffer->materialize();
+  });
 }
 
 LazyStorage& GraphBuilder::allocateLazily(c10::StorageImpl& storage, int64_t bytes) {

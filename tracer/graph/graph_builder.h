@@ -49,6 +49,12 @@ class GraphBuilder {
   void allocateNow(LazyStorage& buffer) BIDE_NEEDS_LOCK;
   void allocateAllNow() BIDE_NEEDS_LOCK;
 
+  /// Keeps what is known of an ordinary storage for as long as nothing writes it, if its writes can be seen.
+  void watch(c10::StorageImpl& storage, KnownContents known) BIDE_NEEDS_LOCK;
+  /// For one that the graph does not use.
+  void unwatch(LazyStorage& buffer) BIDE_NEEDS_LOCK;
+  void unwatchAll() BIDE_NEEDS_LOCK;
+
   void setHasBackward(bool hasBackward) { graph_.hasBackward = hasBackward; }
   // These are for an empty graph.
   void setStream(c10::Stream stream) { graph_.stream = stream; }
@@ -77,6 +83,8 @@ class GraphBuilder {
   std::unique_ptr<Trie> trie_ = std::make_unique<Trie>();
   /// Lazily allocated buffers that no op has used yet.
   std::vector<LazyStorage*> unallocated_;
+  /// Those that the graph does not use.
+  std::vector<LazyStorage*> watched_;
   bool adoptsFileSlices_ = true;
 };
 

@@ -1,12 +1,24 @@
 // The record behind a storage that pending ops use.
 #pragma once
 
-#include <c10/core/ScalarType.h>
+#include <ATen/core/Tensor.h>
+#include <c10/core/Event.h>
 
-#include <c10/core/TensorImpl.h>
 #include "tracer/graph/storage_hook.h"
 
 namespace bide {
+
+/// What spares a read of a storage on a GPU the wait for the whole stream. It holds until the storage is written.
+struct KnownContents {
+  static constexpr int64_t kMaxBytesOnHost = int64_t{256} << 10;
+
+  bool any() const { return finished || onHost.defined(); }
+
+  /// It follows the last write.
+  std::shared_ptr<c10::Event> finished;
+  /// A tensor whose storage is a copy.
+  at::Tensor onHost;
+};
 
 class LazyStorage final : public StorageHook {
  public:
@@ -39,6 +51,8 @@ class LazyStorage final : public StorageHook {
   bool written = false;
   /// It counts as live in any case. If another thread lets go of it, the program then does not depend on timing.
   bool keepAlive = false;
+  /// While there is any, the record outlasts the graph, so as to see the next write. It is then said to be watched.
+  KnownContents known;
 
  private:
   explicit LazyStorage(c10::DeviceType type) : StorageHook(type, typeid(LazyStorage)) {}

@@ -20,6 +20,8 @@ class RegionCache {
     bool tracksGradients = false;
     /// Whether it does the same wherever in their storages the tensors lie. A graph may name an offset, and is not.
     bool isMovable = false;
+    /// The caller has a scope that only replays, and flushes before it uses the outputs.
+    bool isAlone = false;
   };
   struct Outputs {
     std::vector<at::Tensor> tensors;

@@ -4,8 +4,9 @@
 #include <ATen/ops/_local_scalar_dense_native.h>
 #include <absl/container/flat_hash_map.h>
 
+#include "runtime/base/simulated_streams.h"
 #include "runtime/streams.h"
-#include "tracer/execute/op_by_op.h"
+#include "tracer/execute/host_evaluation.h"
 #include "tracer/ops/index_check.h"
 #include "tracer/support/older_ops.h"
 
@@ -30,6 +31,7 @@ void Tracer::configure(const Settings* settings) {
   readAfterEachOp_ = {};
   if (settings == nullptr) {
     deferredType_ = c10::kMeta;
+    settings_.onlyReplays = false;
     firstThread_.reset();
     isSharedByThreads_ = false;
     return;
@@ -39,6 +41,7 @@ void Tracer::configure(const Settings* settings) {
   }
   settings_ = *settings;
   builder_.setAdoptsFileSlices(!settings->simulateGpu);
+  if (settings->onlyReplays) return;
   forBideDevice_ = settings->forBideDevice;
   deferredType_ = settings->device;
 }
@@ -137,7 +140,11 @@ bool Tracer::hasReadyBadIndex(const OpCall& call, const OpMeta& meta) const {
 
 std::optional<RegionCache::Outputs> Tracer::replayRegion(const RegionCache::Inputs& inputs) {
   regions_.abortCapture();
-  if (inputs.tensors.empty() || !mayDefer(inputs.tensors[0].device().type())) return std::nullopt;
+  if (inputs.tensors.empty()) return std::nullopt;
+  c10::DeviceType type = inputs.tensors[0].device().type();
+  bool isAlone = inputs.isAlone && settings_.onlyReplays && settings_.device == type && threadMayRecord() &&
+                 (type == c10::kCPU || gpu::isInPrimaryContext());
+  if (!isAlone && !mayDefer(type)) return std::nullopt;
   std::optional<RegionCache::Key> key = RegionCache::keyOf(inputs);
   if (!key) return std::nullopt;
   c10::Device device = inputs.tensors[0].device();
@@ -150,7 +157,7 @@ std::optional<RegionCache::Outputs> Tracer::replayRegion(const RegionCache::Inpu
   if (graph().nodes.empty() && makeRoom()) recording = nullptr;
   if (errors_.hasErrors()) errors_.raise();
   if (recording == nullptr || !RegionCache::canReplay(*recording, inputs)) {
-    regions_.beginCapture(std::move(*key), graph());
+    if (!inputs.isAlone) regions_.beginCapture(std::move(*key), graph());
     return std::nullopt;
   }
   return RegionCache::replay(*recording, inputs, builder_, [&](int64_t inputBytes) BIDE_NEEDS_LOCK {
@@ -184,17 +191,56 @@ LazyStorage& Tracer::allocateLazily(c10::StorageImpl& storage, int64_t bytes) {
   return builder_.allocateLazily(storage, bytes);
 }
 
-std::optional<c10::Scalar> Tracer::peek(const at::Tensor& tensor) const {
+std::optional<c10::Scalar> Tracer::peek(const at::Tensor& tensor) {
   const LazyStorage* buffer = tensor.has_storage() ? LazyStorage::of(storageOf(tensor)) : nullptr;
   if (errors_.hasErrors()) return std::nullopt;
   if (graph().nodes.empty() && buffer == nullptr && errors_.empty() && !settings_.simulateGpu && tensor.is_cpu() &&
       tensor.numel() == 1 && isPlain(tensor))
     return at::native::_local_scalar_dense_cpu(tensor);
-  return buffer != nullptr ? evaluateOnHost(graph(), *buffer, tensor) : std::nullopt;
+  if (buffer == nullptr) return std::nullopt;
+  std::function<void(std::span<LazyStorage* const>)> fetcher;
+  if (settings_.runsGpuKernels() && !isSharedByThreads_ && currentStream(stream().device()) == stream())
+    fetcher = [&](std::span<LazyStorage* const> inputs) BIDE_NEEDS_LOCK { fetch(inputs); };
+  std::optional<c10::Scalar> value = evaluateOnHost(graph(), *buffer, tensor, fetcher);
+  if (errors_.hasErrors()) return std::nullopt;
+  if (value) waits_.awaitAsyncWork();
+  return value;
+}
+
+void Tracer::fetch(std::span<LazyStorage* const> inputs) {
+  for (const LazyStorage* input : inputs) {
+    if (!errors_.empty()) errors_.awaitChecksOf(input->storage()._unsafe_get_target(), graph());
+  }
+  if (errors_.hasErrors()) return;
+  CleanDispatch clean;
+  if (settings_.simulateGpu) simulated::beginLaunch(stream().id());
+  for (LazyStorage* input : inputs) {
+    if (input->known.onHost.defined() && waits_.maySkip()) continue;
+    Layout bytes{c10::kByte, {input->bytes}, {1}};
+    input->known.onHost = tensorOver(input->memory.get(), input->bytes, stream().device(), bytes, 0)
+                              .to(c10::kCPU, c10::kByte, /*non_blocking=*/false, /*copy=*/true);
+    if (input->bytes != 0) waits_.noteWholeWait();
+  }
+  waits_.skip(stream(), /*hasPendingOps=*/true);
+}
+
+void Tracer::onAccess(StorageHook& hook) {
+  materialize(static_cast<LazyStorage&>(hook), {"raw memory was accessed"});
+  // Eager kernels ask for their operands' memory too.
+  if (threadMode() == ThreadMode::Record) noteUnseenWork();
 }
 
 void Tracer::materialize(LazyStorage& buffer, Cause cause) {
-  if (buffer.index < 0) return builder_.allocateNow(buffer);
+  auto storage = buffer.storage().lock();
+  finishWrites(buffer, cause);
+  if (!storage) return;
+  if (LazyStorage* watched = LazyStorage::of(*storage)) builder_.unwatch(*watched);
+  TracerLock::dropLater(std::move(storage));
+}
+
+void Tracer::finishWrites(LazyStorage& buffer, Cause cause) {
+  if (buffer.index < 0 && !buffer.input) builder_.allocateNow(buffer);
+  if (buffer.index < 0) return;
   flush(cause);
   if (streamOrder_.hasLeftStream()) streamOrder_.settle();
 }
@@ -202,6 +248,24 @@ void Tracer::materialize(LazyStorage& buffer, Cause cause) {
 void Tracer::materializeAll(Cause cause) {
   flush(cause);
   builder_.allocateAllNow();
+  builder_.unwatchAll();
+  noteUnseenWork();
+}
+
+void Tracer::payBackWaits() {
+  if (waits_.owesPendingOps()) flush({"a wait that was put off became due"});
+  waits_.payBack();
+}
+
+void Tracer::noteUnseenWork() {
+  payBackWaits();
+  waits_.noteUnseenWork();
+}
+
+void Tracer::discardPoisoned() {
+  if (!errors_.isUnsettled()) return;
+  builder_.unwatchAll();
+  errors_.discardPoisoned();
 }
 
 void Tracer::flush(Cause cause) {
@@ -214,9 +278,10 @@ void Tracer::flush(Cause cause) {
   builder_.setHasBackward(flushPolicy_.sawBackward());
   executor_->execute(graph(), settings_, cause, errors_);
   builder_.finishGraph();
+  waits_.noteFlush(stream());
   provenBytes_ = errors_.isUnsettled() ? 0 : std::max(provenBytes_, askedBytes_);
   askedBytes_ = 0;
-  if (errors_.isUnsettled()) errors_.discardPoisoned();
+  discardPoisoned();
   flushPolicy_ = {};
 }
 
@@ -231,6 +296,7 @@ void Tracer::enterStream(c10::Device device) {
 }
 
 void Tracer::settleStreams() {
+  payBackWaits();
   if (streamOrder_.hasLeftStream()) flush({"the stream changed"});
   streamOrder_.settle();
 }
@@ -259,7 +325,7 @@ void Tracer::raiseErrors(bool wait) {
 
 void Tracer::raiseKnownErrors() {
   if (errors_.isUnsettled()) flush({"an earlier op failed"});
-  if (errors_.isUnsettled()) errors_.discardPoisoned();
+  discardPoisoned();
   errors_.raise();
 }
 

@@ -5,6 +5,7 @@
 #include "tracer/record/attention_lengths.h"
 #include "tracer/record/backward_history.h"
 #include "tracer/record/flush_policy.h"
+#include "tracer/record/host_waits.h"
 #include "tracer/record/region_cache.h"
 #include "tracer/record/stream_order.h"
 #include "tracer/support/event_log.h"
@@ -40,11 +41,21 @@ class Tracer final : public StorageObserver {
   void forgetLearned() BIDE_NEEDS_LOCK;
   /// Defers the allocation of a storage's memory, which fusion may make needless.
   LazyStorage& allocateLazily(c10::StorageImpl& storage, int64_t bytes) BIDE_NEEDS_LOCK;
-  std::optional<c10::Scalar> peek(const at::Tensor& tensor) const BIDE_NEEDS_LOCK;
+  std::optional<c10::Scalar> peek(const at::Tensor& tensor) BIDE_NEEDS_LOCK;
 
   /// Makes the buffer's storage an ordinary one, with its contents.
   void materialize(LazyStorage& buffer, Cause cause) BIDE_NEEDS_LOCK;
+  /// Enough for an op that only reads it: the storage may stay watched.
+  void finishWrites(LazyStorage& buffer, Cause cause) BIDE_NEEDS_LOCK;
   void materializeAll(Cause cause) BIDE_NEEDS_LOCK;
+  void watch(c10::StorageImpl& storage, KnownContents known) BIDE_NEEDS_LOCK {
+    builder_.watch(storage, std::move(known));
+  }
+  HostWaits& waits() { return waits_; }
+  /// Makes the waits that were skipped, since code that Bide cannot see may rely on them.
+  void payBackWaits() BIDE_NEEDS_LOCK;
+  /// Code that Bide cannot see is about to use the device.
+  void noteUnseenWork() BIDE_NEEDS_LOCK;
   /// Flushes what was recorded on another stream than the device's current one.
   void enterStream(c10::Device device) BIDE_NEEDS_LOCK;
   /// Orders this thread's current streams after what it has recorded on others. Call it before an announced change of
@@ -83,14 +94,15 @@ class Tracer final : public StorageObserver {
 
  private:
   Tracer() { StorageHook::setObserver(*this); }
-  void onAccess(StorageHook& hook) override BIDE_NEEDS_LOCK {
-    materialize(static_cast<LazyStorage&>(hook), {"raw memory was accessed"});
-  }
+  void onAccess(StorageHook& hook) override BIDE_NEEDS_LOCK;
 
   const Graph& graph() const { return builder_.graph(); }
   void flush(Cause cause) BIDE_NEEDS_LOCK;
   /// Flushes what was recorded after an op that is now known to have failed, and raises this thread's error.
   void raiseKnownErrors() BIDE_NEEDS_LOCK;
+  void discardPoisoned() BIDE_NEEDS_LOCK;
+  /// Makes the contents of inputs known on the host, unless an error is found.
+  void fetch(std::span<LazyStorage* const> inputs) BIDE_NEEDS_LOCK;
   void forgetPaths(const char* reason) BIDE_NEEDS_LOCK;
   /// Whether eager would raise at once, and the index is at hand.
   bool hasReadyBadIndex(const OpCall& call, const OpMeta& meta) const;
@@ -112,6 +124,7 @@ class Tracer final : public StorageObserver {
   BackwardHistories backwardHistories_;
   AttentionLengths attentionLengths_;
   StreamOrder streamOrder_;
+  HostWaits waits_;
   /// The first thread that has used the tracer since deferring began, and whether another has.
   std::optional<ThreadId> firstThread_;
   bool isSharedByThreads_ = false;

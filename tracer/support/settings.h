@@ -17,6 +17,8 @@ struct Settings {
   bool forBideDevice = false;
   /// Holds whenever no other scope is open.
   bool standing = false;
+  /// Lets a region be replayed on a GPU where no scope is open, and defers nothing, so no op has to be intercepted.
+  bool onlyReplays = false;
   Policy policy = Policy::Auto;
   bool check = false;
   /// Puts guard bytes round the buffers of each generated kernel.

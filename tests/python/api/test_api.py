@@ -13,6 +13,10 @@ from harness import EXACT, assert_generated, run_python, sample
 COUNTERS = {
     "recorded_ops",
     "reused_nodes",
+    "graph_captures",
+    "graph_launches",
+    "graph_steps",
+    "waits_skipped",
     "flushes",
     "compiles",
     "kernels_compiled",

@@ -152,3 +152,21 @@ def test_a_weight_that_is_overwritten_before_backward_is_noticed(native):
 def test_settings_of_other_backends_are_refused():
     with pytest.raises(Exception, match="takes no mode"):
         torch.compile(lambda x: x + 1, backend="bide", mode="max-autotune")(torch.ones(2))
+
+
+@over_cases(CASES)
+def test_a_gpus_region_is_replayed_alone_without_intercepting(gpu, case, monkeypatch):
+    monkeypatch.setenv("BIDE_COMPILE", "always")
+    compiled = torch.compile(case, backend="bide", fullgraph=True)
+    opened = []
+    prepare = bide.scope._prepare
+    monkeypatch.setattr(bide.scope, "_prepare", lambda self: opened.append(self._only_replays) or prepare(self))
+    for _ in range(4):
+        theirs = copies([sample(6, 4), sample(6, 4)], gpu.device)
+        ours = copies(theirs, gpu.device)
+        opened.clear()
+        bide.reset_metrics()
+        assert_same((compiled(*ours), ours), (case(*theirs), theirs), **LOOSE)
+    assert opened == [True]
+    assert bide.metrics()["replayed_ops"] > 0
+    assert_generated()

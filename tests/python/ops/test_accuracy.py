@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import bide
-from harness import EXACT, over_cases, over_dtypes, programs_built, sample, whole
+from harness import EXACT, assert_generated, over_cases, over_dtypes, programs_built, sample, whole
 
 
 def test_a_program_for_small_sizes_stays_accurate_when_two_grow(native):
@@ -39,7 +39,12 @@ SCATTERS = {
 @pytest.mark.parametrize("width", [1, 8, 64])
 def test_half_precision_scatters_accumulate_as_widely_as_eager(native, case, dtype, width):
     index, ones = torch.zeros(2560, dtype=torch.long), torch.ones(2560, width, dtype=dtype)
-    native.check(case, torch.zeros(2, width, dtype=dtype), index, ones, **EXACT)
+    base, index, ones = (tensor.to(native.device) for tensor in (torch.zeros(2, width, dtype=dtype), index, ones))
+    exact = case(base.double(), index, ones.double())
+    with native.scope():
+        got = case(base, index, ones)
+    assert_generated()
+    assert ((got - exact).abs() <= (case(base, index, ones) - exact).abs()).all()
 
 
 BOUNDED = {
