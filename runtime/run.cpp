@@ -135,6 +135,7 @@ void Run::advance(size_t end, c10::Stream stream) {
 
 bool Run::takePiece(size_t end) {
   if (!replay_->canLaunch(next_)) return false;
+  RECORD_FUNCTION("bide::graph", c10::ArrayRef<const c10::IValue>());
   auto steps = std::span(program_->plan.steps).first(end).subspan(next_);
   for (const Plan::Step& step : steps) forEachNewSlot(step, [&](int slot) { provide(slot); });
   if (replay_->launch(frame_, next_)) return true;

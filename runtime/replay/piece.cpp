@@ -113,7 +113,6 @@ void Piece::update(const Frame& frame) {
 }
 
 void Piece::launch(c10::Stream stream) {
-  RECORD_FUNCTION("bide::graph", c10::ArrayRef<const c10::IValue>());
   graph_->launch(stream);
   for (auto [counter, amount] : counts_) count(*counter, amount);
 }

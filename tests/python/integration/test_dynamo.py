@@ -166,7 +166,7 @@ def test_a_gpus_region_is_replayed_alone_without_intercepting(gpu, case, monkeyp
         ours = copies(theirs, gpu.device)
         opened.clear()
         bide.reset_metrics()
-        assert_same((compiled(*ours), ours), (case(*theirs), theirs), **LOOSE)
+        torch.testing.assert_close((compiled(*ours), ours), (case(*theirs), theirs), **LOOSE)
     assert opened == [True]
     assert bide.metrics()["replayed_ops"] > 0
     assert_generated()
