@@ -60,7 +60,7 @@ define sanitized_pytest
 	$(CONFIGURE) -B build/$(1)  \
 	  -DCMAKE_CXX_FLAGS_RELEASE="-O0 -gline-tables-only -fsanitize=$(2) -fno-sanitize-recover=all -shared-libsan"
 	ninja -C build/$(1) bide_python
-	cp -r python/bide/*.py python/bide/irdump build/$(1)/bide
+	cp -r python/bide/*.py python/bide/_calls python/bide/irdump build/$(1)/bide
 	PYTHONPATH=build/$(1) LD_PRELOAD="$$(clang++-22 -print-file-name=libclang_rt.$(1)-$$(uname -m).so) libstdc++.so.6" \
 	  $(BIN)/python -m pytest --capture=sys
 endef

@@ -13,7 +13,7 @@ class Warnings final : public c10::WarningHandler {
   std::vector<std::string> messages;
 };
 
-void setError(const std::exception_ptr& exception) {
+void setPlainError(const std::exception_ptr& exception) {
   try {
     std::rethrow_exception(exception);
   } catch (const c10::IndexError& error) {
@@ -34,7 +34,9 @@ void setError(const std::exception_ptr& exception) {
 
 }  // namespace
 
-bool callTracer(c10::function_ref<void()> action) {
+bool callTracer(c10::function_ref<void()> action) { return callTracer(action, setPlainError); }
+
+bool callTracer(c10::function_ref<void()> action, void (*setError)(const std::exception_ptr&)) {
   Warnings warnings;
   std::exception_ptr exception;
   PyThreadState* state = PyEval_SaveThread();

@@ -5,9 +5,11 @@
 #include "codegen/inspect.h"
 #include "device/device.h"
 #include "python/call_tracer.h"
+#include "python/calls.h"
 #include "python/contexts.h"
 #include "python/overwrite_guard.h"
 #include "python/simulator.h"
+#include "python/tensor_lists.h"
 #include "tracer/scope.h"
 
 namespace bide::python {
@@ -202,5 +204,7 @@ PyModuleDef definition{PyModuleDef_HEAD_INIT, "bide._C", nullptr, -1, methods.da
 PyMODINIT_FUNC PyInit__C() {  // NOLINT(readability-identifier-naming, bugprone-reserved-identifier)
   using namespace bide::python;
   Object module(PyModule_Create(&definition));
-  return module && addContexts(module.get()) && addSimulator(module.get()) ? module.release() : nullptr;
+  bool isWhole = module && addContexts(module.get()) && addSimulator(module.get()) && addCalls(module.get()) &&
+                 addTensorLists(module.get());
+  return isWhole ? module.release() : nullptr;
 }

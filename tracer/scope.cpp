@@ -86,6 +86,10 @@ bool inScope() {
 
 bool isDeferring() { return Tracer::defersAnything(); }
 
+Policy skipsPython() {
+  return Tracer::defersAnything() && threadMode() == ThreadMode::Record ? Tracer::skipsPython() : Policy::Never;
+}
+
 void sync(bool wait, const char* reason) {
   if (isInsideFlush()) return;
   std::optional<c10::Stream> stream;

@@ -10,6 +10,7 @@
 #include "tracer/autograd/engine_bridge.h"
 #include "tracer/graph/lazy_storage.h"
 #include "tracer/ops/op_info.h"
+#include "tracer/script/op_observer.h"
 #include "tracer/support/event_log.h"
 #include "tracer/support/settings.h"
 
@@ -23,6 +24,8 @@ void closeScope(int64_t scope);
 bool inScope();
 /// Whether any device's ops are. It takes no lock.
 bool isDeferring();
+/// Whether a module that this thread calls now may be replayed. It takes no lock.
+Policy skipsPython();
 
 /// Launches what is pending. `wait` also waits for it, and raises what its index checks have found.
 void sync(bool wait, const char* reason);

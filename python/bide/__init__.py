@@ -7,7 +7,7 @@ import torch
 from bide._compatibility import LIBRARIES
 
 # isort: split
-from bide import _C, _guards, _optimizers, ops
+from bide import _C, _calls, _guards, _optimizers, ops
 from bide._device import register_device
 from bide._memory import empty_cache, memory_stats
 from bide._report import explain, metrics, reset_metrics
@@ -35,3 +35,4 @@ _C.connect(
 )
 _guards.install()
 _optimizers.install()
+_calls.install()

@@ -32,7 +32,7 @@ _ALLOCATOR_FUNCTIONS = (
 _slices: "weakref.WeakKeyDictionary[torch.UntypedStorage, list[tuple[int, int]]]" = weakref.WeakKeyDictionary()
 
 
-def _never_compiled(guard: _Function) -> _Function:
+def never_compiled(guard: _Function) -> _Function:
     """Dynamo may trace through a guard, which then does nothing. But where it gives up, the guard must run as it is."""
     frames = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
@@ -47,7 +47,7 @@ def _replace(owner: Any, names: str, wrap: Callable[[_Function], _Function]) -> 
         if original is None:
             where = getattr(owner, "__qualname__", owner.__name__)
             raise ImportError(f"Bide has to guard {where}.{name}, which torch {torch.__version__} does not have")
-        wrapper = functools.wraps(original)(_never_compiled(wrap(original)))
+        wrapper = functools.wraps(original)(never_compiled(wrap(original)))
         try:
             setattr(owner, name, wrapper)
         except TypeError:  # A type written in C refuses, but its dictionary can be reached.
@@ -70,7 +70,7 @@ def _reads_first(
                     _C.materialize_storage(value._cdata, keeps_pointer, reason)
             return original(*args, **kwargs)
 
-        return _never_compiled(guarded)
+        return never_compiled(guarded)
 
     return wrap
 
@@ -82,7 +82,7 @@ def _flushes_first(reason: str, wait: bool = False) -> Callable[[_Function], _Fu
                 _C.sync(wait, reason)
             return original(*args, **kwargs)
 
-        return _never_compiled(guarded)
+        return never_compiled(guarded)
 
     return wrap
 

@@ -11,9 +11,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    _global_optimizer_post_hooks,
+    _global_optimizer_pre_hooks,
+    register_optimizer_step_pre_hook,
+)
 
 from bide import _C
+from bide._shadow_optimizer import MIN_PARAMETERS, shadow_of
+from bide._skipping import ALWAYS, NEVER, is_python_watched
 
 # A step that needs more than this share of the free memory is launched before the optimizer's.
 _TIGHT_SHARE = 0.8
@@ -79,13 +85,24 @@ def _begin_update(optimizer: Optimizer) -> None:
         _history.steps.append(_Step(position, weakref.ref(optimizer), len(optimizer.state), counters))
 
 
+def _shadow_for(optimizer: Optimizer) -> Optimizer | None:
+    if (policy := _C.python_policy()) == NEVER or is_python_watched() or _C.is_intercepted():
+        return None
+    # Other hooks would be given the shadow, or change what it was made from.
+    hooks = (optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks, _global_optimizer_post_hooks)
+    if len(_global_optimizer_pre_hooks) > 1 or any(hooks):
+        return None
+    return shadow_of(optimizer, 0 if policy == ALWAYS else MIN_PARAMETERS)
+
+
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if torch.compiler.is_dynamo_compiling() or not _C.in_scope():
         return None
     closure = kwargs.get("closure", args[1] if len(args) == 2 else None)
     if not callable(closure):
         _begin_update(optimizer)
-        return None
+        shadow = _shadow_for(optimizer)
+        return None if shadow is None else ((shadow, *args[1:]), kwargs)
 
     def evaluate(*args: Any, **kwargs: Any) -> Any:
         loss = closure(*args, **kwargs)

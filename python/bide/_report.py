@@ -4,7 +4,8 @@ from typing import Any
 
 from bide import _C
 
-_HEADINGS = ("Flushes", "Compiles", "Fallbacks", "Not in CUDA graphs")
+_ALWAYS_SHOWN = ("Flushes", "Compiles", "Fallbacks")
+_HEADINGS = (*_ALWAYS_SHOWN, "Not in CUDA graphs", "Calls whose Python runs")
 _LEARNING = "an op was new for these shapes, and ran eagerly so that it could be learned"
 _activity_before_reset = 0
 
@@ -30,7 +31,7 @@ def activity() -> int:
 
 
 def explain() -> str:
-    """Each flush, compile, fallback and obstacle to a CUDA graph since `reset_metrics`, with its cause and line."""
+    """Each flush, compile, fallback and obstacle to a replay since `reset_metrics`, with its cause and line."""
     sections: list[dict[str, tuple[int, float]]] = [{} for _ in _HEADINGS]
     for kind, cause, source, count, seconds in _C.event_log():
         # A first step has hundreds of these, and there is nothing to do about them.
@@ -39,7 +40,7 @@ def explain() -> str:
         sections[kind][text] = count_before + count, seconds_before + seconds
     lines = []
     for heading, section in zip(_HEADINGS, sections, strict=True):
-        if section or heading != _HEADINGS[-1]:
+        if section or heading in _ALWAYS_SHOWN:
             lines.append(f"{heading}:" if section else f"{heading}: none")
         for text, (count, seconds) in sorted(section.items(), key=lambda row: -row[1][1]):
             lines.append(f"  {count:>6}x {seconds * 1e3:>9.1f} ms  {text}")

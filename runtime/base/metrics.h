@@ -23,6 +23,8 @@ enum class Metric : uint8_t {
   GraphLaunches,
   GraphSteps,
   WaitsSkipped,
+  CapturedCalls,
+  ReplayedCalls,
 };
 
 using Counter = std::atomic<int64_t>;

@@ -111,7 +111,7 @@ int64_t Placement::keptMemoryFreed() { return kept().freed; }
 }
 
 [[clang::no_sanitize("function")]] c10::DeleterFnPtr Placement::rawDeleter(const c10::Allocator* allocator) {
-  static constexpr auto kOriginal = [] [[clang::no_sanitize("function")]] (const c10::Allocator* of) {
+  static constexpr auto kOriginal = [](const c10::Allocator* of) __attribute__((no_sanitize("function"))) {
     return originalOf<c10::DeleterFnPtr(const c10::Allocator*)>(of, &c10::Allocator::raw_deleter)(of);
   };
   if (active == nullptr || active->allocator_ != allocator) return kOriginal(allocator);

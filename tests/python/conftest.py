@@ -16,6 +16,7 @@ def _fresh_state(monkeypatch, tmp_path_factory):
     torch.manual_seed(0)
     # Or else a test could get a program with symbolic sizes for the sizes of earlier tests.
     bide._C.forget_graphs()
+    bide._calls.forget()
     bide.reset_metrics()
 
 

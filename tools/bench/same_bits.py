@@ -14,7 +14,8 @@ from concurrent.futures import ProcessPoolExecutor
 
 def digest(module: str, name: str, steps: int, switch: str | None) -> str:
     if switch:
-        os.environ[switch] = "1"
+        variable, _, value = switch.partition("=")
+        os.environ[variable] = value or "1"
     import torch
     from torch.utils._pytree import tree_leaves
 
@@ -34,7 +35,7 @@ def digest(module: str, name: str, steps: int, switch: str | None) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="+")
-    parser.add_argument("--switch", default="BIDE_NO_CUDA_GRAPHS", help="a variable to set to 1; default: %(default)s")
+    parser.add_argument("--switch", default="BIDE_NO_CUDA_GRAPHS", help="VARIABLE[=VALUE]; default: %(default)s")
     parser.add_argument("--module", default="workloads")
     parser.add_argument("--steps", type=int, default=50)
     parser.add_argument("--at-once", type=int, default=1, help="how many processes")

@@ -102,6 +102,24 @@ const char* FlushPolicy::reasonBefore(const Graph& graph, c10::Device device, co
   return dead > limit ? "the graph held too many inputs that had been dropped" : nullptr;
 }
 
+bool FlushPolicy::mayCutAmong(const Graph& graph, std::span<const OpMeta* const> ops) const {
+  Lengths lengths = tracksGradients_ ? kTraining : kInference;
+  const OpMeta& first = graph.nodes.empty() ? *ops.front() : graph.nodes.front().meta();
+  auto isHeavy = [&] {
+    int64_t bytes = 0;
+    for (const Graph::Node& node : graph.nodes) bytes += node.meta().bytesMoved;
+    for (const OpMeta* op : ops) bytes += op->bytesMoved;
+    return bytes >= (graph.stream.device().is_cpu() ? kHeavyOnCpu : kHeavyOnGpu);
+  };
+  bool comesRound = false;
+  for (size_t i = 1, size = graph.nodes.size() + 1; i < ops.size(); ++i, ++size) {
+    if (size >= lengths.most || (ops[i] == &first && size >= lengths.enough)) return true;
+    if (size >= std::max(lengths.enough, lengths.most / 2) && ops[i]->shapeClass == first.shapeClass) return true;
+    comesRound |= ops[i] == &first && size >= kMinInRound;
+  }
+  return comesRound && !tracksGradients_ && isHeavy();
+}
+
 void FlushPolicy::note(Question buildsAutogradGraph, int64_t inputBytes) {
   sawBackward_ = sawBackward_ || inBackward();
   tracksGradients_ = tracksGradients_ || sawBackward_ || buildsAutogradGraph();

@@ -31,6 +31,8 @@ class FlushPolicy {
 
   /// Why the graph should be flushed before this op, or null. The op's `meta` need not be known.
   const char* reasonBefore(const Graph& graph, c10::Device device, const OpMeta* meta, Question buildsAutogradGraph);
+  /// Whether the length of the graph could give a reason between these ops, which build no autograd graph.
+  bool mayCutAmong(const Graph& graph, std::span<const OpMeta* const> ops) const;
   /// Notes an op that has been recorded, and the bytes of the inputs that it brought.
   void note(Question buildsAutogradGraph, int64_t inputBytes);
 

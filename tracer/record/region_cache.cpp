@@ -177,8 +177,8 @@ RegionCache::Outputs RegionCache::replay(const Recording& recording, const Input
   return outputs;
 }
 
-void RegionCache::beginCapture(Key key, const Graph& graph) {
-  capture_ = {std::move(key), std::this_thread::get_id(), graph.nodes.size(), graph.buffers.size()};
+void RegionCache::beginCapture(Key key, const Graph& graph, bool keepsCuts) {
+  capture_ = {std::move(key), std::this_thread::get_id(), graph.nodes.size(), graph.buffers.size(), keepsCuts};
 }
 
 void RegionCache::finishCapture(const Graph& graph, const Inputs& inputs, const Outputs* outputs) {

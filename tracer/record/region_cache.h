@@ -22,6 +22,8 @@ class RegionCache {
     bool isMovable = false;
     /// The caller has a scope that only replays, and flushes before it uses the outputs.
     bool isAlone = false;
+    /// The graph is to be cut just where it would be if the ops came one by one.
+    bool keepsCuts = false;
   };
   struct Outputs {
     std::vector<at::Tensor> tensors;
@@ -62,12 +64,11 @@ class RegionCache {
   static Outputs replay(const Recording& recording, const Inputs& inputs, GraphBuilder& builder,
                         c10::function_ref<void(int64_t)> onNode) BIDE_NEEDS_LOCK;
 
-  void beginCapture(Key key, const Graph& graph);
+  void beginCapture(Key key, const Graph& graph, bool keepsCuts);
   /// Keeps the nodes since `beginCapture`, unless `outputs` is null.
   void finishCapture(const Graph& graph, const Inputs& inputs, const Outputs* outputs);
 
-  /// Whether the ops of a region are being recorded, among which the graph must not be cut.
-  bool isUnderWay(const Graph& graph) const { return capture_ && graph.nodes.size() > capture_->firstNode; }
+  bool forbidsCut(const Graph& graph) const { return isUnderWay(graph) && !capture_->keepsCuts; }
   void noteRecordedOp();
   void noteFlush(const Graph& graph);
   void abortCapture() { capture_.reset(); }
@@ -80,8 +81,11 @@ class RegionCache {
     std::thread::id thread;
     size_t firstNode;
     size_t firstBuffer;
+    bool keepsCuts;
   };
   class Collector;
+
+  bool isUnderWay(const Graph& graph) const { return capture_ && graph.nodes.size() > capture_->firstNode; }
 
   std::optional<Capture> capture_;
   absl::flat_hash_map<Key, Recording> recordings_;

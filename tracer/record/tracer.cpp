@@ -43,6 +43,7 @@ void Tracer::configure(const Settings* settings) {
   builder_.setAdoptsFileSlices(!settings->simulateGpu);
   if (settings->onlyReplays) return;
   forBideDevice_ = settings->forBideDevice;
+  skipsPython_ = settings->forBideDevice ? Policy::Never : settings->skipsPython;
   deferredType_ = settings->device;
 }
 
@@ -96,7 +97,7 @@ Tracer::Verdict Tracer::record(const OpCall& call, std::span<c10::IValue> argume
   if (meta->resizes) return resizeOutputs(call, *meta) ? Verdict::Retry : Verdict::RunEagerly;
   auto buildsAutogradGraph = [&] { return call.buildsAutogradGraph(); };
   regions_.noteRecordedOp();
-  if (!regions_.isUnderWay(graph())) {
+  if (!regions_.forbidsCut(graph())) {
     if (const char* reason = flushPolicy_.reasonBefore(graph(), call.device, meta, buildsAutogradGraph))
       flush({reason});
   }
@@ -156,8 +157,9 @@ std::optional<RegionCache::Outputs> Tracer::replayRegion(const RegionCache::Inpu
   flushPolicy_.note(tracksGradients, 0);
   if (graph().nodes.empty() && makeRoom()) recording = nullptr;
   if (errors_.hasErrors()) errors_.raise();
-  if (recording == nullptr || !RegionCache::canReplay(*recording, inputs)) {
-    if (!inputs.isAlone) regions_.beginCapture(std::move(*key), graph());
+  if (recording == nullptr || !RegionCache::canReplay(*recording, inputs) ||
+      (inputs.keepsCuts && flushPolicy_.mayCutAmong(graph(), recording->nodes))) {
+    if (!inputs.isAlone) regions_.beginCapture(std::move(*key), graph(), inputs.keepsCuts);
     return std::nullopt;
   }
   return RegionCache::replay(*recording, inputs, builder_, [&](int64_t inputBytes) BIDE_NEEDS_LOCK {

@@ -24,6 +24,7 @@ class Tracer final : public StorageObserver {
            (!forBideDevice_.load(std::memory_order_relaxed) || InDeviceOp::isActive());
   }
   static bool defersAnything() { return deferredType_.load(std::memory_order_relaxed) != c10::kMeta; }
+  static Policy skipsPython() { return skipsPython_.load(std::memory_order_relaxed); }
 
   /// Flushes, then takes new settings or, given none, stops deferring.
   void configure(const Settings* settings) BIDE_NEEDS_LOCK;
@@ -113,6 +114,7 @@ class Tracer final : public StorageObserver {
   // Every op reads these, without the lock.
   static inline std::atomic<c10::DeviceType> deferredType_ = c10::kMeta;
   static inline std::atomic<bool> forBideDevice_ = false;
+  static inline std::atomic<Policy> skipsPython_ = Policy::Never;
 
   Settings settings_;
   GraphBuilder builder_;

@@ -19,7 +19,7 @@ struct Cause {
   bool learning = false;
 };
 
-enum class EventKind : uint8_t { Flush, Compile, Fallback, Uncaptured };
+enum class EventKind : uint8_t { Flush, Compile, Fallback, Uncaptured, Python };
 
 struct EventLogEntry {
   EventKind kind;

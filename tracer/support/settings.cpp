@@ -16,12 +16,11 @@ bool isSet(const char* name) {
   return !std::set<std::string>{"", "0", "false", "no", "off"}.contains(value);
 }
 
-Policy defaultPolicy() {
-  std::string value = variable("BIDE_COMPILE");
+Policy policyIn(const char* name) {
+  std::string value = variable(name);
   if (value == "always") return Policy::Always;
   if (value == "never") return Policy::Never;
-  TORCH_CHECK_VALUE(value.empty() || value == "auto", "BIDE_COMPILE must be 'auto', 'always' or 'never', not '", value,
-                    "'");
+  TORCH_CHECK_VALUE(value.empty() || value == "auto", name, " must be 'auto', 'always' or 'never', not '", value, "'");
   return Policy::Auto;
 }
 
@@ -56,7 +55,8 @@ std::string cacheFolder() {
 std::optional<Settings> settingsFromEnvironment(c10::DeviceType device, std::optional<Policy> policy) {
   if (isSet("BIDE_DISABLE")) return std::nullopt;
   return Settings{.device = device,
-                  .policy = policy ? *policy : defaultPolicy(),
+                  .policy = policy ? *policy : policyIn("BIDE_COMPILE"),
+                  .skipsPython = policyIn("BIDE_SKIP_PYTHON"),
                   .guard = isSet("BIDE_GUARD"),
                   .cudaGraphs = !isSet("BIDE_NO_CUDA_GRAPHS"),
                   .simulateGpu = device == c10::kCPU && isSet("BIDE_SIMULATE_GPU"),

@@ -20,6 +20,8 @@ struct Settings {
   /// Lets a region be replayed on a GPU where no scope is open, and defers nothing, so no op has to be intercepted.
   bool onlyReplays = false;
   Policy policy = Policy::Auto;
+  /// Whether calls of modules that repeat are replayed without their Python.
+  Policy skipsPython = Policy::Auto;
   bool check = false;
   /// Puts guard bytes round the buffers of each generated kernel.
   bool guard = false;

@@ -17,6 +17,8 @@ COUNTERS = {
     "graph_launches",
     "graph_steps",
     "waits_skipped",
+    "captured_calls",
+    "replayed_calls",
     "flushes",
     "compiles",
     "kernels_compiled",

@@ -1,0 +1,56 @@
+"""Replays the calls of modules that keep doing the same, without their Python.
+
+One call is surveyed for the lines that it runs. From those comes a pattern, which checks all that they can read. The
+next call is captured: its ops, what it stores, and its result. A call that matches the pattern is then replayed.
+"""
+
+import dis
+import functools
+import sys
+from typing import Any
+
+import torch
+from torch import nn
+
+from bide import _C
+from bide._calls.sites import forget, site_of
+from bide._guards import never_compiled
+from bide._skipping import ALWAYS, NEVER, is_python_watched
+
+__all__ = ["forget", "install"]
+
+_SLOT = "_compiled_call_impl"
+_CALLER = nn.Module._wrapped_call_impl.__code__
+# It reads the slot to see whether it is None, and if not, again to call it.
+_READS = [instruction.offset for instruction in dis.get_instructions(_CALLER) if instruction.argval == _SLOT]
+
+
+class _Hook:
+    """Stands in `nn.Module` for the None that says that `Module.compile` has not been called."""
+
+    @never_compiled
+    def __get__(self, module: nn.Module | None, _owner: type | None = None) -> Any:
+        if torch.compiler.is_dynamo_compiling() or module is None:
+            return None
+        caller = sys._getframe(1)
+        if caller.f_code is not _CALLER:
+            return None
+        if caller.f_lasti >= _READS[1]:
+            return functools.partial(self._call, module)
+        if (policy := _C.python_policy()) == NEVER:
+            return None
+        site = site_of(module, policy == ALWAYS)
+        if site.sleep > 0:
+            site.sleep -= 1
+            return None
+        return None if is_python_watched() else self
+
+    def _call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        is_forced = _C.python_policy() == ALWAYS
+        return site_of(module, is_forced).call(self, module, args, kwargs, is_forced)
+
+
+def install() -> None:
+    if len(_READS) != 2 or vars(nn.Module).get(_SLOT, False) is not None:
+        raise ImportError(f"Bide cannot replay modules: torch {torch.__version__} calls them in another way")
+    setattr(nn.Module, _SLOT, _Hook())

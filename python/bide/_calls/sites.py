@@ -1,0 +1,229 @@
+"""When a module's calls are observed, and which capture serves a call."""
+
+import collections
+import threading
+import time
+import weakref
+from typing import Any
+
+import torch
+from torch import nn
+
+from bide import _C
+from bide._calls.capture import Capture, Pattern, capture
+from bide._calls.survey import Obstacle, Survey, Watcher
+
+# Observing a call costs about as much as running it this often, so a shorter loop is left alone.
+_CALLS_BEFORE_SURVEY = 8
+# Observing takes at most this share of the time, and saves up no more than so many seconds.
+_TIME_SHARE, _MAX_CREDIT = 0.25, 2.0
+# A call may go a few ways, such as with a cache and without. After that each try waits so many times as long.
+_FREE_TRIES, _BACKOFF = 3, 4
+# After so many calls in a row that no capture has served, as many again are not even checked.
+_MAX_MISSES = 1024
+# A replay takes as long as the Python of a few ops, and so many checks as long as that of one.
+_MIN_OPS, _CHECKS_PER_OP = 3, 300
+_MAX_PATTERNS, _MAX_CLASSES = 8, 256
+# For one pattern: about 40 MB.
+_MAX_OPS, _MAX_KEYS_SEEN = 100_000, 1 << 14
+
+
+class _Backoff:
+    """Lets ever more chances go by after each try that comes to nothing."""
+
+    def __init__(self) -> None:
+        self._tries = self.wait = 0
+
+    def allows(self) -> bool:
+        self.wait -= 1
+        return self.wait < 0
+
+    def note_try(self, is_refused: bool) -> None:
+        self._tries = max(self._tries + 1, _FREE_TRIES + 2 if is_refused else 0)
+        self.wait = _BACKOFF ** (self._tries - _FREE_TRIES) if self._tries > _FREE_TRIES else 0
+
+
+class _Captures:
+    """Those of one pattern, which serves every module that is built alike."""
+
+    def __init__(self, pattern: Pattern) -> None:
+        self.pattern, self.matcher = pattern, pattern.matcher
+        # None for a key whose call had better run.
+        self.by_key: dict[bytes, Capture | None] = {}
+        self.seen: set[int] = set()
+        self.ops = 0
+        self.backoff = _Backoff()
+        # Set once a call has run lines that the pattern does not allow for.
+        self.wider: Survey | None = None
+
+    def is_due(self, key: bytes, is_forced: bool) -> bool:
+        """A size or a number that never comes again is not worth a capture."""
+        if key in self.by_key:
+            return False
+        if is_forced or not self.by_key or hash(key) in self.seen:
+            return self.ops < _MAX_OPS and self.backoff.allows()
+        if len(self.seen) == _MAX_KEYS_SEEN:
+            self.seen.clear()
+        self.seen.add(hash(key))
+        return False
+
+
+class _Budget:
+    def __init__(self) -> None:
+        self._credit, self._time = 0.0, time.perf_counter()
+
+    def allows(self) -> bool:
+        now = time.perf_counter()
+        self._credit, self._time = min(self._credit + (now - self._time) * _TIME_SHARE, _MAX_CREDIT), now
+        return self._credit >= 0
+
+    def spend(self, seconds: float) -> None:
+        self._credit -= seconds
+
+
+_budget = _Budget()
+_observing = threading.Lock()
+_by_class: collections.OrderedDict[type, list[_Captures]] = collections.OrderedDict()
+_sites: dict[int, "Site"] = {}
+
+
+def forget() -> None:
+    _sites.clear()
+    _by_class.clear()
+
+
+def site_of(module: nn.Module, is_forced: bool) -> "Site":
+    if (site := _sites.get(id(module))) is None:
+        site = _sites[id(module)] = Site(module, is_forced)
+    return site
+
+
+def _can_observe() -> bool:
+    # A checkpoint's second pass is cut short, and its first has the same key.
+    recomputes = torch._C._current_graph_task_id() != -1 and torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return not recomputes and not _C.is_intercepted()
+
+
+def _keep(known: list[_Captures], captures: _Captures) -> None:
+    known[:] = [captures, *(other for other in known if other is not captures and other.wider is None)][:_MAX_PATTERNS]
+
+
+class Site:
+    """One module. Nothing here refers to it, and it holds nothing of this."""
+
+    def __init__(self, module: nn.Module, is_forced: bool) -> None:
+        identity, forget_site = id(module), _sites.pop
+        self._reference = weakref.ref(module, lambda _: forget_site(identity, None))
+        is_one_op = type(module).__module__.startswith("torch.nn.") and not vars(module).get("_modules")
+        # How many more calls go by without a look.
+        self.sleep = 0 if is_forced else float("inf") if is_one_op else _CALLS_BEFORE_SURVEY
+        self._known: list[_Captures] = []
+        self._survey: Survey | None = None
+        self._backoff = _Backoff()
+        self._misses = 0
+
+    def call(self, hook: Any, module: nn.Module, args: Any, kwargs: Any, is_forced: bool) -> Any:
+        """`is_forced` captures all that can be, whatever it costs."""
+        roots = (module, args, kwargs)
+        captures, key, objects = self._match(self._known, roots)
+        if captures is None and self._backoff.wait <= 0:
+            captures, key, objects = self._match(_by_class.get(type(module), []), roots)
+            if captures is not None:
+                _keep(self._known, captures)
+        if captures is not None and (found := captures.by_key.get(key)) is not None:
+            self._misses = 0
+            return found.replay(objects)
+        self._misses += 1
+        if self._misses >= _MAX_MISSES and self._misses.bit_count() == 1:
+            self.sleep = self._misses
+        is_due = self._backoff.allows() if captures is None else captures.is_due(key, is_forced)
+        if is_due and (is_forced or _budget.allows()) and _can_observe() and _observing.acquire(blocking=False):
+            start = time.perf_counter()
+            try:
+                return self._observe(hook, roots, captures, key, objects, is_forced)
+            finally:
+                _observing.release()
+                _budget.spend(time.perf_counter() - start)
+        objects.clear()
+        return module._call_impl(*args, **kwargs)
+
+    @staticmethod
+    def _match(known: list[_Captures], roots: tuple[Any, ...]) -> tuple[_Captures | None, bytes, list[Any]]:
+        for captures in known:
+            if captures.wider is None and (match := _C.match(captures.matcher, roots)):
+                return captures, *match
+        return None, b"", []
+
+    def _back_off(self, captures: _Captures | None, is_refused: bool = False) -> None:
+        backoff = self._backoff if captures is None else captures.backoff
+        backoff.note_try(is_refused)
+        if not any(known.ops for known in self._known):
+            self.sleep, backoff.wait = backoff.wait, 0
+
+    def _add_pattern(self, survey: Survey, hook: Any, roots: tuple[Any, ...]) -> None:
+        self._survey = None
+        captures = _Captures(Pattern(survey, roots, hook))
+        _keep(self._known, captures)
+        _keep(_by_class.setdefault(type(roots[0]), []), captures)
+        if len(_by_class) > _MAX_CLASSES:
+            _by_class.popitem(last=False)
+
+    def _observe(
+        self,
+        hook: Any,
+        roots: tuple[Any, ...],
+        captures: _Captures | None,
+        key: bytes,
+        objects: list[Any],
+        is_forced: bool,
+    ) -> Any:
+        """A first call finds the lines that run. The next one has its pattern made before it, and is captured."""
+        module, args, kwargs = roots
+        obstacle = None
+        if captures is None and self._survey is not None:
+            try:
+                self._add_pattern(self._survey, hook, roots)
+                captures, key, objects = self._match(self._known, roots)
+                obstacle = None if captures else "can reach a sparse, nested or named tensor, or changing settings"
+            except Obstacle as error:
+                obstacle = str(error)
+        watcher, name = Watcher(hook), None
+        try:
+            _C.begin_observing(*((objects, captures.pattern.tensors) if captures else ()))
+            if obstacle:
+                _C.note_obstacle(obstacle)
+            result = watcher.run(module, args, kwargs)
+            name = type(module).__name__
+            if _C.is_in_op() is None:
+                for inner in watcher.obstructed:
+                    site_of(inner, is_forced)._back_off(None, is_refused=True)
+                return result
+            if captures is None or not captures.pattern.survey.covers(watcher.survey):
+                self._survey = watcher.survey
+                if captures is not None:
+                    captures.wider = watcher.survey
+                    captures.by_key.clear()
+                    self._survey.add(captures.pattern.survey)
+                self._back_off(None)
+            else:
+                self._capture(captures, key, objects, result, is_forced)
+            return result
+        finally:
+            # Without a name the call has raised an exception.
+            if _C.end_observing(name) or name is None:
+                self._back_off(captures, is_refused=name is not None)
+
+    def _capture(self, captures: _Captures, key: bytes, objects: list[Any], result: Any, is_forced: bool) -> None:
+        try:
+            made = capture(captures.pattern, objects, result)
+        except Obstacle as error:
+            return _C.note_obstacle(str(error))
+        if made is None:
+            return None
+        pays = is_forced or made.ops >= max(_MIN_OPS, len(captures.pattern.checks) / _CHECKS_PER_OP)
+        captures.by_key[key] = made if pays else None
+        if pays:
+            captures.ops += made.ops
+        else:
+            self._back_off(captures, is_refused=True)
+        return None

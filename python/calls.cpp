@@ -1,0 +1,169 @@
+#include "python/calls.h"
+
+#include <array>
+
+#include "python/call_tracer.h"
+#include "python/pattern.h"
+#include "python/torch_python.h"
+#include "tracer/scope.h"
+
+namespace bide::python {
+namespace {
+
+struct Script {
+  std::unique_ptr<OpScript> ops;
+  /// For each of its inputs, the place in a pattern's list of objects.
+  std::vector<Py_ssize_t> places;
+};
+
+struct Observation {
+  std::unique_ptr<OpObserver> observer;
+  std::vector<Py_ssize_t> places;
+};
+
+thread_local Observation observation;
+
+template <typename T>
+T* inCapsule(PyObject* capsule) {
+  return static_cast<T*>(PyCapsule_GetPointer(capsule, typeid(T).name()));
+}
+
+template <typename T>
+PyObject* toCapsule(std::unique_ptr<T> value) {
+  return PyCapsule_New(value.release(), typeid(T).name(), [](PyObject* capsule) { delete inCapsule<T>(capsule); });
+}
+
+PyObject* pythonPolicy(PyObject* /*module*/, PyObject* /*args*/) {
+  return PyLong_FromLong(static_cast<int>(OpObserver::current() == nullptr ? skipsPython() : Policy::Never));
+}
+
+PyObject* makePattern(PyObject* /*module*/, PyObject* checks) {
+  std::unique_ptr<Pattern> pattern = Pattern::of(checks);
+  return pattern ? toCapsule(std::move(pattern)) : nullptr;
+}
+
+PyObject* match(PyObject* /*module*/, PyObject* args) {
+  PyObject* capsule = nullptr;
+  PyObject* roots = nullptr;
+  if (PyArg_ParseTuple(args, "OO!", &capsule, &PyTuple_Type, &roots) == 0) return nullptr;
+  const Pattern* pattern = inCapsule<Pattern>(capsule);
+  if (pattern == nullptr) return nullptr;
+  std::vector<int64_t> key;
+  Object objects = appendCallModes(key) ? pattern->match(roots, key) : nullptr;
+  if (!objects) return noneIf(PyErr_Occurred() == nullptr);
+  return Py_BuildValue("y#O", key.data(), std::ssize(key) * Py_ssize_t{sizeof(int64_t)}, objects.get());
+}
+
+PyObject* isIntercepted(PyObject* /*module*/, PyObject* /*args*/) {
+  std::vector<int64_t> key;
+  return PyBool_FromLong(appendCallModes(key) ? 0 : 1);
+}
+
+PyObject* changedSince(PyObject* /*module*/, PyObject* args) {
+  PyObject* capsule = nullptr;
+  PyObject* objects = nullptr;
+  if (PyArg_ParseTuple(args, "OO!", &capsule, &PyList_Type, &objects) == 0) return nullptr;
+  const Pattern* pattern = inCapsule<Pattern>(capsule);
+  if (pattern == nullptr) return nullptr;
+  PyObject* list = PyList_New(0);
+  for (Py_ssize_t check : pattern->changedSince(objects)) PyList_Append(list, Object(PyLong_FromSsize_t(check)).get());
+  return list;
+}
+
+PyObject* beginObserving(PyObject* /*module*/, PyObject* args) {
+  PyObject* objects = nullptr;
+  PyObject* places = nullptr;
+  if (PyArg_ParseTuple(args, "|O!O!", &PyList_Type, &objects, &PyList_Type, &places) == 0) return nullptr;
+  observation = {};
+  std::vector<at::Tensor> tensors;
+  for (Py_ssize_t i = 0; places != nullptr && i < PyList_Size(places); ++i) {
+    observation.places.push_back(PyLong_AsSsize_t(PyList_GetItem(places, i)));
+    tensors.push_back(tensorIn(PyList_GetItem(objects, observation.places.back())));
+  }
+  observation.observer = std::make_unique<OpObserver>(
+      places != nullptr ? std::optional<std::span<const at::Tensor>>(tensors) : std::nullopt);
+  return noneIf(true);
+}
+
+/// True inside an op, None once there is an obstacle, and otherwise false.
+PyObject* isInOp(PyObject* /*module*/, PyObject* /*args*/) {
+  const OpObserver* observer = observation.observer.get();
+  if (observer == nullptr || observer->obstacle()) return noneIf(true);
+  return PyBool_FromLong(observer->isInOp() ? 1 : 0);
+}
+
+PyObject* noteObstacle(PyObject* /*module*/, PyObject* args) {
+  const char* reason = nullptr;
+  if (PyArg_ParseTuple(args, "s", &reason) == 0) return nullptr;
+  if (observation.observer) observation.observer->noteObstacle(reason);
+  return noneIf(true);
+}
+
+PyObject* noteCastsDropped(PyObject* /*module*/, PyObject* /*args*/) {
+  if (observation.observer) observation.observer->noteCastsDropped();
+  return noneIf(true);
+}
+
+PyObject* makeScript(PyObject* /*module*/, PyObject* list) {
+  std::vector<at::Tensor> outputs;
+  for (Py_ssize_t i = 0; i < PyList_Size(list); ++i) outputs.push_back(tensorIn(PyList_GetItem(list, i)));
+  auto script = std::make_unique<Script>(observation.observer ? observation.observer->finish(outputs) : nullptr);
+  if (!script->ops) return noneIf(true);
+  for (const OpScript::Input& input : script->ops->inputs())
+    script->places.push_back(observation.places[input.position]);
+  count(Metric::CapturedCalls);
+  auto steps = static_cast<Py_ssize_t>(script->ops->size());
+  return Py_BuildValue("Nn", toCapsule(std::move(script)), steps);
+}
+
+/// Says whether there was an obstacle. Given the name of what was called, it enters that in the event log.
+PyObject* endObserving(PyObject* /*module*/, PyObject* args) {
+  const char* name = nullptr;
+  if (PyArg_ParseTuple(args, "z", &name) == 0) return nullptr;
+  std::unique_ptr<OpObserver> observer = std::exchange(observation, {}).observer;
+  if (!observer || !observer->obstacle()) return PyBool_FromLong(0);
+  const OpObserver::Obstacle& obstacle = observer->obstacle().value();
+  if (name != nullptr) TimedEvent event(EventKind::Python, std::string(name) + " " + obstacle.reason, obstacle.source);
+  return PyBool_FromLong(1);
+}
+
+/// Appends the script's outputs to the objects.
+PyObject* replay(PyObject* /*module*/, PyObject* args) {
+  PyObject* capsule = nullptr;
+  PyObject* objects = nullptr;
+  if (PyArg_ParseTuple(args, "OO!", &capsule, &PyList_Type, &objects) == 0) return nullptr;
+  const Script* script = inCapsule<Script>(capsule);
+  if (script == nullptr) return nullptr;
+  std::vector<at::Tensor> tensors;
+  tensors.reserve(script->places.size());
+  for (Py_ssize_t place : script->places) tensors.push_back(tensorIn(PyList_GetItem(objects, place)));
+  if (!callTracer([&] { tensors = script->ops->replay(std::move(tensors)); }, torch::translate_exception_to_python))
+    return nullptr;
+  for (const at::Tensor& tensor : tensors) {
+    Object output(THPVariable_Wrap(tensor));
+    if (!output || PyList_Append(objects, output.get()) != 0) return nullptr;
+  }
+  return noneIf(true);
+}
+
+std::array methods{
+    PyMethodDef{"python_policy", pythonPolicy, METH_NOARGS},
+    PyMethodDef{"is_intercepted", isIntercepted, METH_NOARGS},
+    PyMethodDef{"make_pattern", makePattern, METH_O},
+    PyMethodDef{"match", match, METH_VARARGS},
+    PyMethodDef{"changed_since", changedSince, METH_VARARGS},
+    PyMethodDef{"begin_observing", beginObserving, METH_VARARGS},
+    PyMethodDef{"is_in_op", isInOp, METH_NOARGS},
+    PyMethodDef{"note_obstacle", noteObstacle, METH_VARARGS},
+    PyMethodDef{"note_casts_dropped", noteCastsDropped, METH_NOARGS},
+    PyMethodDef{"make_script", makeScript, METH_O},
+    PyMethodDef{"end_observing", endObserving, METH_VARARGS},
+    PyMethodDef{"replay", replay, METH_VARARGS},
+    PyMethodDef{},
+};
+
+}  // namespace
+
+bool addCalls(PyObject* module) { return PyModule_AddFunctions(module, methods.data()) == 0; }
+
+}  // namespace bide::python

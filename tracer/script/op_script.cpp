@@ -1,0 +1,122 @@
+#include "tracer/script/op_script.h"
+
+#include <ATen/autocast_mode.h>
+#include <c10/util/ScopeExit.h>
+
+#include "tracer/record/tracer.h"
+
+namespace bide {
+namespace {
+
+/// A region that keeps missing has an op that runs eagerly, or a cut. It is then looked up only now and again.
+constexpr int kEagerMisses = 8;
+constexpr int kMissesBetweenTries = 32;
+
+c10::IValue argumentOf(const OpScript::Argument& argument, std::span<const at::Tensor> values) {
+  using Kind = OpScript::Argument::Kind;
+  if (argument.kind == Kind::Constant) return argument.constant;
+  if (argument.kind == Kind::Tensor) return values[argument.values[0]];
+  if (argument.kind == Kind::List) {
+    c10::List<at::Tensor> list;
+    list.reserve(argument.values.size());
+    for (int value : argument.values) list.push_back(value == OpScript::kNone ? at::Tensor() : values[value]);
+    return list;
+  }
+  c10::List<std::optional<at::Tensor>> list;
+  for (int value : argument.values)
+    list.push_back(value == OpScript::kNone ? std::nullopt : std::optional(values[value]));
+  return list;
+}
+
+void takeResults(const OpScript::Step& step, torch::jit::Stack& stack, std::span<at::Tensor> values) {
+  auto expected = step.results.begin();
+  auto take = [&](at::Tensor tensor) {
+    TORCH_CHECK(expected != step.results.end() && (tensor.defined() ? tensor.numel() : 0) == expected->elements,
+                "the size of what ", step.op->operator_name(),
+                " returns depends on values, which bide did not know: set BIDE_SKIP_PYTHON=never");
+    if (expected->value != OpScript::kNone) values[expected->value] = std::move(tensor);
+    ++expected;
+  };
+  for (c10::IValue& result : stack) {
+    if (result.isTensor()) {
+      take(std::move(result).toTensor());
+      continue;
+    }
+    for (const c10::IValue& item : result.toListRef()) take(item.toTensor());
+  }
+  stack.clear();
+}
+
+std::vector<int64_t> versionsOf(std::span<const at::Tensor> tensors) {
+  std::vector<int64_t> versions;
+  versions.reserve(tensors.size());
+  for (const at::Tensor& tensor : tensors) versions.push_back(versionOf(tensor));
+  return versions;
+}
+
+}  // namespace
+
+std::vector<at::Tensor> OpScript::dispatch(std::span<const at::Tensor> inputs) const {
+  std::vector<at::Tensor> values(values_);
+  for (size_t i = 0; i < inputs.size(); ++i) values[inputs_[i].value] = inputs[i];
+  for (const auto& [value, tensor] : constants_) values[value] = tensor;
+  const DispatchMode outer = DispatchMode::current();
+  const DispatchMode* mode = &outer;
+  auto restore = c10::make_scope_exit([&] { outer.apply(); });
+  torch::jit::Stack stack;
+  for (const Step& step : steps_) {
+    for (int value : step.releases) values[value].reset();
+    if (!step.op) {
+      at::autocast::clear_cache();
+      continue;
+    }
+    if (*std::exchange(mode, &step.mode) != step.mode) step.mode.apply();
+    for (const Argument& argument : step.arguments) stack.push_back(argumentOf(argument, values));
+    step.op->callBoxed(stack);
+    takeResults(step, stack, values);
+  }
+  std::vector<at::Tensor> outputs;
+  outputs.reserve(outputs_.size());
+  for (int value : outputs_) outputs.push_back(values[value]);
+  return outputs;
+}
+
+/// The region's numbers are pairs of an input and what was added to its version.
+std::vector<at::Tensor> OpScript::replayAsRegion(std::vector<at::Tensor> inputs) {
+  RegionCache::Inputs given{.region = *region_, .tensors = std::move(inputs), .isMovable = true, .keepsCuts = true};
+  std::vector<int64_t> versions = versionsOf(given.tensors);
+  std::optional<RegionCache::Outputs> outputs;
+  {
+    TracerLock lock;
+    outputs = Tracer::get().replayRegion(given);
+  }
+  if (outputs) {
+    regionMisses_ = 0;
+    for (size_t i = 0; i < outputs->numbers.size(); i += 2) {
+      const at::Tensor& written = given.tensors[outputs->numbers[i]];
+      while (versionOf(written) < versions[outputs->numbers[i]] + outputs->numbers[i + 1])
+        written.unsafeGetTensorImpl()->bump_version();
+    }
+    return std::move(outputs->tensors);
+  }
+  auto finish = c10::make_scope_exit([&] {
+    TracerLock lock;
+    Tracer::get().finishRegion(given, outputs ? &*outputs : nullptr);
+  });
+  outputs = {.tensors = dispatch(given.tensors)};
+  for (int64_t i = 0; i < std::ssize(versions); ++i) {
+    if (int64_t writes = versionOf(given.tensors[i]) - versions[i])
+      outputs->numbers.insert(outputs->numbers.end(), {i, writes});
+  }
+  return outputs->tensors;
+}
+
+std::vector<at::Tensor> OpScript::replay(std::vector<at::Tensor> inputs) {
+  count(Metric::ReplayedCalls);
+  if (!region_) return dispatch(inputs);
+  int misses = regionMisses_++;
+  return misses < kEagerMisses || misses % kMissesBetweenTries == 0 ? replayAsRegion(std::move(inputs))
+                                                                    : dispatch(inputs);
+}
+
+}  // namespace bide
