@@ -118,6 +118,13 @@ std::vector<ThreadPosition> otherThreads() {
   return Py_IsInitialized() != 0 ? inspect(findOtherThreads) : std::vector<ThreadPosition>();
 }
 
+bool isCheckpointHook(void* function) {
+  Object name(PyObject_GetAttrString(static_cast<PyObject*>(function), "__qualname__"));
+  if (!name) PyErr_Clear();
+  return name && PyUnicode_Check(name.get()) &&
+         PyUnicode_CompareWithASCIIString(name.get(), "_checkpoint_hook.__init__.<locals>.unpack_hook") == 0;
+}
+
 void withGil(c10::function_ref<void()> action) {
   if (Py_IsInitialized() == 0) return action();
   auto release = c10::make_scope_exit([gil = PyGILState_Ensure()] { PyGILState_Release(gil); });
@@ -142,6 +149,7 @@ void connectFrontend(std::vector<std::string> libraryFolders, PyObject* onLateEr
       .currentLine = currentLine,
       .currentInstruction = currentInstruction,
       .otherThreads = otherThreads,
+      .isCheckpointHook = isCheckpointHook,
       .onLateError = reportLateError,
       .suspend = []() -> void* {
         return Py_IsInitialized() != 0 && PyGILState_Check() != 0 ? PyEval_SaveThread() : nullptr;

@@ -10,6 +10,7 @@
 #include "python/overwrite_guard.h"
 #include "python/simulator.h"
 #include "python/tensor_lists.h"
+#include "python/torch_python.h"
 #include "tracer/scope.h"
 
 namespace bide::python {
@@ -98,12 +99,21 @@ PyObject* notePrivateFileAt(PyObject* /*module*/, PyObject* args) {
 PyObject* standInForRootAt(PyObject* /*module*/, PyObject* args) {
   Py_ssize_t root = 0;
   Py_ssize_t standIn = 0;
+  PyObject* list = nullptr;
+  if (PyArg_ParseTuple(args, "nnO!", &root, &standIn, &PyList_Type, &list) == 0) return nullptr;
+  std::vector<c10::TensorImpl*> wanted(PyList_Size(list));
+  for (Py_ssize_t i = 0; i < std::ssize(wanted); ++i)
+    wanted[i] = tensorIn(PyList_GetItem(list, i)).unsafeGetTensorImpl();
   bool stands = false;
   auto attempt = [&] {
-    stands = standInForRoot(*std::bit_cast<c10::TensorImpl*>(root), *std::bit_cast<c10::TensorImpl*>(standIn));
+    stands = standInForRoot(*std::bit_cast<c10::TensorImpl*>(root), *std::bit_cast<c10::TensorImpl*>(standIn), wanted);
   };
-  if (PyArg_ParseTuple(args, "nn", &root, &standIn) == 0 || !callTracer(attempt)) return nullptr;
+  if (!callTracer(attempt)) return nullptr;
   return PyBool_FromLong(stands ? 1 : 0);
+}
+
+PyObject* runningNode(PyObject* /*module*/, PyObject* /*args*/) {
+  return torch::autograd::functionToPyObject(BackwardReplay::runningNode());
 }
 
 PyObject* isPendingAt(PyObject* /*module*/, PyObject* args) {
@@ -180,6 +190,7 @@ std::array methods{
     PyMethodDef{"materialize_storage", materializeAt<c10::StorageImpl>, METH_VARARGS},
     PyMethodDef{"note_private_file", notePrivateFileAt, METH_VARARGS},
     PyMethodDef{"stand_in_for_root", standInForRootAt, METH_VARARGS},
+    PyMethodDef{"running_node", runningNode, METH_NOARGS},
     PyMethodDef{"is_pending", isPendingAt, METH_VARARGS},
 
     PyMethodDef{"install_device", withFlag<installDevice>, METH_VARARGS},

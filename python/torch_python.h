@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <torch/csrc/autograd/edge.h>
 
 #include <exception>
 
@@ -12,6 +13,10 @@ PyObject* THPVariable_Wrap(const at::TensorBase& tensor);
 
 namespace torch {
 void translate_exception_to_python(const std::exception_ptr& exception);
+}
+
+namespace torch::autograd {
+PyObject* functionToPyObject(const decltype(Edge::function)& node);
 }
 // NOLINTEND(readability-identifier-naming)
 

@@ -1,6 +1,6 @@
 target_sources(bide_torch PRIVATE
   scope.cpp
-  autograd/backward_graph.cpp autograd/backward_replay.cpp autograd/engine_bridge.cpp
+  autograd/backward_graph.cpp autograd/backward_replay.cpp autograd/checkpoints.cpp autograd/engine_bridge.cpp
   cache/compile_policy.cpp cache/program_cache.cpp cache/recompile_limit.cpp cache/specialization_table.cpp
   cache/symbolic_offsets.cpp cache/symbolic_sizes.cpp cache/to_trace.cpp
   dispatch/decompose_bins.cpp dispatch/decompose_convolution.cpp dispatch/decompositions.cpp dispatch/factories.cpp

@@ -7,6 +7,7 @@
 #include "runtime/base/metrics.h"
 #include "runtime/base/simulated_streams.h"
 #include "runtime/base/thread_mode.h"
+#include "tracer/autograd/backward_replay.h"
 #include "tracer/autograd/engine_bridge.h"
 #include "tracer/graph/lazy_storage.h"
 #include "tracer/ops/op_info.h"

@@ -22,13 +22,16 @@ _running = _Running()
 
 
 def _is_plain_backward(outputs: Sequence[Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> bool:
-    """Whether it is `loss.backward()`, with no `create_graph`, no `inputs` and no compiled autograd."""
-    if len(outputs) != 1 or type(outputs[0]) is not torch.Tensor or len(arguments) != 4:
+    """Whether it is `loss.backward()` or `autograd.grad(loss, leaves)`, with no `create_graph` or compiled autograd."""
+    if len(outputs) != 1 or type(outputs[0]) is not torch.Tensor or len(arguments) < 4:
         return False
-    _, _, create_graph, inputs = arguments
+    _, _, create_graph, inputs = arguments[:4]
     module = sys.modules.get("torch._dynamo.compiled_autograd")
-    compiled = module is not None and module.compiled_autograd_enabled
-    return options.get("accumulate_grad", False) and not (create_graph or inputs or compiled)
+    if create_graph or (module is not None and module.compiled_autograd_enabled):
+        return False
+    if options.get("accumulate_grad"):
+        return not inputs
+    return bool(inputs) and all(type(x) in (torch.Tensor, torch.nn.Parameter) and x.is_leaf for x in inputs)
 
 
 def check_engine_call() -> None:
@@ -53,7 +56,7 @@ def shortens_backward(original: Callable[..., Any]) -> Callable[..., Any]:
         root = None
         if _is_plain_backward(outputs, arguments, options):
             stand_in = outputs[0].data
-            if _C.stand_in_for_root(outputs[0]._cdata, stand_in._cdata):
+            if _C.stand_in_for_root(outputs[0]._cdata, stand_in._cdata, list(arguments[3])):
                 root, outputs = outputs[0].grad_fn, (stand_in,)
         outer, _running.root = _running.root, root
         try:
@@ -92,3 +95,11 @@ def _execution_order(root: Any) -> list[Any]:
 
 def shows_real_order(original: Callable[[], list[Any]]) -> Callable[[], list[Any]]:
     return lambda: original() if _running.root is None else _execution_order(_running.root)
+
+
+def shows_real_node(original: Callable[[], Any]) -> Callable[[], Any]:
+    def current_node() -> Any:
+        node = original()
+        return _C.running_node() if node is not None and node.name() == "bide::backward" else node
+
+    return current_node

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from bide import _C
-from bide._backward import check_engine_call, shortens_backward, shows_real_order
+from bide._backward import check_engine_call, shortens_backward, shows_real_node, shows_real_order
 
 _Function = Callable[..., Any]
 
@@ -270,6 +270,7 @@ def install() -> None:
     _guard_graphs_and_pools()
     _replace(torch.library.Library, "impl", _registers_kernel)
     _replace(torch._C, "_current_graph_task_execution_order", shows_real_order)
+    _replace(torch._C, "_current_autograd_node", shows_real_node)
     _replace(torch.autograd, "_engine_run_backward", shortens_backward)
     check_engine_call()
     _replace(torch, "set_flush_denormal", _flushes_first("the denormal mode changed"))

@@ -57,14 +57,15 @@ class Explorer {
  public:
   explicit Explorer(c10::Stream stream) : stream_(stream) {}
 
-  std::optional<BackwardGraph> explore(const Edge& root) {
+  std::optional<BackwardGraph> explore(const Edge& root, std::span<const BackwardGraph::NodePointer> wanted) {
     numberOf(root);
     graph_.structure.push_back(root.input_nr);
     for (size_t i = 0; i < found_.size(); ++i) {
       if (i == kMaxNodes || !visit(i)) return std::nullopt;
     }
     if (found_[0].task.isLeaf) return std::nullopt;
-    order();
+    if (!wanted.empty() && !keepOnly(wanted)) return std::nullopt;
+    order(/*leavesLast=*/!wanted.empty());
     return std::move(graph_);
   }
 
@@ -93,11 +94,11 @@ class Explorer {
   bool describeKind(Node& node, BackwardGraph::Task& task) {
     NodeKind kind = kindOf(node);
     task.isLeaf = kind == NodeKind::Leaf;
-    task.hasHooks = hasHooks(node);
-    graph_.structure.insert(graph_.structure.end(), {reinterpret_cast<int64_t>(&typeid(node)), int64_t{task.hasHooks}});
+    task.runsUsersCode |= kind == NodeKind::Foreign || hasHooks(node);
+    graph_.structure.insert(graph_.structure.end(),
+                            {reinterpret_cast<int64_t>(&typeid(node)), int64_t{task.runsUsersCode}});
     if (task.isLeaf) return static_cast<AccumulateGrad&>(node).variable.is_leaf();
-    if (kind == NodeKind::Foreign || task.hasHooks) return false;
-    if (kind == NodeKind::Formula) return true;
+    if (kind != NodeKind::Slices) return true;
     Node* inner = static_cast<CopySlices&>(node).fn.get();
     return inner != nullptr && describeKind(*inner, task);
   }
@@ -121,9 +122,40 @@ class Explorer {
     return true;
   }
 
+  std::span<Link> linksOf(const Found& found) {
+    return std::span(links_).subspan(found.task.firstTarget, found.outputs);
+  }
+
+  /// Cuts the links that lead to none of the leaves. False if no link is left.
+  bool keepOnly(std::span<const BackwardGraph::NodePointer> leaves) {
+    std::vector<std::vector<int>> sources(found_.size());
+    for (int node = 0; node < std::ssize(found_); ++node) {
+      for (Link link : linksOf(found_[node])) {
+        if (link.node != BackwardGraph::kNowhere) sources[link.node].push_back(node);
+      }
+    }
+    std::vector<int> unvisited;
+    for (const BackwardGraph::NodePointer& leaf : leaves) {
+      if (auto entry = numbers_.find(leaf.get()); entry != numbers_.end()) unvisited.push_back(entry->second);
+    }
+    std::vector<bool> isNeeded(found_.size());
+    while (!unvisited.empty()) {
+      int node = unvisited.back();
+      unvisited.pop_back();
+      if (!isNeeded[node]) unvisited.insert(unvisited.end(), sources[node].begin(), sources[node].end());
+      isNeeded[node] = true;
+    }
+    for (Link& link : links_) {
+      if (link.node != BackwardGraph::kNowhere && !isNeeded[link.node]) link.node = BackwardGraph::kNowhere;
+    }
+    graph_.structure.push_back(BackwardGraph::kNowhere);
+    return isNeeded[0];
+  }
+
   /// The engine's queue is such a heap too, so even leaves, which tie, come in its order. Other ranks may rely on that.
-  void order() {
-    auto isLater = [&](int a, int b) { return found_[a].sequence < found_[b].sequence; };
+  void order(bool leavesLast) {
+    auto rankOf = [&](int node) { return std::pair(!(leavesLast && found_[node].task.isLeaf), found_[node].sequence); };
+    auto isLater = [&](int a, int b) { return rankOf(a) < rankOf(b); };
     std::priority_queue<int, std::vector<int>, decltype(isLater)> ready(isLater);
     graph_.tasks.reserve(found_.size());
     for (ready.push(0); !ready.empty();) {
@@ -133,7 +165,7 @@ class Explorer {
       found.task.firstGradient = graph_.gradients;
       graph_.gradients += found.inputs;
       graph_.tasks.push_back(found.task);
-      for (Link link : std::span(links_).subspan(found.task.firstTarget, found.outputs)) {
+      for (Link link : linksOf(found)) {
         if (link.node != BackwardGraph::kNowhere && --found_[link.node].waitsFor == 0) ready.push(link.node);
       }
     }
@@ -157,8 +189,9 @@ bool hasHooks(Node& node) {
          !node.retains_grad_hooks().empty() || node.tensor_post_acc_grad_hooks() != nullptr;
 }
 
-std::optional<BackwardGraph> BackwardGraph::of(const Edge& root, c10::Stream stream) {
-  return Explorer(stream).explore(root);
+std::optional<BackwardGraph> BackwardGraph::of(const Edge& root, c10::Stream stream,
+                                               std::span<const NodePointer> wanted) {
+  return Explorer(stream).explore(root, wanted);
 }
 
 }  // namespace bide

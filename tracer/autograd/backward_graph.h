@@ -1,4 +1,4 @@
-// An autograd graph that consists of PyTorch's own nodes, in the order in which the engine would run them.
+// An autograd graph's nodes, in the order in which the engine would run them.
 #pragma once
 
 #include <torch/csrc/autograd/function.h>
@@ -22,13 +22,14 @@ struct BackwardGraph {
     int firstGradient;
     int firstTarget;
     bool isLeaf;
-    /// Only a leaf may have hooks, and is then left to the engine.
-    bool hasHooks;
+    /// It has hooks, or is a custom function. Such a leaf is left to the engine.
+    bool runsUsersCode;
   };
 
-  /// Nothing if running the graph could run the user's code before a leaf, or would leave the stream.
-  /// The root must outlive the result.
-  static std::optional<BackwardGraph> of(const torch::autograd::Edge& root, c10::Stream stream);
+  /// Nothing if running the graph would leave the stream. The root must outlive the result. Given `wanted` leaves, as
+  /// `autograd.grad` is, it has only the nodes that lead to those, and they come last.
+  static std::optional<BackwardGraph> of(const torch::autograd::Edge& root, c10::Stream stream,
+                                         std::span<const NodePointer> wanted);
 
   /// For each output of a task, the gradient that it adds to.
   std::span<const int> targetsOf(const Task& task) const {

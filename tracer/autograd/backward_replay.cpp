@@ -3,12 +3,15 @@
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/_local_scalar_dense_native.h>
 #include <absl/container/flat_hash_set.h>
+#include <absl/hash/hash.h>
+#include <c10/core/StreamGuard.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/dynamo/compiled_autograd.h>
 
 #include "runtime/base/private_access.h"
+#include "tracer/autograd/checkpoints.h"
 #include "tracer/record/tracer.h"
 
 namespace bide {
@@ -26,6 +29,8 @@ using torch::autograd::variable_list;
 
 /// Among a region's numbers, for a result that is undefined. The others have what was added to their versions.
 constexpr int64_t kUndefined = -1;
+
+thread_local const BackwardGraph::NodePointer* running = nullptr;
 
 struct Version {
   /// What the version of a tensor that stands in the same place counts from.
@@ -93,21 +98,27 @@ bool addInput(at::Tensor tensor, c10::Device device, RegionCache::Inputs& inputs
 
 }  // namespace
 
+BackwardGraph::NodePointer BackwardReplay::runningNode() { return running != nullptr ? *running : nullptr; }
+
 std::unique_lock<std::mutex> BackwardReplay::GradSlot::lock() const {
   return leaf != nullptr ? std::unique_lock(mutexOf(*leaf)) : std::unique_lock<std::mutex>();
 }
 
-std::shared_ptr<BackwardReplay> BackwardReplay::of(torch::autograd::Edge root, c10::Stream stream) {
+std::shared_ptr<BackwardReplay> BackwardReplay::of(torch::autograd::Edge root, c10::Stream stream,
+                                                   std::span<const BackwardGraph::NodePointer> wanted) {
   auto pass = std::make_shared<BackwardReplay>();
   pass->root_ = std::move(root);
   pass->device_ = stream.device();
-  std::optional<BackwardGraph> graph = BackwardGraph::of(pass->root_, stream);
+  std::optional<BackwardGraph> graph = BackwardGraph::of(pass->root_, stream, wanted);
   if (!graph) return nullptr;
   pass->graph_ = std::move(*graph);
   pass->gradients_.resize(pass->graph_.gradients);
   TracerLock lock;
   std::shared_ptr<BackwardHistory> history =
       Tracer::get().backwardHistories().find(std::move(pass->graph_.structure), pass->graph_.tasks.size());
+  for (size_t i = 0; i < history->tasks.size(); ++i)
+    pass->isApart_.push_back(history->tasks[i].isApart || pass->graph_.tasks[i].runsUsersCode);
+  pass->hasPackedTensors_ = history->hasPackedTensors;
   if (history->notePass()) pass->history_ = std::move(history);
   return pass;
 }
@@ -142,14 +153,32 @@ BackwardReplay::Segment BackwardReplay::survey(size_t begin, size_t end) {
 }
 
 /// By way of the interface with which PyTorch's compiled autograd tells one backward pass from another.
-std::optional<RegionCache::Inputs> BackwardReplay::inputsOf(const Segment& segment) const {
+std::optional<RegionCache::Inputs> BackwardReplay::inputsOf(Segment& segment) {
   using namespace torch::dynamo::autograd;
   AutogradCompilerCall saved(SizeInput::STATIC);
-  NodeCall current(0, {});
+  NodeCall current(0, *graph_.tasks[segment.begin].pointer);
   CompiledNodeArgs arguments(saved, current);
+  RegionCache::Inputs inputs{.region = history_->firstRegion + static_cast<int64_t>(segment.begin),
+                             .numbers = {static_cast<int64_t>(segment.end)},
+                             .isMovable = true};
+  size_t bytes = 0;
+  size_t sizes = 0;
+  size_t tensors = 0;
+  // Adds what has been collected since the last time, and returns a hash of it.
+  auto addCollected = [&]() -> std::optional<size_t> {
+    size_t numbers = inputs.numbers.size();
+    for (; sizes < saved.all_size_inputs.size(); ++sizes) inputs.numbers.push_back(saved.all_size_inputs[sizes].value);
+    for (; tensors < saved.tensor_args.inputs.size(); ++tensors) {
+      if (!addInput(saved.tensor_args.inputs[tensors], device_, inputs)) return std::nullopt;
+    }
+    size_t first = std::exchange(bytes, keyLength(arguments));
+    return absl::HashOf(absl::MakeConstSpan(arguments.key().key + first, bytes - first),
+                        absl::MakeConstSpan(inputs.numbers).subspan(numbers));
+  };
   arguments.collect(segment.incomingNumbers);
   arguments.collect(segment.incoming);
   arguments.collect(at::autocast::get_autocast_dtype(device_.type()));
+  if (!addCollected()) return std::nullopt;
   try {
     for (size_t task = segment.begin; task < segment.end; ++task) {
       current.node = *graph_.tasks[task].pointer;
@@ -157,59 +186,80 @@ std::optional<RegionCache::Inputs> BackwardReplay::inputsOf(const Segment& segme
       std::unique_lock lock(mutexOf(*current.node), std::defer_lock);
       if (graph_.tasks[task].isLeaf && !lock.try_lock()) return std::nullopt;
       current.node->compiled_args(arguments);
-      // A saved tensor has a hook, which is the user's code.
-      if (!saved.hooks.empty()) return std::nullopt;
+      hasPackedTensors_ |= !saved.hooks.empty();
+      std::optional<size_t> hash = addCollected();
+      if (!hash || !saved.hooks.empty()) return std::nullopt;
+      segment.hashes.push_back(*hash);
     }
   } catch (const std::exception&) {
     // If it matters that a tensor has been changed or freed, the node says so when it runs.
     return std::nullopt;
   }
-  size_t bytes = keyLength(arguments);
-  RegionCache::Inputs inputs{.region = history_->firstRegion + static_cast<int64_t>(segment.begin), .isMovable = true};
-  inputs.numbers.resize(2 + (bytes / sizeof(int64_t)));
-  inputs.numbers[0] = static_cast<int64_t>(bytes);
-  std::memcpy(&inputs.numbers[1], arguments.key().key, bytes);
-  for (const SizeInput& size : saved.all_size_inputs) inputs.numbers.push_back(size.value);
-  inputs.tensors.reserve(saved.tensor_args.inputs.size());
-  for (at::Tensor& tensor : saved.tensor_args.inputs) {
-    if (!addInput(std::move(tensor), device_, inputs)) return std::nullopt;
-  }
+  inputs.numbers.push_back(static_cast<int64_t>(bytes));
+  size_t numbers = inputs.numbers.size();
+  inputs.numbers.resize(numbers + 1 + (bytes / sizeof(int64_t)));
+  std::memcpy(&inputs.numbers[numbers], arguments.key().key, bytes);
   return inputs;
 }
 
-void BackwardReplay::runNodes(const Segment& segment) {
-  auto restore =
-      c10::make_scope_exit([before = std::exchange(runsBackwardNodes(), true)] { runsBackwardNodes() = before; });
+void BackwardReplay::runNode(const BackwardGraph::Task& task) {
+  Node& node = task.node();
+  bool isUsers = task.runsUsersCode || hasHooks(node);
+  hasRunUsersCode_ |= isUsers;
+  auto restore = c10::make_scope_exit(
+      [before = std::exchange(runsBackwardNodes(), !isUsers), outer = std::exchange(running, task.pointer)] {
+        runsBackwardNodes() = before;
+        running = outer;
+      });
+  // The user's code may leave another stream current.
+  c10::OptionalStreamGuard stream(isUsers ? node.stream() : std::nullopt);
   bool releases = !torch::autograd::get_current_graph_task_keep_graph();
-  for (size_t i = segment.begin; i < segment.end; ++i) {
-    const BackwardGraph::Task& task = graph_.tasks[i];
-    Node& node = task.node();
-    auto first = std::make_move_iterator(gradients_.begin() + task.firstGradient);
-    variable_list inputs = callPreHooks(node, variable_list(first, first + node.num_inputs()));
-    if (releases) node.will_release_variables();
-    variable_list outputs = node.post_hooks().empty() ? node(std::move(inputs)) : node(variable_list(inputs));
-    torch::autograd::validate_outputs(node.next_edges(), outputs, [&](const std::string& fault) {
-      return "Function " + node.name() + " returned an " + fault;
-    });
-    // NOLINTNEXTLINE(bugprone-use-after-move): they were moved only if there is no such hook.
-    for (const auto& hook : node.post_hooks()) outputs = (*hook)(outputs, inputs);
-    if (releases) node.release_variables();
-    for (size_t output = 0; output < outputs.size(); ++output) {
-      int target = graph_.targetsOf(task)[output];
-      if (target != BackwardGraph::kNowhere && outputs[output].defined())
-        accumulate(gradients_[target], std::move(outputs[output]), *node.next_edge(output).function);
-    }
+  auto first = std::make_move_iterator(gradients_.begin() + task.firstGradient);
+  variable_list inputs = callPreHooks(node, variable_list(first, first + node.num_inputs()));
+  if (releases) node.will_release_variables();
+  bool hasPostHooks = !node.post_hooks().empty();
+  variable_list outputs = hasPostHooks ? node(variable_list(inputs)) : node(std::exchange(inputs, {}));
+  torch::autograd::validate_outputs(node.next_edges(), outputs, [&](const std::string& fault) {
+    return "Function " + node.name() + " returned an " + fault;
+  });
+  for (const auto& hook : node.post_hooks()) outputs = (*hook)(outputs, inputs);
+  inputs.clear();
+  if (releases) node.release_variables();
+  for (size_t output = 0; output < outputs.size(); ++output) {
+    int target = graph_.targetsOf(task)[output];
+    if (target != BackwardGraph::kNowhere && outputs[output].defined())
+      accumulate(gradients_[target], std::move(outputs[output]), *node.next_edge(output).function);
   }
+}
+
+void BackwardReplay::runNodes(const Segment& segment) {
+  for (size_t task = segment.begin; task < segment.end; ++task) runNode(graph_.tasks[task]);
 }
 
 void BackwardReplay::capture(const Segment& segment, const RegionCache::Inputs& inputs) {
   std::optional<RegionCache::Outputs> outputs;
+  // The tracer's position after each task.
+  std::vector<int64_t> ends;
   auto finish = c10::make_scope_exit([&] {
     TracerLock lock;
-    Tracer::get().finishRegion(inputs, outputs ? &*outputs : nullptr);
+    for (int64_t stray : Tracer::get().finishRegion(inputs, outputs ? &*outputs : nullptr))
+      history_->noteInterruption(segment.begin + (std::ranges::upper_bound(ends, stray) - ends.begin()));
   });
   std::vector<Version> before = versionsOf(segment.results);
-  runNodes(segment);
+  int64_t interruptions = 0;
+  {
+    TracerLock lock;
+    history_->noteMiss(segment.begin, segment.hashes);
+    interruptions = Tracer::get().interruptions();
+  }
+  for (size_t task = segment.begin; task < segment.end; ++task) {
+    runNode(graph_.tasks[task]);
+    TracerLock lock;
+    Tracer& tracer = Tracer::get();
+    ends.push_back(tracer.position());
+    if (std::exchange(interruptions, tracer.interruptions()) != tracer.interruptions() && !tracer.isSharedByThreads())
+      history_->noteInterruption(task);
+  }
   absl::flat_hash_set<const c10::StorageImpl*> given;
   for (const at::Tensor& input : inputs.tensors) given.insert(&storageOf(input));
   outputs.emplace();
@@ -248,22 +298,44 @@ void BackwardReplay::accept(const Segment& segment, RegionCache::Outputs outputs
 }
 
 void BackwardReplay::take(size_t begin, size_t end) {
-  if (begin == end) return;
+  hasRunUsersCode_ |= begin != 0;
+  for (size_t stop = begin; begin < end;) {
+    stop = std::max(stop, begin);
+    while (stop < end && !isApart_[stop]) ++stop;
+    size_t next = stop;
+    if (history_ && hasPackedTensors_ && !torch::autograd::get_current_graph_task_keep_graph()) {
+      next = begin + unpackFirstCheckpoint(std::span(graph_.tasks).subspan(begin, stop - begin));
+      hasRunUsersCode_ = true;
+    }
+    if (next > begin) {
+      takeSegment(std::exchange(begin, next), next);
+      continue;
+    }
+    runNode(graph_.tasks[begin++]);
+    // In a segment, these could not take over the gradients that have just come.
+    for (; begin < end && graph_.tasks[begin].isLeaf; ++begin) {
+      gradients_[graph_.tasks[begin].firstGradient] = handOver(begin);
+      runNode(graph_.tasks[begin]);
+    }
+  }
+}
+
+void BackwardReplay::takeSegment(size_t begin, size_t end) {
   // Holding the incoming gradients keeps autograd from reusing them, which a replay could not know to be safe.
   Segment segment = survey(begin, end);
   std::optional<RegionCache::Inputs> inputs;
-  // An earlier leaf's hook may have added some.
   bool gotHooks =
-      begin != 0 && std::ranges::any_of(std::span(graph_.tasks).subspan(begin, end - begin),
-                                        [](const BackwardGraph::Task& task) { return hasHooks(task.node()); });
+      hasRunUsersCode_ && std::ranges::any_of(std::span(graph_.tasks).subspan(begin, end - begin),
+                                              [](const BackwardGraph::Task& task) { return hasHooks(task.node()); });
   // PyTorch counts references to the hooks of saved tensors without taking the GIL.
   if (history_ && !gotHooks) frontend().exclusively([&] { inputs = inputsOf(segment); });
-  if (!inputs) return runNodes(segment);
   std::optional<RegionCache::Outputs> outputs;
-  {
+  if (history_) {
     TracerLock lock;
-    outputs = Tracer::get().replayRegion(*inputs);
+    history_->hasPackedTensors = hasPackedTensors_;
+    if (inputs) outputs = Tracer::get().replayRegion(*inputs);
   }
+  if (!inputs) return runNodes(segment);
   outputs ? accept(segment, std::move(*outputs)) : capture(segment, *inputs);
 }
 

@@ -19,11 +19,15 @@ class BackwardReplay {
   };
 
   /// Null if the graph is better left to the engine.
-  static std::shared_ptr<BackwardReplay> of(torch::autograd::Edge root, c10::Stream stream);
+  static std::shared_ptr<BackwardReplay> of(torch::autograd::Edge root, c10::Stream stream,
+                                            std::span<const BackwardGraph::NodePointer> wanted);
+
+  /// The node that a pass is running on this thread, if any.
+  static BackwardGraph::NodePointer runningNode();
 
   const BackwardGraph& graph() const { return graph_; }
   void start(at::Tensor gradient) { gradients_[root_.input_nr] = std::move(gradient); }
-  /// None of these tasks had hooks when the pass began.
+  /// No leaf among these tasks had hooks when the pass began.
   void take(size_t begin, size_t end);
   /// For a task that the engine runs.
   at::Tensor handOver(size_t task);
@@ -38,10 +42,14 @@ class BackwardReplay {
     std::vector<int> incomingNumbers;
     /// The later tasks' gradients that it adds to, then its leaves'.
     std::vector<GradSlot> results;
+    /// Of what each task has saved.
+    std::vector<size_t> hashes;
   };
 
+  void takeSegment(size_t begin, size_t end);
   Segment survey(size_t begin, size_t end);
-  std::optional<RegionCache::Inputs> inputsOf(const Segment& segment) const;
+  std::optional<RegionCache::Inputs> inputsOf(Segment& segment);
+  void runNode(const BackwardGraph::Task& task);
   void runNodes(const Segment& segment);
   void capture(const Segment& segment, const RegionCache::Inputs& inputs);
   void accept(const Segment& segment, RegionCache::Outputs outputs);
@@ -51,6 +59,11 @@ class BackwardReplay {
   BackwardGraph graph_;
   /// Null if no replay is to be tried.
   std::shared_ptr<BackwardHistory> history_;
+  /// For each task, whether it stays out of regions.
+  std::vector<bool> isApart_;
+  bool hasPackedTensors_ = false;
+  /// Which may have added hooks.
+  bool hasRunUsersCode_ = false;
   std::vector<at::Tensor> gradients_;
   size_t replayedTasks_ = 0;
   at::Tensor handedOver_;

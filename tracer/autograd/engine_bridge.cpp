@@ -13,34 +13,44 @@ namespace {
 using torch::autograd::edge_list;
 using torch::autograd::variable_list;
 
-/// The tasks up to a leaf that has hooks. Its edges lead to that leaf, and to the next stage, which runs after it.
+/// The tasks up to a leaf that has hooks. Its edges lead to that leaf, and to the next stage, which runs after it. For
+/// `autograd.grad` there is one stage, whose edges lead to all the leaves.
 class Stage final : public torch::autograd::Node {
  public:
-  Stage(std::shared_ptr<BackwardReplay> pass, size_t begin, size_t end, edge_list edges)
-      : Node(/*sequence_nr=*/0, std::move(edges)), pass_(std::move(pass)), begin_(begin), end_(end) {}
+  Stage(std::shared_ptr<BackwardReplay> pass, size_t begin, size_t end, size_t leaves, edge_list edges)
+      : Node(/*sequence_nr=*/0, std::move(edges)), pass_(std::move(pass)), begin_(begin), end_(end), leaves_(leaves) {}
 
   std::string name() const override { return "bide::backward"; }
 
  private:
   variable_list apply(variable_list&& inputs) override {
-    if (begin_ == 0) pass_->start(std::move(inputs[0]));
-    if (begin_ == 0 && num_outputs() != 0) showRealNodes();
+    if (begin_ == 0) {
+      pass_->start(std::move(inputs[0]));
+      showRealNodes();
+    }
     pass_->take(begin_, end_);
     variable_list outputs(num_outputs());
-    if (!outputs.empty()) outputs[0] = pass_->handOver(end_);
+    for (size_t leaf = 0; leaf < leaves_; ++leaf) outputs[leaf] = pass_->handOver(end_ + leaf);
     return outputs;
   }
 
-  /// A hook may ask the engine whether a node will run.
+  /// A hook may ask the engine whether a node will run, and a node asks which of its results are needed.
   void showRealNodes() const {
+    const std::vector<BackwardGraph::Task>& tasks = pass_->graph().tasks;
+    using Needs = std::unordered_map<Node*, torch::autograd::GraphTask::ExecInfo>;
+    if (auto* needs = const_cast<Needs*>(torch::autograd::get_current_graph_task_exec_info()); !needs->empty()) {
+      for (const BackwardGraph::Task& task : std::span(tasks).first(end_)) (*needs)[&task.node()].needed_ = true;
+    }
+    if (std::ranges::none_of(tasks, &BackwardGraph::Task::runsUsersCode)) return;
     auto* nodes = const_cast<std::unordered_set<Node*>*>(torch::autograd::get_current_graph_task_nodes_in_graph());
-    nodes->reserve(nodes->size() + pass_->graph().tasks.size());
-    for (const BackwardGraph::Task& task : pass_->graph().tasks) nodes->insert(&task.node());
+    nodes->reserve(nodes->size() + tasks.size());
+    for (const BackwardGraph::Task& task : tasks) nodes->insert(&task.node());
   }
 
   std::shared_ptr<BackwardReplay> pass_;
   size_t begin_;
   size_t end_;
+  size_t leaves_;
 };
 
 /// Releases of PyTorch differ in how they hold nodes.
@@ -62,29 +72,50 @@ bool isWatched() {
          torch::autograd::ForwardADLevel::try_get_by_idx(0) != nullptr;
 }
 
-}  // namespace
+bool isHookedLeaf(const BackwardGraph::Task& task) { return task.isLeaf && task.runsUsersCode; }
 
-bool standInForRoot(c10::TensorImpl& root, c10::TensorImpl& standIn) {
+BackwardGraph::NodePointer stagesOfBackward(const std::shared_ptr<BackwardReplay>& pass, const at::Tensor& loss) {
   /// Each stage owns the next, so they are freed by recursion.
   constexpr int64_t kMaxStages = 4096;
+  const std::vector<BackwardGraph::Task>& tasks = pass->graph().tasks;
+  BackwardGraph::NodePointer next;
+  if (std::ranges::count_if(tasks, isHookedLeaf) > kMaxStages) return next;
+  for (size_t end = tasks.size(), begin = end;; end = --begin) {
+    while (begin > 0 && !isHookedLeaf(tasks[begin - 1])) --begin;
+    edge_list edges;
+    if (next) edges = {{*tasks[end].pointer, 0}, {std::move(next), 0}};
+    size_t leaves = edges.empty() ? 0 : 1;
+    next = makeStage(pass, begin, end, leaves, std::move(edges));
+    next->add_input_metadata(loss);
+    if (begin == 0) return next;
+  }
+}
+
+BackwardGraph::NodePointer stageOfGrad(const std::shared_ptr<BackwardReplay>& pass, const at::Tensor& loss) {
+  edge_list edges;
+  for (const BackwardGraph::Task& task : pass->graph().tasks) {
+    if (task.isLeaf) edges.emplace_back(*task.pointer, 0);
+  }
+  size_t leaves = edges.size();
+  auto stage = makeStage(pass, size_t{0}, pass->graph().tasks.size() - leaves, leaves, std::move(edges));
+  stage->add_input_metadata(loss);
+  return stage;
+}
+
+}  // namespace
+
+bool standInForRoot(c10::TensorImpl& root, c10::TensorImpl& standIn, std::span<c10::TensorImpl* const> wanted) {
   at::Tensor loss = tensorOf(root);
   if (!isPlain(loss) || !mayDefer(loss.device().type()) || !loss.grad_fn() || isWatched()) return false;
   c10::Stream stream = c10::impl::VirtualGuardImpl(loss.device().type()).getStream(loss.device());
-  std::shared_ptr<BackwardReplay> pass = BackwardReplay::of(torch::autograd::impl::gradient_edge(loss), stream);
+  std::vector<BackwardGraph::NodePointer> leaves;
+  for (c10::TensorImpl* leaf : wanted)
+    leaves.push_back(torch::autograd::impl::try_get_grad_accumulator(tensorOf(*leaf)));
+  std::shared_ptr<BackwardReplay> pass = BackwardReplay::of(torch::autograd::impl::gradient_edge(loss), stream, leaves);
   if (!pass) return false;
-  const std::vector<BackwardGraph::Task>& tasks = pass->graph().tasks;
-  if (std::ranges::count_if(tasks, &BackwardGraph::Task::hasHooks) > kMaxStages) return false;
-
-  BackwardGraph::NodePointer next;
-  for (size_t end = tasks.size(), begin = end;; end = --begin) {
-    while (begin > 0 && !tasks[begin - 1].hasHooks) --begin;
-    edge_list edges;
-    if (next) edges = {{*tasks[end].pointer, 0}, {std::move(next), 0}};
-    next = makeStage(pass, begin, end, std::move(edges));
-    next->add_input_metadata(loss);
-    if (begin == 0) break;
-  }
-  torch::autograd::impl::set_gradient_edge(tensorOf(standIn), {std::move(next), 0});
+  BackwardGraph::NodePointer first = wanted.empty() ? stagesOfBackward(pass, loss) : stageOfGrad(pass, loss);
+  if (!first) return false;
+  torch::autograd::impl::set_gradient_edge(tensorOf(standIn), {std::move(first), 0});
   return true;
 }
 

@@ -4,6 +4,7 @@
 #include <absl/container/flat_hash_map.h>
 
 #include <memory>
+#include <span>
 #include <vector>
 
 namespace bide {
@@ -12,9 +13,24 @@ namespace bide {
 struct BackwardHistory {
   /// Counts a pass, and says whether to try to replay it.
   bool notePass();
+  /// Notes a segment that was not replayed, with a hash of what each of its tasks had saved. The few that keep
+  /// changing, as one with a changing number does, are set apart so that the others can be replayed.
+  void noteMiss(size_t begin, std::span<const size_t> hashes);
+  /// Notes a task that has done what a replay would leave out, such as an eager op.
+  void noteInterruption(size_t task);
+
+  struct Task {
+    /// Zero if it is not known.
+    size_t hash = 0;
+    uint8_t changes = 0;
+    /// It is never part of a region.
+    bool isApart = false;
+  };
 
   /// A pass's tasks have the region numbers from here on.
   int64_t firstRegion;
+  std::vector<Task> tasks;
+  bool hasPackedTensors = false;
   int64_t hitCount = 0;
   /// Since a pass was last replayed, for the most part.
   int64_t attempts = 0;

@@ -22,15 +22,18 @@ class RegionCache::Collector {
     }
   }
 
-  std::optional<Recording> collect(const Outputs& outputs) {
+  std::optional<Recording> collect(const Outputs& outputs, std::vector<int64_t>& strays) {
     for (const Graph::Node& node : std::span(graph_.nodes).subspan(capture_.firstNode)) {
+      complete_ = true;
       const OpMeta& meta = node.meta();
       recording_.nodes.push_back(&meta);
       for (auto [buffer, offset] : graph_.operandsOf(node)) recording_.uses.push_back({slotOf(buffer), offset});
       for (int i = 0; i < std::ssize(meta.results); ++i) recording_.uses.push_back({slotOf(node.firstResult + i)});
       std::ranges::copy(std::span(graph_.scalars).subspan(node.firstScalar, givenScalars(meta)),
                         std::back_inserter(recording_.scalars));
+      if (!complete_) strays.push_back(graph_.firstPosition + (&node - graph_.nodes.data()));
     }
+    if (!strays.empty()) return std::nullopt;
     for (const at::Tensor& tensor : outputs.tensors) addOutput(tensor);
     recording_.numbers = outputs.numbers;
     if (!complete_ || recording_.nodes.empty()) return std::nullopt;
@@ -181,14 +184,16 @@ void RegionCache::beginCapture(Key key, const Graph& graph, bool keepsCuts) {
   capture_ = {std::move(key), std::this_thread::get_id(), graph.nodes.size(), graph.buffers.size(), keepsCuts};
 }
 
-void RegionCache::finishCapture(const Graph& graph, const Inputs& inputs, const Outputs* outputs) {
+std::vector<int64_t> RegionCache::finishCapture(const Graph& graph, const Inputs& inputs, const Outputs* outputs) {
+  std::vector<int64_t> strays;
   std::optional<Capture> capture = std::exchange(capture_, {});
-  if (!capture || outputs == nullptr || capture->thread != std::this_thread::get_id()) return;
-  std::optional<Recording> recording = Collector(graph, *capture, inputs).collect(*outputs);
-  if (!recording) return;
+  if (!capture || outputs == nullptr || capture->thread != std::this_thread::get_id()) return strays;
+  std::optional<Recording> recording = Collector(graph, *capture, inputs).collect(*outputs, strays);
+  if (!recording) return strays;
   if (storedUses_ > kMaxStoredUses) forget();
   storedUses_ += recording->uses.size() + capture->key.size();
   recordings_.insert_or_assign(std::move(capture->key), std::move(*recording));
+  return strays;
 }
 
 void RegionCache::noteRecordedOp() {

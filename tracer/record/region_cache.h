@@ -65,8 +65,9 @@ class RegionCache {
                         c10::function_ref<void(int64_t)> onNode) BIDE_NEEDS_LOCK;
 
   void beginCapture(Key key, const Graph& graph, bool keepsCuts);
-  /// Keeps the nodes since `beginCapture`, unless `outputs` is null.
-  void finishCapture(const Graph& graph, const Inputs& inputs, const Outputs* outputs);
+  /// Keeps the nodes since `beginCapture`, unless `outputs` is null. Returns the positions of those that use another
+  /// tensor than the inputs and each other's results, with which nothing is kept.
+  std::vector<int64_t> finishCapture(const Graph& graph, const Inputs& inputs, const Outputs* outputs);
 
   bool forbidsCut(const Graph& graph) const { return isUnderWay(graph) && !capture_->keepsCuts; }
   void noteRecordedOp();

@@ -87,11 +87,16 @@ class Tracer final : public StorageObserver {
   /// Adds the region's nodes if they are known. If not, the caller has to run its ops and then call `finishRegion`.
   std::optional<RegionCache::Outputs> replayRegion(const RegionCache::Inputs& inputs) BIDE_NEEDS_LOCK;
   /// Keeps the ops since `replayRegion` for the next time, if all were deferred. Null `outputs` say that one failed.
-  void finishRegion(const RegionCache::Inputs& inputs, const RegionCache::Outputs* outputs) {
-    regions_.finishCapture(graph(), inputs, outputs);
+  std::vector<int64_t> finishRegion(const RegionCache::Inputs& inputs, const RegionCache::Outputs* outputs) {
+    return regions_.finishCapture(graph(), inputs, outputs);
   }
   /// Something has happened that a replay would leave out.
-  void abortRegionCapture() { regions_.abortCapture(); }
+  void abortRegionCapture() {
+    regions_.abortCapture();
+    ++interruptions_;
+  }
+  /// How often that has been.
+  int64_t interruptions() const { return interruptions_; }
 
  private:
   Tracer() { StorageHook::setObserver(*this); }
@@ -123,6 +128,7 @@ class Tracer final : public StorageObserver {
   std::unique_ptr<Executor> executor_ = std::make_unique<Executor>();
   DeferredErrors errors_;
   RegionCache regions_;
+  int64_t interruptions_ = 0;
   BackwardHistories backwardHistories_;
   AttentionLengths attentionLengths_;
   StreamOrder streamOrder_;

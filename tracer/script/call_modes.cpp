@@ -12,6 +12,9 @@
 namespace bide {
 namespace {
 
+/// A backward pass leaves this key out, which matters only to named tensors.
+constexpr c10::DispatchKeySet kNamed(c10::DispatchKey::Named);
+
 c10::DispatchKeySet keysOf(uint64_t bits) { return {c10::DispatchKeySet::RAW, bits}; }
 
 bool isIntercepted() {
@@ -38,7 +41,7 @@ void appendAttentionChoice(std::vector<int64_t>& key) {
 DispatchMode DispatchMode::current() {
   c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
   return {keys.included_.raw_repr(),
-          keys.excluded_.raw_repr(),
+          (keys.excluded_ - kNamed).raw_repr(),
           c10::GradMode::is_enabled(),
           c10::InferenceMode::is_enabled(),
           at::autocast::is_autocast_cache_enabled(),
@@ -49,7 +52,7 @@ DispatchMode DispatchMode::current() {
 void DispatchMode::apply() const {
   c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
   keys.included_ = keysOf(includedKeys);
-  keys.excluded_ = keysOf(excludedKeys);
+  keys.excluded_ = keysOf(excludedKeys) | (keys.excluded_ & kNamed);
   c10::impl::_force_tls_local_dispatch_key_set(keys);
   c10::GradMode::set_enabled(tracksGradients);
   at::autocast::set_autocast_cache_enabled(cachesCasts);

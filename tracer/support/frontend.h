@@ -37,6 +37,8 @@ struct FrontendHooks {
   uint64_t (*currentInstruction)() = [] { return ThreadPosition::kUnknown; };
   /// For use inside `exclusively`.
   std::vector<ThreadPosition> (*otherThreads)() = [] { return std::vector<ThreadPosition>(); };
+  /// Whether an unpack hook is that of `torch.utils.checkpoint`. For use inside `exclusively`.
+  bool (*isCheckpointHook)(void* function) = [](void*) { return false; };
   /// Hears, without the lock, that a late error is being raised, and that this thread's updates after the op at that
   /// position were not applied.
   void (*onLateError)(int64_t position) = [](int64_t) {};

@@ -144,6 +144,93 @@ def test_what_changes_is_not_replayed(native, case):
     compare(native, case)
 
 
+def deep(y, weight):
+    for _ in range(6):
+        y = (y @ weight).tanh()
+    return y
+
+
+def with_hook(y, step):
+    y.register_hook(lambda gradient: gradient * step)
+    y.grad_fn.register_hook(lambda results, _: (results[0] + 1,))
+    y.retain_grad()
+    return y
+
+
+def packed(y, step):
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved * 2, lambda saved: saved / (step + 1)):
+        return y.sin()
+
+
+def nested(y, weight):
+    return deep(checkpoint(deep, y.cos(), weight, use_reentrant=False), weight)
+
+
+IN_THE_MIDDLE = {
+    "a custom function": lambda step, y, c: Doubles.apply(y),
+    "hooks": lambda step, y, c: with_hook(y, step),
+    "hooks on saved tensors": lambda step, y, c: packed(y, step),
+    "a changing number": lambda step, y, c: y * (step + 0.5),
+    "a formula that makes a tensor with no op": lambda step, y, c: y.where(y > 0, y * 2),
+    "a formula that reads values": lambda step, y, c: y * y.prod(0),
+    "checkpoints": lambda step, y, c: checkpoint(
+        deep, checkpoint(nested, y, c, use_reentrant=False), c, use_reentrant=False
+    ),
+    "a reentrant checkpoint": lambda step, y, c: checkpoint(deep, y, c, use_reentrant=True),
+}
+
+
+@over_cases(IN_THE_MIDDLE)
+def test_replay_goes_on_round_what_has_to_run(native, case):
+    last = {}
+
+    def loss_of(step, x, a, b, c):
+        last.update(bide.metrics())
+        return deep(case(step, deep(x, a / 4), c / 4), b / 4).sum()
+
+    compare(native, loss_of)
+    # Each of the twelve layers has at least two ops in the backward pass.
+    assert bide.metrics()["replayed_ops"] - last["replayed_ops"] >= 24
+
+
+def test_a_hook_sees_the_real_node(native):
+    seen = []
+    with native.scope():
+        y = warmed_up(native).sin()
+        y.register_hook(lambda _: seen.append(torch._C._current_autograd_node()))
+        y.sum().backward()
+    assert seen == [y.grad_fn]
+
+
+def test_the_nodes_of_a_checkpoint_are_replayed(native):
+    calls = []
+
+    def noting(y, weight):
+        calls.append(None)
+        return deep(y, weight)
+
+    assert compare(native, lambda step, x, a, b, c: checkpoint(noting, x, a / 4, use_reentrant=False).sum()) > 0.2
+    assert len(calls) == 4 * STEPS
+
+
+@pytest.mark.parametrize("wanted", [(0, 1), (1,), (1, 2, 1)])
+def test_autograd_grad_is_replayed(native, wanted):
+    def run():
+        torch.manual_seed(0)
+        leaves, results = [(native.sample(6, 6) / 8).requires_grad_() for _ in range(3)], []
+        leaves[1].register_hook(lambda gradient: gradient * 2)
+        for _ in range(STEPS):
+            loss = deep(Doubles.apply(deep(native.sample(6, 6), leaves[0])), leaves[1]).sum()
+            results.append(torch.autograd.grad(loss, [leaves[i] for i in wanted], allow_unused=True))
+        return results, [leaf.grad for leaf in leaves]
+
+    want = run()
+    with native.scope():
+        got = run()
+    assert bide.metrics()["replayed_ops"] > 0
+    assert_same(got, want, **LOOSE)
+
+
 def warmed_up(native):
     x = native.sample(4, 4).requires_grad_()
     for _ in range(4):
@@ -182,6 +269,11 @@ def test_dropout_masks_are_each_steps_own(native):
 def test_threads_that_share_a_leaf_lose_no_gradient(native):
     x = torch.ones(4, 4, device=native.device, requires_grad=True)
     with native.scope(), ThreadPoolExecutor(2) as pool:
+        # Another thread's ops would spoil a capture.
+        for step in range(STEPS):
+            x.grad = x.grad if step % 2 else None
+            pool.submit(lambda: (x * 2).sum().backward()).result()
+        bide.reset_metrics()
         for _ in range(200):
             x.grad = None
             list(pool.map(lambda _: (x * 2).sum().backward(), range(2)))
