@@ -107,7 +107,8 @@ void Run::advance(size_t end, c10::Stream stream) {
     CheckSchedule::Step checks = program_->checks.steps[first];
     if (checks.awaits) flags_.await();
     // On the CPU every check is known at once.
-    if ((checks.awaits || (checks.writesInput && !program_->target.isGpu())) && flags_.any()) throw BadIndex();
+    bool isKnown = checks.awaits || (checks.writesInput && !program_->target.isGpu());
+    if (isKnown && heedsChecks_ && flags_.any()) throw BadIndex();
     if (program_->target.kind == compiler::Target::Kind::Simulator) simulated::beginLaunch(stream.id());
     auto [begin, stop] = rangeOf(first);
     try {

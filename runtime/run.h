@@ -57,6 +57,9 @@ class Run {
   /// From now on, throws `Overrun` if a kernel writes outside its buffers.
   void guardBuffers() { guarded_ = true; }
 
+  /// From now on, no bad index stops it.
+  void ignoreChecks() { heedsChecks_ = false; }
+
   /// Takes the steps before `end`. The stream must be the current one.
   void advance(size_t end, c10::Stream stream);
   size_t stepsTaken() const { return next_; }
@@ -97,6 +100,7 @@ class Run {
   ErrorFlags flags_;
   std::vector<std::shared_ptr<c10::Event>> earlyResultEvents_;
   bool guarded_ = false;
+  bool heedsChecks_ = true;
   alignas(64) std::atomic<size_t> next_ = 0;
 };
 

@@ -12,8 +12,8 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 
 
-def digest(module: str, name: str, steps: int, switch: str | None) -> str:
-    if switch:
+def digest(module: str, name: str, steps: int, switches: str) -> str:
+    for switch in filter(None, switches.split(",")):
         variable, _, value = switch.partition("=")
         os.environ[variable] = value or "1"
     import torch
@@ -35,14 +35,14 @@ def digest(module: str, name: str, steps: int, switch: str | None) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="+")
-    parser.add_argument("--switch", default="BIDE_NO_CUDA_GRAPHS", help="VARIABLE[=VALUE]; default: %(default)s")
+    parser.add_argument("--switch", default="BIDE_NO_CUDA_GRAPHS", help="VARIABLE[=VALUE],...; default: %(default)s")
     parser.add_argument("--module", default="workloads")
     parser.add_argument("--steps", type=int, default=50)
     parser.add_argument("--at-once", type=int, default=1, help="how many processes")
     args = parser.parse_args()
     differs = False
     with ProcessPoolExecutor(args.at_once, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        switches = (args.switch, args.switch, None)
+        switches = (args.switch, args.switch, "")
         runs = {
             name: [pool.submit(digest, args.module, name, args.steps, switch) for switch in switches]
             for name in args.workloads

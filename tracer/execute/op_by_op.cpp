@@ -30,7 +30,8 @@ class OpByOpRun {
       if (counted) count(*graph_.nodes[node].meta().eager->counter);
       attempt(node);
       for (int buffer : buffersOf(graph_.nodes[node])) {
-        if (lastUse[buffer] == node && !wanted[buffer]) memory_[buffer].clear();
+        bool isHeld = graph_.buffers[buffer]->input && graph_.buffers[buffer]->isLive();
+        if (lastUse[buffer] == node && !wanted[buffer] && !isHeld) memory_[buffer].clear();
       }
     }
     return std::move(outcome_);

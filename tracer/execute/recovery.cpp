@@ -38,6 +38,72 @@ std::vector<int> failedChecks(const Graph& graph, const Run& run) {
   return nodes;
 }
 
+/// Which of a plan's slots the steps that were taken have written, and which the others would.
+struct Progress {
+  Progress(const Run& run, bool failedHalfway) : begun(run.program().plan.slotBytes.size()), unfinished(begun.size()) {
+    const compiler::Plan& plan = run.program().plan;
+    for (size_t step = 0; step < plan.steps.size(); ++step) {
+      // A launch is made whole or not at all, but an eager kernel can fail halfway.
+      bool isHalfDone = failedHalfway && std::holds_alternative<compiler::Plan::Call>(plan.steps[step].action);
+      for (int slot : plan.steps[step].writes) {
+        if (step < run.stepsTaken() + (isHalfDone ? 1 : 0)) begun[slot] = true;
+        if (step >= run.stepsTaken()) unfinished[slot] = true;
+      }
+    }
+  }
+
+  bool hasFinished(int slot) const { return slot >= 0 && begun[slot] && !unfinished[slot]; }
+
+  std::vector<bool> begun;
+  std::vector<bool> unfinished;
+};
+
+/// The buffers that the bad nodes, or what their threads did afterwards, have had a part in.
+std::vector<bool> buffersAfter(const Graph& graph, std::span<const int> badNodes) {
+  std::vector<int> stopped;
+  for (int node = badNodes.front(); node < std::ssize(graph.nodes); ++node) {
+    auto stops = [&](int bad) {
+      return bad <= node && mayBeSameThread(graph.nodes[bad].thread, graph.nodes[node].thread);
+    };
+    if (std::ranges::any_of(badNodes, stops)) stopped.push_back(node);
+  }
+  return graph.dependentsOf(stopped);
+}
+
+bool needsAny(const Graph& graph, const std::vector<bool>& wanted, const std::vector<bool>& inputs) {
+  std::vector<bool> needed = graph.nodesFor(wanted);
+  for (size_t node = 0; node < needed.size(); ++node) {
+    auto isAmong = [&](Graph::Operand operand) -> bool { return inputs[operand.buffer]; };
+    if (needed[node] && std::ranges::any_of(graph.operandsOf(graph.nodes[node]), isAmong)) return true;
+  }
+  return false;
+}
+
+void copyInput(const Graph& graph, const LazyStorage& buffer, void* to, void* from) {
+  Layout bytes{c10::kByte, {buffer.bytes}, {1}};
+  tensorOver(to, buffer.bytes, graph.stream.device(), bytes, 0)
+      .copy_(tensorOver(from, buffer.bytes, graph.stream.device(), bytes, 0));
+}
+
+/// Takes the rest of a run's steps on copies of the inputs that they write, and returns those by buffer. Nothing if
+/// that fails too.
+std::vector<c10::DataPtr> finishOnCopies(const Graph& graph, Run& run, const Progress& progress) {
+  std::vector<c10::DataPtr> copies(graph.buffers.size());
+  try {
+    for (const LazyStorage* buffer : graph.buffers) {
+      if (!buffer->input || !buffer->memory || !progress.unfinished[buffer->index]) continue;
+      c10::DataPtr& copy = copies[buffer->index] = allocate(graph.stream.device(), buffer->bytes);
+      copyInput(graph, *buffer, copy.get(), buffer->memory.get());
+      run.bind(buffer->index, copy.get());
+    }
+    run.ignoreChecks();
+    run.advance(run.program().plan.steps.size(), graph.stream);
+  } catch (const std::exception&) {
+    copies.clear();
+  }
+  return copies;
+}
+
 }  // namespace
 
 void runWithEagerKernels(const Graph& graph, const std::vector<bool>& live, DeferredErrors& errors) {
@@ -53,17 +119,7 @@ void recoverAfterFailure(const Graph& graph, const std::vector<bool>& live, std:
   const compiler::Plan& plan = run.program().plan;
   std::vector<int> badNodes = failedChecks(graph, run);
   if (!badNodes.empty()) error = badIndexError(graph.nodes[badNodes.front()]);
-  std::vector<bool> begun(plan.slotBytes.size());
-  std::vector<bool> unfinished(plan.slotBytes.size());
-  for (size_t step = 0; step < plan.steps.size(); ++step) {
-    // A launch is made whole or not at all, but an eager kernel can fail halfway.
-    bool failedHalfway = badNodes.empty() && std::holds_alternative<compiler::Plan::Call>(plan.steps[step].action);
-    for (int slot : plan.steps[step].writes) {
-      if (step < run.stepsTaken() + (failedHalfway ? 1 : 0)) begun[slot] = true;
-      if (step >= run.stepsTaken()) unfinished[slot] = true;
-    }
-  }
-
+  Progress progress(run, /*failedHalfway=*/badNodes.empty());
   std::vector<bool> isWrong = graph.dependentsOf(badNodes);
   std::vector<bool> wanted = live;
   std::vector<bool> damaged(live.size());
@@ -71,15 +127,26 @@ void recoverAfterFailure(const Graph& graph, const std::vector<bool>& live, std:
   for (LazyStorage* buffer : graph.buffers) {
     int index = buffer->index;
     if (buffer->input && !buffer->memory) buffer->memory = run.reclaim(index);
-    damaged[index] = buffer->input && (begun[index] || (!buffer->memory && buffer->bytes != 0));
-    int slot = plan.results[index];
-    if (slot < 0 || !begun[slot] || unfinished[slot] || (isWrong[index] && !buffer->input)) continue;
-    wanted[index] = false;
-    if (!buffer->input) finished.emplace_back(buffer, run.takeResult(index));
+    damaged[index] = buffer->input && (progress.begun[index] || (!buffer->memory && buffer->bytes != 0));
+    if (progress.hasFinished(plan.results[index]) && (!isWrong[index] || buffer->input)) wanted[index] = false;
+  }
+
+  // Eager would have done these before it stopped. If they cannot be done again, only the run can finish them.
+  std::vector<bool> owed = badNodes.empty() ? std::vector<bool>(live.size(), true) : buffersAfter(graph, badNodes);
+  for (size_t i = 0; i < owed.size(); ++i) owed[i] = !owed[i] && wanted[i] && graph.buffers[i]->written;
+  std::vector<c10::DataPtr> copies;
+  if (needsAny(graph, owed, damaged)) copies = finishOnCopies(graph, run, progress);
+  for (LazyStorage* buffer : graph.buffers) {
+    int index = buffer->index;
+    if (!copies.empty() && owed[index]) wanted[index] = false;
+    if (live[index] && !wanted[index] && !buffer->input) finished.emplace_back(buffer, run.takeResult(index));
   }
   bound.reset();
   runDespite({.inputs = std::move(damaged), .error = error}, graph, wanted, errors);
   for (auto& [buffer, memory] : finished) buffer->memory = std::move(memory);
+  for (size_t i = 0; i < copies.size(); ++i) {
+    if (copies[i] && owed[i]) copyInput(graph, *graph.buffers[i], graph.buffers[i]->memory.get(), copies[i].get());
+  }
   for (int node : badNodes) errors.add(badIndexError(graph.nodes[node]), graph, node);
 }
 

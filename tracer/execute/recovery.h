@@ -10,7 +10,8 @@ namespace bide {
 void runWithEagerKernels(const Graph& graph, const std::vector<bool>& live, DeferredErrors& errors) BIDE_NEEDS_LOCK;
 
 /// After a run has stopped, at a bad index or mostly for want of memory: keeps the results that were finished, and
-/// computes the others op by op. Where that takes an input that the run has changed or freed, the failure stands.
+/// computes the others op by op. Where that takes an input that the run has changed or freed, the run itself finishes
+/// what came before a bad index. Otherwise the failure stands.
 void recoverAfterFailure(const Graph& graph, const std::vector<bool>& live, std::unique_ptr<BoundRun> bound,
                          std::exception_ptr error, DeferredErrors& errors) BIDE_NEEDS_LOCK;
 

@@ -63,6 +63,16 @@ bool wasMadeLeaf(const at::Tensor& tensor) {
   return meta != nullptr && meta->requires_grad_;
 }
 
+/// A region's outputs have no bases. Autograd would need one for a later write, if another tensor can see that.
+bool hasViewOfLiveBase(std::span<const at::Tensor> outputs,
+                       const absl::flat_hash_set<const c10::StorageImpl*>& reachable) {
+  absl::flat_hash_map<const c10::StorageImpl*, int> users;
+  for (const at::Tensor& output : outputs) ++users[&storageOf(output)];
+  return std::ranges::any_of(outputs, [&](const at::Tensor& output) {
+    return output.is_view() && (users[&storageOf(output)] > 1 || reachable.contains(&storageOf(output)));
+  });
+}
+
 }  // namespace
 
 OpObserver::OpObserver(std::optional<std::span<const at::Tensor>> reachable)
@@ -183,6 +193,7 @@ int OpObserver::valueOf(const at::Tensor& tensor) {
   } else if (known.value == OpScript::kNone) {
     known.value = addValue(tensor);
     script_->inputs_.push_back({known.position.value(), known.value});
+    inputStorages_.insert(&storageOf(tensor));
     usesWeights_ |= tensor.requires_grad();
   } else if (!known.position && wasMadeLeaf(tensor)) {
     noteObstacle("makes a tensor that requires a gradient");
@@ -221,7 +232,7 @@ std::unique_ptr<OpScript> OpObserver::finish(std::span<const at::Tensor> outputs
   }
   if (obstacle_) return nullptr;
   static std::atomic<int64_t> regions = kFirstRegion;
-  if (onlyAddsNodes()) script_->region_ = regions++;
+  if (onlyAddsNodes() && !hasViewOfLiveBase(outputs, inputStorages_)) script_->region_ = regions++;
   return std::move(script_);
 }
 

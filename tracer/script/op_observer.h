@@ -3,6 +3,7 @@
 
 #include <ATen/record_function.h>
 #include <absl/container/flat_hash_map.h>
+#include <absl/container/flat_hash_set.h>
 
 #include "tracer/script/op_script.h"
 #include "tracer/support/frontend.h"
@@ -65,6 +66,7 @@ class OpObserver {
   std::optional<Obstacle> obstacle_;
   absl::flat_hash_map<const c10::TensorImpl*, Known> known_;
   std::vector<std::pair<int, Weak>> alive_;
+  absl::flat_hash_set<const c10::StorageImpl*> inputStorages_;
   std::optional<c10::Device> device_;
   bool spansDevices_ = false;
   bool usesWeights_ = false;

@@ -1,6 +1,7 @@
 #include "tracer/script/op_script.h"
 
 #include <ATen/autocast_mode.h>
+#include <absl/container/flat_hash_set.h>
 #include <c10/util/ScopeExit.h>
 
 #include "tracer/record/tracer.h"
@@ -54,6 +55,10 @@ std::vector<int64_t> versionsOf(std::span<const at::Tensor> tensors) {
   return versions;
 }
 
+void raiseVersion(const at::Tensor& tensor, int64_t version) {
+  while (versionOf(tensor) < version) tensor.unsafeGetTensorImpl()->bump_version();
+}
+
 }  // namespace
 
 std::vector<at::Tensor> OpScript::dispatch(std::span<const at::Tensor> inputs) const {
@@ -81,7 +86,7 @@ std::vector<at::Tensor> OpScript::dispatch(std::span<const at::Tensor> inputs) c
   return outputs;
 }
 
-/// The region's numbers are pairs of an input and what was added to its version.
+/// The region's numbers are what was added to the version of each input, and then the version of each output.
 std::vector<at::Tensor> OpScript::replayAsRegion(std::vector<at::Tensor> inputs) {
   RegionCache::Inputs given{.region = *region_, .tensors = std::move(inputs), .isMovable = true, .keepsCuts = true};
   std::vector<int64_t> versions = versionsOf(given.tensors);
@@ -92,11 +97,9 @@ std::vector<at::Tensor> OpScript::replayAsRegion(std::vector<at::Tensor> inputs)
   }
   if (outputs) {
     regionMisses_ = 0;
-    for (size_t i = 0; i < outputs->numbers.size(); i += 2) {
-      const at::Tensor& written = given.tensors[outputs->numbers[i]];
-      while (versionOf(written) < versions[outputs->numbers[i]] + outputs->numbers[i + 1])
-        written.unsafeGetTensorImpl()->bump_version();
-    }
+    auto number = outputs->numbers.begin();
+    for (size_t i = 0; i < versions.size(); ++i) raiseVersion(given.tensors[i], versions[i] + *number++);
+    for (const at::Tensor& output : outputs->tensors) raiseVersion(output, *number++);
     return std::move(outputs->tensors);
   }
   auto finish = c10::make_scope_exit([&] {
@@ -104,10 +107,13 @@ std::vector<at::Tensor> OpScript::replayAsRegion(std::vector<at::Tensor> inputs)
     Tracer::get().finishRegion(given, outputs ? &*outputs : nullptr);
   });
   outputs = {.tensors = dispatch(given.tensors)};
-  for (int64_t i = 0; i < std::ssize(versions); ++i) {
-    if (int64_t writes = versionOf(given.tensors[i]) - versions[i])
-      outputs->numbers.insert(outputs->numbers.end(), {i, writes});
+  absl::flat_hash_set<const c10::StorageImpl*> storages;
+  for (size_t i = 0; i < versions.size(); ++i) {
+    outputs->numbers.push_back(versionOf(given.tensors[i]) - versions[i]);
+    storages.insert(&storageOf(given.tensors[i]));
   }
+  for (const at::Tensor& output : outputs->tensors)
+    outputs->numbers.push_back(storages.contains(&storageOf(output)) ? 0 : versionOf(output));
   return outputs->tensors;
 }
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from bide import _C
-from bide._calls.pattern import Operation, Walk, is_value, native_base
+from bide._calls.pattern import Operation, Walk, is_value, native_base, package_of
 from bide._calls.survey import Obstacle, Survey
 
 # Results are nested a few levels deep, unless they hold themselves.
@@ -120,7 +120,7 @@ class _Builder:
             return _Place(1, len(self._outputs) - 1)
         if cls is tuple:
             return self._step(_make_tuple, *value, depth=depth)
-        if cls.__module__ == "torch.return_types":
+        if package_of(cls) == "torch.return_types":
             return self._step(lambda *items: cls(items), *value, depth=depth)
         is_plain = base in (object, types.SimpleNamespace, dict, collections.OrderedDict, list, tuple)
         if not is_plain or hasattr(cls, "__del__") or any(vars(each).get("__slots__") for each in cls.__mro__):

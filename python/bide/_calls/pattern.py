@@ -75,12 +75,16 @@ _NAMING_CLASSES = (operator.attrgetter, operator.methodcaller)
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
+def package_of(cls: type) -> str:
+    return str(getattr(cls, "__module__", ""))
+
+
 def is_value(value: Any) -> bool:
     """Whether it holds nothing that can change, so that a replay may give the very object again."""
     kind = type(value)
     if kind in (tuple, frozenset, torch.Size):
         return all(map(is_value, value))
-    is_number = kind.__module__ == "numpy" and (kind.__name__ == "ufunc" or hasattr(kind, "__round__"))
+    is_number = package_of(kind) == "numpy" and (kind.__name__ == "ufunc" or hasattr(kind, "__round__"))
     return kind in (int, float) or kind in _EQUAL or kind in _FIXED or is_number or hasattr(kind, "__members__")
 
 

@@ -11,6 +11,7 @@ from torch import nn
 
 from bide import _C
 from bide._calls.capture import Capture, Pattern, capture
+from bide._calls.pattern import package_of
 from bide._calls.survey import Obstacle, Survey, Watcher
 
 # Observing a call costs about as much as running it this often, so a shorter loop is left alone.
@@ -114,7 +115,7 @@ class Site:
     def __init__(self, module: nn.Module, is_forced: bool) -> None:
         identity, forget_site = id(module), _sites.pop
         self._reference = weakref.ref(module, lambda _: forget_site(identity, None))
-        is_one_op = type(module).__module__.startswith("torch.nn.") and not vars(module).get("_modules")
+        is_one_op = package_of(type(module)).startswith("torch.nn.") and not vars(module).get("_modules")
         # How many more calls go by without a look.
         self.sleep = 0 if is_forced else float("inf") if is_one_op else _CALLS_BEFORE_SURVEY
         self._known: list[_Captures] = []

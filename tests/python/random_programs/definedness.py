@@ -90,7 +90,7 @@ class Draft:
         try:
             with referee:
                 run([statement], self.variables)
-        except (Undefined, RuntimeError, IndexError, NameError, ValueError, TypeError) as error:
+        except (Undefined, AttributeError, RuntimeError, IndexError, NameError, ValueError, TypeError) as error:
             if referee.wrote:
                 self.variables = run(self.statements, new_variables("cpu"))
             return error

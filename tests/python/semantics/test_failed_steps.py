@@ -55,6 +55,25 @@ def test_a_bad_batch_is_skipped_as_in_eager(backend, case, bad_step, policy):
     torch.testing.assert_close(ours.state_dict()["state"], theirs.state_dict()["state"], **LOOSE)
 
 
+def test_updates_before_a_bad_index_are_all_applied(backend):
+    def update(x, y):
+        x.index_copy_(0, first, x[:1] * 2)
+        y.add_(x.flip(0))
+        x.copy_(x.flip(0) * 2)
+
+    x, y, total = backend.sample(5), backend.sample(5), backend.sample(2)
+    first, bad = torch.tensor([0], device=backend.device), torch.tensor([9], device=backend.device)
+    want = [x.clone(), y.clone(), total.clone()]
+    update(*want[:2])
+    with backend.scope(), pytest.raises(IndexError):
+        sums = x.cumsum(0)
+        update(x, y)
+        total.add_(sums[bad * 1].sum())
+        total.tolist()
+    assert bide.metrics()["kernel_launches"] > 0
+    torch.testing.assert_close([x, y, total], want)
+
+
 def test_what_depends_on_a_failed_op_cannot_be_read(backend):
     x = backend.sample(4)
     with backend.scope():

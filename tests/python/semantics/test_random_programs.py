@@ -10,6 +10,7 @@ from harness import run_python
 from random_programs.definedness import is_defined, is_ordinary
 from random_programs.generator import generate
 from random_programs.loops import generate_loop
+from random_programs.modules import generate_module
 from random_programs.program import as_script, difference, shrink
 
 BATCH = 10
@@ -54,6 +55,15 @@ def test_programs_agree_with_eager(backend, seeds):
 @pytest.mark.threads
 def test_loops_agree_with_eager(backend, seeds):
     assert sum(check_program(backend, seed, generate_loop) for seed in seeds) > 0
+
+
+def test_replayed_modules_agree_with_eager(native, seeds, monkeypatch):
+    monkeypatch.setenv("BIDE_SKIP_PYTHON", "always")
+    replays = 0
+    for seed in seeds:
+        check_program(native, seed, generate_module)
+        replays += bide.metrics()["replayed_calls"]
+    assert replays > 0
 
 
 def test_a_seed_always_gives_the_same_defined_program():

@@ -419,6 +419,16 @@ def test_a_replay_raises_what_the_call_would():
         assert torch.equal(model(torch.tensor([1])), model[0].weight[1:2].relu())
 
 
+def test_a_view_of_an_argument_keeps_its_base():
+    model, weight = Calls(lambda self, x: (x[1:], x * 2)), torch.ones(3, requires_grad=True)
+    with bide.scope("cpu"):
+        for _ in range(2 * WARM_STEPS):
+            x = torch.ones(4)
+            model(x)[0].mul_(weight)
+            assert x.grad_fn is not None
+    assert replays() > 1
+
+
 def test_a_short_loop_is_left_alone(monkeypatch):
     monkeypatch.delenv("BIDE_SKIP_PYTHON")
     with bide.scope("cpu"):
