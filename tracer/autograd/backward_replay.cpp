@@ -292,9 +292,6 @@ void BackwardReplay::accept(const Segment& segment, RegionCache::Outputs outputs
     for (size_t task = segment.begin; task < segment.end; ++task) graph_.tasks[task].node().release_variables();
   }
   replayedTasks_ += segment.end - segment.begin;
-  if (replayedTasks_ * 2 < graph_.tasks.size()) return;
-  TracerLock lock;
-  history_->attempts = 0;
 }
 
 void BackwardReplay::take(size_t begin, size_t end) {
@@ -334,6 +331,7 @@ void BackwardReplay::takeSegment(size_t begin, size_t end) {
     TracerLock lock;
     history_->hasPackedTensors = hasPackedTensors_;
     if (inputs) outputs = Tracer::get().replayRegion(*inputs);
+    history_->balance += (outputs ? 1 : -1) * static_cast<int64_t>(end - begin);
   }
   if (!inputs) return runNodes(segment);
   outputs ? accept(segment, std::move(*outputs)) : capture(segment, *inputs);

@@ -21,6 +21,7 @@ constexpr size_t kFewTasks = 4;
 
 bool BackwardHistory::notePass() {
   if (++hitCount == 1) return false;
+  if (std::exchange(balance, 0) > 0) attempts = 0;
   ++attempts;
   return attempts % kRetryPeriod < (attempts < kRetryPeriod ? kFreeAttempts : kAttemptsPerPeriod);
 }

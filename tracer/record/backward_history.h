@@ -34,6 +34,8 @@ struct BackwardHistory {
   int64_t hitCount = 0;
   /// Since a pass was last replayed, for the most part.
   int64_t attempts = 0;
+  /// How many more tasks of the last pass were replayed than were tried in vain.
+  int64_t balance = 0;
 };
 
 class BackwardHistories {
