@@ -75,9 +75,17 @@ void simulateGpu(ModuleOp module) {
   });
 }
 
+/// LLVM would take a bfloat16 operand of such a result to fit in a half, whose range is far smaller.
+bool narrowsToHalf(ModuleOp module) {
+  auto stopAtHalf = [](arith::TruncFOp op) {
+    return getElementTypeOrSelf(op.getType()).isF16() ? WalkResult::interrupt() : WalkResult::advance();
+  };
+  return module.walk(stopAtHalf).wasInterrupted();
+}
+
 LogicalResult convertToLlvm(ModuleOp module, bool forHost) {
   MLIRContext* context = module.getContext();
-  if (forHost) {
+  if (forHost || narrowsToHalf(module)) {
     // The x86 conversion to bfloat16 flushes denormals, or calls a library.
     RewritePatternSet expansions(context);
     arith::populateExpandBFloat16Patterns(expansions);

@@ -131,11 +131,12 @@ void recoverAfterFailure(const Graph& graph, const std::vector<bool>& live, std:
     if (progress.hasFinished(plan.results[index]) && (!isWrong[index] || buffer->input)) wanted[index] = false;
   }
 
-  // Eager would have done these before it stopped. If they cannot be done again, only the run can finish them.
+  // Eager would have done these before it stopped. Op by op, they would end at the first damaged input.
   std::vector<bool> owed = badNodes.empty() ? std::vector<bool>(live.size(), true) : buffersAfter(graph, badNodes);
   for (size_t i = 0; i < owed.size(); ++i) owed[i] = !owed[i] && wanted[i] && graph.buffers[i]->written;
   std::vector<c10::DataPtr> copies;
-  if (needsAny(graph, owed, damaged)) copies = finishOnCopies(graph, run, progress);
+  if (std::ranges::count(owed, true) != 0 && needsAny(graph, wanted, damaged))
+    copies = finishOnCopies(graph, run, progress);
   for (LazyStorage* buffer : graph.buffers) {
     int index = buffer->index;
     if (!copies.empty() && owed[index]) wanted[index] = false;

@@ -1,10 +1,9 @@
 """Watches one call, and notes the lines of Python that it runs. What these name is all that the call can read."""
 
 import builtins
-import contextlib
 import gc
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any
@@ -72,38 +71,40 @@ class Watcher:
         self.obstructed: list[nn.Module] = []
         self._tracers: dict[tuple[int, int], Callable[..., Any]] = {}
         self._hook = hook.__get__.__code__
-        self._unseen = {id(self._hook), id(_noting(getattr, set()).__code__), id(Watcher.run.__code__)}
-        self._importing = False
+        self._unseen = {
+            id(self._hook),
+            id(_noting(getattr, set()).__code__),
+            *(id(method.__code__) for method in (Watcher.run, Watcher._start, Watcher._stop)),
+        }
+        self._importing = self._has_stopped = False
+        self._built_ins = {name: vars(builtins)[name] for name in _READERS + _WRITERS}
+        self._collects = gc.isenabled()
 
     def run(self, module: Any, args: Any, kwargs: Any) -> Any:
-        on_call, on_event, stop_trace, stop_profile = self._on_call, self._on_event, sys.settrace, sys.setprofile
-        with self._prepared():
-            try:
-                sys.setprofile(on_event)
-                sys.settrace(on_call)
-                return module._call_impl(*args, **kwargs)
-            finally:
-                # A debugger that the call has started stays.
-                if sys.gettrace() is on_call:
-                    stop_trace(None)
-                if sys.getprofile() is on_event:
-                    stop_profile(None)
-
-    @contextlib.contextmanager
-    def _prepared(self) -> Iterator[None]:
-        namespace = vars(builtins)
-        originals = {name: namespace[name] for name in _READERS + _WRITERS}
-        # A collection would run other objects' finalizers in the middle of the call.
-        collects = gc.isenabled()
         try:
-            gc.disable()
-            for name, original in originals.items():
-                namespace[name] = _noting(original, self.survey.loads if name in _READERS else self.survey.stores)
-            yield
+            self._start()
+            return module._call_impl(*args, **kwargs)
         finally:
-            namespace.update(originals)
-            if collects:
-                gc.enable()
+            self._stop()
+
+    def _start(self) -> None:
+        # A collection would run other objects' finalizers in the middle of the call.
+        gc.disable()
+        for name, original in self._built_ins.items():
+            vars(builtins)[name] = _noting(original, self.survey.loads if name in _READERS else self.survey.stores)
+        sys.setprofile(self._on_event)
+        sys.settrace(self._on_call)
+
+    def _stop(self) -> None:
+        """The rest of a call that has met an obstacle must find all as usual: it may be Dynamo's, or a debugger's."""
+        if self._has_stopped:
+            return
+        self._has_stopped = True
+        sys.setprofile(None)
+        sys.settrace(None)
+        vars(builtins).update(self._built_ins)
+        if self._collects:
+            gc.enable()
 
     def _on_call(self, frame: FrameType, _event: str, _argument: Any) -> Any:
         is_in_op = _C.is_in_op()
@@ -125,8 +126,7 @@ class Watcher:
         return tracer
 
     def _give_up(self, frame: FrameType | None) -> None:
-        sys.settrace(None)
-        sys.setprofile(None)
+        self._stop()
         while frame is not None and frame.f_code is not Watcher.run.__code__:
             if frame.f_code is nn.Module._wrapped_call_impl.__code__:
                 self.obstructed.append(frame.f_locals["self"])

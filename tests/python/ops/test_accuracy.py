@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import bide
-from harness import EXACT, assert_generated, over_cases, over_dtypes, programs_built, sample, whole
+from harness import EXACT, assert_generated, dump_graph, over_cases, over_dtypes, programs_built, sample, whole
 
 
 def test_a_program_for_small_sizes_stays_accurate_when_two_grow(native):
@@ -104,3 +104,13 @@ def test_a_changing_number_compiles_nothing_when_it_is_one(native):
 def test_many_wide_reductions_fit_in_shared_memory(backend):
     rows, columns = (96, 8192) if backend.device == "cuda" else (96, 256)
     backend.check(lambda x: [(x * k).sum(0) for k in range(1, 25)], whole(rows, columns, dtype=torch.float64), **EXACT)
+
+
+def test_a_bfloat16_factor_keeps_its_range_in_a_half_product(backend, tmp_path):
+    halves, factors = torch.tensor([1e-4, torch.inf] * 4).half(), torch.tensor([1e6, 1e-30] * 4).bfloat16()
+    backend.compare(torch.Tensor.mul_, halves, factors, **EXACT)
+    assert_generated()
+    # Only a real GPU runs this code.
+    graph = dump_graph(tmp_path, torch.Tensor.mul_, halves, factors).read_bytes()
+    code = bide._C.inspect(graph, b"graph", "llvm", "sm_90")
+    assert "fmul <8 x float>" in code

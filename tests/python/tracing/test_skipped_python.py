@@ -398,6 +398,23 @@ def test_the_python_runs_under_a_debugger():
     assert (replays(), seen.count("forward")) == (before, 4)
 
 
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_dynamo_compiles_once_beside_it(is_inside):
+    graphs, runs = [], []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return lambda *inputs: runs.append(None) or graph(*inputs)
+
+    torch._dynamo.reset()
+    model = torch.compile(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.ReLU()), backend=backend)
+    model = nn.Sequential(nn.Tanh(), model) if is_inside else model
+    with bide.scope("cpu"):
+        for _ in range(40):
+            model(torch.randn(2, 4))
+    assert (len(graphs), len(runs)) == (1, 40)
+
+
 def test_a_mode_sees_every_op():
     from torch.utils.flop_counter import FlopCounterMode
 
