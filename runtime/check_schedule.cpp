@@ -1,5 +1,7 @@
 #include "runtime/check_schedule.h"
 
+#include <absl/container/flat_hash_set.h>
+
 #include <algorithm>
 
 namespace bide {
@@ -10,6 +12,7 @@ CheckSchedule::CheckSchedule(const compiler::Trace& trace, const Plan& plan, std
     : steps(plan.steps.size()), isAwaited(plan.checks.size()) {
   auto isInput = [&](size_t slot) { return slot < trace.buffers.size() && trace.buffers[slot].input; };
   Step* unawaited = nullptr;
+  absl::flat_hash_set<int> checkedNodes;
   for (size_t i = 0; i < steps.size(); ++i) {
     const Plan::Step& step = plan.steps[i];
     steps[i].writesInput = std::ranges::any_of(step.writes, isInput);
@@ -23,6 +26,9 @@ CheckSchedule::CheckSchedule(const compiler::Trace& trace, const Plan& plan, std
       if (word.kind != Plan::Word::Kind::ErrorCode ||
           std::ranges::binary_search(backwardNodes, plan.checks[word.index]))
         continue;
+      // A backward pass may compute a forward op again. To await that would be to await most of the pass.
+      bool isInBackward = !backwardNodes.empty() && step.lastNode >= backwardNodes.front();
+      if (!checkedNodes.insert(plan.checks[word.index]).second && isInBackward) continue;
       isAwaited[word.index] = true;
       unawaited = &steps[i];
     }

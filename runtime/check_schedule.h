@@ -20,7 +20,7 @@ struct CheckSchedule {
     bool isAwaited = false;
   };
 
-  /// `backwardNodes` are in rising order.
+  /// `backwardNodes` are the first node of a backward pass and those that check, in rising order.
   CheckSchedule(const compiler::Trace& trace, const compiler::Plan& plan, std::span<const int> backwardNodes);
 
   std::vector<Step> steps;

@@ -36,15 +36,18 @@ def draw(table: Table, title: str) -> str:
     height = TOP + ROW * len(table) + 8
     parts = [rectangle(0, 0, WIDTH, height, "white"), f'<g font-size="14">{text(10, 20, title)}</g>']
     x = 10
-    for label, colour in [*(entry[1:] for entry in BARS), ("a loss", LOSS)]:
+    has_eager = any("eager" in rows for rows in table.values())
+    bars = BARS if has_eager else ((PEERS, "against torch.compile", BARS[1][2]),)
+    for label, colour in [*(entry[1:] for entry in bars), ("a loss", LOSS)]:
         parts += [rectangle(x, 33, BAR, BAR, colour), text(x + 16, 43, label)]
         x += 40 + 6 * len(label)
     for number, (name, rows) in enumerate(table.items()):
         y = TOP + ROW * number
         parts.append(text(10, y + BAR + 4, name))
-        for place, (rivals, _, colour) in enumerate(BARS):
-            if rows.get("bide") and (times := [rows[rival]["step_ms"] for rival in rivals if rows.get(rival)]):
-                parts += bar(y + place * (BAR + 1), min(times) / rows["bide"]["step_ms"], colour)
+        for place, (rivals, _, colour) in enumerate(bars):
+            ours = rows.get("auto") or rows.get("bide")
+            if ours and (times := [rows[rival]["step_ms"] for rival in rivals if rows.get(rival)]):
+                parts += bar(y + (place + 1 - len(bars) / 2) * (BAR + 1), min(times) / ours["step_ms"], colour)
     parts.append(rectangle(EVEN, TOP - 6, 1, height - TOP, "black"))
     size = f'width="{WIDTH}" height="{height}" font-family="sans-serif" font-size="11"'
     return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {size}>', *parts, "</svg>"])

@@ -47,7 +47,7 @@ struct Graph {
   std::vector<Operand> operands;
   std::vector<int64_t> scalars;
   std::vector<LazyStorage*> buffers;
-  /// The nodes of a backward pass that check indices.
+  /// The first node of a backward pass, and those that check indices.
   std::vector<int> backwardChecks;
   bool hasChecks = false;
   /// Of all its buffers.

@@ -62,7 +62,8 @@ GraphBuilder::Outcome GraphBuilder::append(const OpMeta& meta, std::span<const O
   Outcome outcome{.status = status, .inputBytes = operandIds.inputBytes};
   bool inBackward = torch::autograd::get_current_graph_task_id() != -1;
   graph_.hasChecks |= meta.op->indexes;
-  if (meta.op->indexes && inBackward) graph_.backwardChecks.push_back(static_cast<int>(graph_.nodes.size()));
+  if (inBackward && (meta.op->indexes || graph_.backwardChecks.empty()))
+    graph_.backwardChecks.push_back(static_cast<int>(graph_.nodes.size()));
   graph_.nodes.push_back({trieNode, &meta, static_cast<int>(firstOperand), static_cast<int>(graph_.buffers.size()),
                           static_cast<int>(graph_.scalars.size()), currentThread(), inBackward});
   graph_.scalars.insert(graph_.scalars.end(), scalars.begin(), scalars.end());

@@ -123,5 +123,18 @@ TEST(BackwardHistory, TriesLessOftenWhenReplaysKeepFailingAndForgets) {
   EXPECT_LE(histories.find({1, 2}, 5)->firstRegion + 5, region);
 }
 
+TEST(BackwardHistory, SetsApartTheFewTasksThatKeepChanging) {
+  BackwardHistory few{0, std::vector<BackwardHistory::Task>(8)};
+  BackwardHistory all = few;
+  for (size_t pass = 1; pass <= 3; ++pass) {
+    EXPECT_FALSE(few.tasks[2].isApart);
+    few.noteMiss(0, std::vector<size_t>{7, 7, pass, 7, 7, 7, 7, 7});
+    all.noteMiss(0, std::vector<size_t>(8, pass));
+  }
+  EXPECT_TRUE(few.tasks[2].isApart);
+  EXPECT_EQ(std::ranges::count_if(few.tasks, &BackwardHistory::Task::isApart), 1);
+  EXPECT_EQ(std::ranges::count_if(all.tasks, &BackwardHistory::Task::isApart), 0);
+}
+
 }  // namespace
 }  // namespace bide
