@@ -27,14 +27,18 @@ struct Functionalize : impl::FunctionalizeBase<Functionalize> {
       if (isa<AllocOp, ViewOp, RunOp>(op)) replaced.push_back(&op);
     }
     Operation* terminator = block.getTerminator();
+    // Setting them one by one would copy the whole array each time.
+    SmallVector<DictionaryAttr> attributes;
+    Builder builder(&getContext());
     for (OpOperand& result : terminator->getOpOperands()) {
+      NamedAttrList list(function.getResultAttrs(result.getOperandNumber()));
       auto argument = dyn_cast<BlockArgument>(result.get());
-      if (argument && isa<BufferType>(argument.getType())) {
-        function.setResultAttr(result.getOperandNumber(), kDestinationAttr,
-                               Builder(&getContext()).getI64IntegerAttr(argument.getArgNumber()));
-      }
+      if (argument && isa<BufferType>(argument.getType()))
+        list.set(kDestinationAttr, builder.getI64IntegerAttr(argument.getArgNumber()));
+      attributes.push_back(list.getDictionary(&getContext()));
       result.set(contentsOf(result.get()));
     }
+    function.setAllResultAttrs(attributes);
     for (Operation* op : llvm::reverse(replaced)) op->erase();
     for (BlockArgument argument : block.getArguments()) argument.setType(flatType(argument.getType()));
     function.setType(FunctionType::get(&getContext(), block.getArgumentTypes(), terminator->getOperandTypes()));

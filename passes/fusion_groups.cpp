@@ -62,6 +62,29 @@ bool wouldLeaveGpuIdle(const FusionGroup& flat, const FusionGroup& rows) {
          rows.space[1].estimate() * std::ssize(flat.reads) > kMaxLoadsOfBlock;
 }
 
+/// Whether `first`, to save next to nothing, would keep a large result of a call until `second` runs. In a loop over
+/// chunks, that would keep every chunk.
+bool wouldHoldChunk(const FusionGroup& first, const FusionGroup& second) {
+  constexpr int64_t kLarge = 4 << 20;
+  constexpr int64_t kHeldPerSaved = 64;
+  int64_t held = 0;
+  int64_t saved = 0;
+  for (Value operand : first.operands) {
+    if (operand.getType().isIntOrFloat()) continue;
+    if (second.operands.contains(operand)) {
+      saved += bytesOf(operand);
+    } else if (operand.getDefiningOp<CallOp>()) {
+      bool isLastReader = llvm::all_of(
+          operand.getUsers(), [&](Operation* user) { return user->isBeforeInBlock(second.members.front().op); });
+      held += isLastReader ? bytesOf(operand) : 0;
+    }
+  }
+  for (const FusionMember& member : first.members) {
+    for (Value result : member.op->getResults()) saved += second.operands.contains(result) ? bytesOf(result) : 0;
+  }
+  return held >= kLarge && held > kHeldPerSaved * saved;
+}
+
 void order(FusionGroup& earlier, FusionGroup& later) {
   if (&earlier == &later) return;
   earlier.after.insert(&later);
@@ -265,6 +288,9 @@ FusionGroup* FusionPlanner::tryMerge(FusionGroup* first, FusionGroup* second) {
       holdsManyResults(first->operands, bytesOf(first->members[0].op->getResult(0))) && first->isFlat()) {
     result.refusal = "waiting would hold too much memory";
   }
+  bool passesCall = callsUpTo_[second->programOrder[0]] > callsUpTo_[first->programOrder[0]];
+  if (result.refusal.empty() && !canHoist && passesCall && wouldHoldChunk(*first, *second))
+    result.refusal = "waiting would hold too much memory";
   if (!result.refusal.empty()) {
     if (explain_) {
       emitRemark(second->members.back().op->getLoc(), "not fused: ")

@@ -96,6 +96,11 @@ PyObject* notePrivateFileAt(PyObject* /*module*/, PyObject* args) {
                 callTracer([&] { notePrivateFile(*std::bit_cast<c10::StorageImpl*>(address)); }));
 }
 
+template <void (*Note)(const at::Tensor&)>
+PyObject* withTensor(PyObject* /*module*/, PyObject* tensor) {
+  return noneIf(callTracer([&] { Note(tensorIn(tensor)); }));
+}
+
 PyObject* standInForRootAt(PyObject* /*module*/, PyObject* args) {
   Py_ssize_t root = 0;
   Py_ssize_t standIn = 0;
@@ -189,6 +194,8 @@ std::array methods{
     PyMethodDef{"materialize_tensor", materializeAt<c10::TensorImpl>, METH_VARARGS},
     PyMethodDef{"materialize_storage", materializeAt<c10::StorageImpl>, METH_VARARGS},
     PyMethodDef{"note_private_file", notePrivateFileAt, METH_VARARGS},
+    PyMethodDef{"note_owned", withTensor<noteOwned>, METH_O},
+    PyMethodDef{"note_lent", withTensor<noteLent>, METH_O},
     PyMethodDef{"stand_in_for_root", standInForRootAt, METH_VARARGS},
     PyMethodDef{"running_node", runningNode, METH_NOARGS},
     PyMethodDef{"is_pending", isPendingAt, METH_VARARGS},

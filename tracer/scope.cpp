@@ -162,6 +162,18 @@ void materialize(c10::StorageImpl& storage, bool keepsPointer, const char* reaso
   if (keepsPointer) markAsExternallyAliased(storage);
 }
 
+void noteOwned(const at::Tensor& tensor) {
+  if (isInsideFlush()) return;
+  TracerLock lock;
+  markAsOwned(storageOf(tensor));
+}
+
+void noteLent(const at::Tensor& borrower) {
+  if (isInsideFlush() || !borrower.has_storage()) return;
+  TracerLock lock;
+  markAsLent(borrower);
+}
+
 void notePrivateFile(c10::StorageImpl& storage) {
   TracerLock lock;
   markAsPrivateFile(storage);

@@ -58,6 +58,9 @@ void materialize(c10::StorageImpl& storage, bool keepsPointer, const char* reaso
 
 /// See `markAsPrivateFile`.
 void notePrivateFile(c10::StorageImpl& storage);
+/// See `markAsOwned` and `markAsLent`.
+void noteOwned(const at::Tensor& tensor);
+void noteLent(const at::Tensor& borrower);
 
 /// Flushes, and keeps the lock until `afterFork`.
 void beforeFork() ABSL_NO_THREAD_SAFETY_ANALYSIS;

@@ -99,6 +99,36 @@ Value inlineExp(VectorBuilder& lanes, Value x) {
   return lanes.select(vanishes, number(0), series);
 }
 
+/// fmod, which glibc has in no vector form. While the quotient's whole part is exact, it is right or one too large, and
+/// either way the fused product leaves an exact rest.
+Value inlineRemainder(VectorBuilder& lanes, Operation* op, function_ref<Value()> callLibrary) {
+  ImplicitLocOpBuilder& builder = lanes.builder();
+  auto element = cast<FloatType>(getElementTypeOrSelf(op->getResult(0)));
+  auto number = [&](double value) {
+    return lanes.spread(arith::ConstantOp::create(builder, builder.getFloatAttr(element, value)));
+  };
+  auto less = [&](Value a, Value b) -> Value {
+    return arith::CmpFOp::create(builder, arith::CmpFPredicate::OLT, a, b);
+  };
+  Value a = math::AbsFOp::create(builder, op->getOperand(0));
+  Value b = math::AbsFOp::create(builder, op->getOperand(1));
+  Value quotient = math::TruncOp::create(builder, lanes.apply<arith::DivFOp>(a, b));
+  Value rest = math::FmaOp::create(builder, arith::NegFOp::create(builder, quotient), b, a);
+  rest = lanes.select(less(rest, number(0)), lanes.apply<arith::AddFOp>(rest, b), rest);
+  double limit = std::ldexp(1, static_cast<int>(element.getFPMantissaWidth()) - 1);
+  // An infinity or a NaN fails one of these.
+  Value isExact = lanes.both(less(quotient, number(limit)), less(rest, b));
+  auto choice =
+      scf::IfOp::create(builder, rest.getType(), LLVM::vector_reduce_and::create(builder, builder.getI1Type(), isExact),
+                        /*withElseRegion=*/true);
+  OpBuilder::InsertionGuard guard(builder);
+  builder.setInsertionPointToStart(choice.thenBlock());
+  scf::YieldOp::create(builder, math::CopySignOp::create(builder, rest, op->getOperand(0)).getResult());
+  builder.setInsertionPointToStart(choice.elseBlock());
+  scf::YieldOp::create(builder, callLibrary());
+  return choice.getResult(0);
+}
+
 /// Passes NaN on, but unlike LLVM's does not order the two zeros, which would double its cost.
 Value extreme(VectorBuilder& lanes, Operation* op) {
   auto predicate = isa<arith::MaximumFOp>(op) ? arith::CmpFPredicate::OGT : arith::CmpFPredicate::OLT;
@@ -140,6 +170,8 @@ void lowerMathForCpu(ModuleOp module, int64_t vectorBytes) {
     std::string name = libraryName(op);
     if (name.empty() || isa<math::RsqrtOp>(op)) return {};
     if (name == "expf") return inlineExp(lanes, op->getOperand(0));
+    if (isa<arith::RemFOp>(op) && lanes.count() > 1)
+      return inlineRemainder(lanes, op, [&] { return callPerLane(lanes, module, name, op); });
     Value result = callPerRegister(lanes, module, name, op, vectorBytes);
     return result ? result : callPerLane(lanes, module, name, op);
   });

@@ -105,8 +105,33 @@ def _runs_eagerly(guard: Callable[[_Function], _Function]) -> Callable[[_Functio
 
 
 def _aliases_on_cpu(original: _Function) -> _Function:
-    lend, read = (_reads_first("numpy() read a tensor", keeps_pointer)(original) for keeps_pointer in (True, False))
-    return lambda tensor, *args, **kwargs: (lend if tensor.is_cpu else read)(tensor, *args, **kwargs)
+    reason = "numpy() read a tensor"
+    lend_for_good, read = (_reads_first(reason, keeps_pointer)(original) for keeps_pointer in (True, False))
+
+    def guarded(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not tensor.is_cpu or torch.compiler.is_dynamo_compiling():
+            return read(tensor, *args, **kwargs)
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or _C.is_intercepted():
+            return lend_for_good(tensor, *args, **kwargs)
+        # This stands for the array until that exists.
+        borrower = tensor.data
+        _C.note_lent(borrower)
+        array = read(tensor, *args, **kwargs)
+        if not isinstance(array.base, torch.Tensor):
+            return lend_for_good(tensor, *args, **kwargs)
+        _C.note_lent(array.base)
+        return array
+
+    return guarded
+
+
+def _reads_record(original: _Function) -> _Function:
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        tensor = original(*args, **kwargs)
+        _C.note_owned(tensor)
+        return tensor
+
+    return guarded
 
 
 def _maps_file(original: _Function) -> _Function:
@@ -193,6 +218,7 @@ def _guard_memory() -> None:
     if hasattr(torch.Tensor, "const_data_ptr"):  # Later than torch 2.11.
         _replace(torch.Tensor, "const_data_ptr", _reads_first())
     _replace(torch.Tensor, "numpy", _aliases_on_cpu)
+    _replace(torch._C.PyTorchFileReader, "get_storage_from_record", _reads_record)
     _replace(torch.UntypedStorage, "__getitem__", _indexes_storage)
     _replace(torch.UntypedStorage, "from_file", _maps_file)
     setattr(torch.UntypedStorage, "from_file", staticmethod(torch.UntypedStorage.from_file))  # noqa: B010

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <absl/container/flat_hash_map.h>
+#include <absl/container/flat_hash_set.h>
 
 #include <deque>
 
@@ -22,6 +23,7 @@ class RecompileLimit {
   };
 
   absl::flat_hash_map<std::pair<const std::string*, int>, Line> lines_;
+  absl::flat_hash_set<std::pair<const std::string*, int>> warnedLines_;
 };
 
 }  // namespace bide

@@ -28,14 +28,30 @@ class StorageSet {
   size_t sizeAfterPruning_ = 0;
 };
 
+using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+
 struct Registry {
   std::vector<LazyStorage*> idleOnCpu;
   std::vector<LazyStorage*> idleOnCuda;
   StorageSet externallyAliased;
   StorageSet inCollectives;
   StorageSet privateFiles;
+  /// Those whose memory is PyTorch's own, though they cannot be resized.
+  StorageSet owned;
+  /// The tensors that NumPy's arrays keep, by their storages.
+  absl::flat_hash_map<const c10::StorageImpl*, std::vector<WeakTensor>> borrowers;
+  size_t borrowersAfterPruning = 0;
   /// With the number of running kernels that have each.
   absl::flat_hash_map<const c10::StorageImpl*, int> inUse;
+
+  bool isLent(const c10::StorageImpl& storage) {
+    auto entry = borrowers.find(&storage);
+    if (entry == borrowers.end()) return false;
+    while (!entry->second.empty() && entry->second.back().expired()) entry->second.pop_back();
+    if (!entry->second.empty()) return true;
+    borrowers.erase(entry);
+    return false;
+  }
 
   bool isInUse(const c10::StorageImpl& storage) const { return !inUse.empty() && inUse.contains(&storage); }
 
@@ -55,7 +71,8 @@ bool LazyStorage::canAdopt(c10::StorageImpl& storage) {
   if (data.get() == nullptr && storage.nbytes() == 0) return storage.resizable();
   // PyTorch marks memory that it lends to NumPy as not resizable, and wraps foreign and shared memory in a context.
   constexpr uintptr_t kAlignment = 64;
-  return storage.resizable() && data.get() != nullptr && data.get() == data.get_context() &&
+  return (storage.resizable() || registry().owned.contains(&storage)) && !registry().isLent(storage) &&
+         data.get() != nullptr && data.get() == data.get_context() &&
          reinterpret_cast<uintptr_t>(data.get()) % kAlignment == 0 && !registry().externallyAliased.contains(&storage);
 }
 
@@ -151,6 +168,23 @@ bool isPending(c10::TensorImpl& tensor) {
 
 void markAsExternallyAliased(c10::StorageImpl& storage) { registry().externallyAliased.insert(storage); }
 
+void markAsOwned(c10::StorageImpl& storage) { registry().owned.insert(storage); }
+
+void markAsLent(const at::Tensor& borrower) {
+  c10::StorageImpl& storage = *borrower.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+  Registry& all = registry();
+  // Slices of a file are deferred on though the file is lent.
+  if (isPrivateFile(storage)) return markAsExternallyAliased(storage);
+  if (storage.resizable()) markAsOwned(storage);
+  if (all.borrowers.size() > 2 * all.borrowersAfterPruning) {
+    absl::erase_if(all.borrowers,
+                   [](const auto& entry) { return std::ranges::all_of(entry.second, &WeakTensor::expired); });
+    all.borrowersAfterPruning = all.borrowers.size();
+  }
+  all.isLent(storage);
+  all.borrowers[&storage].emplace_back(borrower.getIntrusivePtr());
+}
+
 void markAsPrivateFile(c10::StorageImpl& storage) { registry().privateFiles.insert(storage); }
 
 bool isPrivateFile(const c10::StorageImpl& storage) { return registry().privateFiles.contains(&storage); }
@@ -158,9 +192,9 @@ bool isPrivateFile(const c10::StorageImpl& storage) { return registry().privateF
 bool isSliceOfPrivateFile(c10::StorageImpl& storage) {
   // A slice's context is the storage that it was cut from.
   const void* whole = storage._mutable_data_ptr_no_checks().get_context();
-  const Registry& all = registry();
+  Registry& all = registry();
   return all.privateFiles.contains(whole) && !all.externallyAliased.contains(whole) &&
-         !all.externallyAliased.contains(&storage) && !all.isInUse(storage);
+         !all.externallyAliased.contains(&storage) && !all.isInUse(storage) && !all.isLent(storage);
 }
 
 void markAsInCollective(c10::StorageImpl& storage) { registry().inCollectives.insert(storage); }

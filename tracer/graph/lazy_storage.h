@@ -84,6 +84,10 @@ bool isPending(c10::TensorImpl& tensor);
 
 /// Says that code outside PyTorch has a pointer to this storage's memory, so that ops on it are never deferred.
 void markAsExternallyAliased(c10::StorageImpl& storage) BIDE_NEEDS_LOCK;
+/// Says that PyTorch has allocated a storage's memory, as `torch.load` does, though the storage cannot be resized.
+void markAsOwned(c10::StorageImpl& storage) BIDE_NEEDS_LOCK;
+/// Says that code outside PyTorch has a pointer to a tensor's memory for as long as this very tensor lives.
+void markAsLent(const at::Tensor& borrower) BIDE_NEEDS_LOCK;
 /// Says that a storage maps a file for this process alone, as loaders of weights do. Ops on its slices are deferred,
 /// though they may be unaligned, so the caller has to mark it as externally aliased if two slices overlap.
 void markAsPrivateFile(c10::StorageImpl& storage) BIDE_NEEDS_LOCK;

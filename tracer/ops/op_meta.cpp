@@ -58,7 +58,8 @@ class Observer {
         operands_(std::move(operands)),
         device_(call.device) {
     for (size_t i = 0; i < operands_.size(); ++i) {
-      Layout layout = Layout::of(operands_[i]);
+      layouts_.push_back(Layout::of(operands_[i]));
+      Layout layout = Layout::of(*call.operands[i]);
       meta_->operands.push_back(
           {layout, layout.span(), call.operandPlaceholders[i].item, call.isWritten(i), versionOf(operands_[i])});
       storages_.insert(&storageOf(operands_[i]));
@@ -68,7 +69,7 @@ class Observer {
   }
 
   std::unique_ptr<OpMeta> finish(c10::ArrayRef<c10::IValue> returned) {
-    for (size_t i = 0; i < operands_.size(); ++i) compare(meta_->operands[i], operands_[i]);
+    for (size_t i = 0; i < operands_.size(); ++i) compare(meta_->operands[i], layouts_[i], operands_[i]);
     for (const c10::IValue& value : returned) meta_->returns.push_back(describe(value));
     if (generator_.defined()) meta_->philoxIncrement = reserveDraws(generator_, 0).offset - before_.offset;
     meta_->finishLayouts(device_);
@@ -78,9 +79,9 @@ class Observer {
   }
 
  private:
-  void compare(OpMeta::Operand& operand, const at::Tensor& after) {
+  void compare(OpMeta::Operand& operand, const Layout& before, const at::Tensor& after) {
     operand.versionBumps = versionOf(after) - operand.versionBumps;
-    if (Layout::of(after) == operand.layout) return;
+    if (Layout::of(after) == before) return;
     operand.resized = Layout::of(after);
     meta_->resizes = true;
     if (operand.span != 0 || after.storage_offset() != 0) meta_->deferrable = false;
@@ -121,6 +122,7 @@ class Observer {
   std::unique_ptr<OpMeta> meta_;
   EagerOp eager_;
   Tensors operands_;
+  std::vector<Layout> layouts_;
   c10::Device device_;
   absl::flat_hash_set<const c10::StorageImpl*> storages_;
   at::Generator generator_;
@@ -136,7 +138,7 @@ class Dummies {
     std::array<int64_t, 2> sizes{};
     for (size_t i = 0; i < call.operands.size(); ++i) {
       int64_t& size = sizes.at(call.isWritten(i) ? 1 : 0);
-      size = std::max(size, bytesFor(*call.operands[i]));
+      size = std::max(size, bytesFor(*call.operands[i], layoutFor(call, i)));
     }
     {
       CleanDispatch clean;
@@ -150,8 +152,9 @@ class Dummies {
       c10::InferenceMode likeReal(real.is_inference());
       void* block = real.numel() == 0 ? nullptr : blocks_.at(call.isWritten(i) ? 1 : 0).get();
       c10::Allocator* grower = block == nullptr ? allocatorFor(call.device.type()) : nullptr;
+      Layout layout = layoutFor(call, i);
       tensors.push_back(
-          tensorOver(storageOver({block, call.device}, bytesFor(real), grower), Layout::of(real), offsetFor(real)));
+          tensorOver(storageOver({block, call.device}, bytesFor(real, layout), grower), layout, offsetFor(real)));
     }
   }
 
@@ -160,8 +163,37 @@ class Dummies {
  private:
   /// As misaligned as the real one.
   static int64_t offsetFor(const at::Tensor& real) { return real.numel() == 0 ? 0 : real.storage_offset() % 16; }
-  static int64_t bytesFor(const at::Tensor& real) {
-    return (offsetFor(real) + Layout::of(real).span()) * real.element_size();
+  static int64_t bytesFor(const at::Tensor& real, const Layout& layout) {
+    return (offsetFor(real) + layout.span()) * real.element_size();
+  }
+
+  /// All indices are zero, so the target of an indexed write in place, such as a cache, needs only its first slice.
+  static Layout layoutFor(const OpCall& call, size_t operand) {
+    const at::Tensor& real = *call.operands[operand];
+    Layout layout = Layout::of(real);
+    if (operand != 0 || !call.op.indexes || !call.isWritten(0) || real.numel() == 0 || !real.is_contiguous())
+      return layout;
+    for (int64_t dim : indexedDims(call)) {
+      if (dim >= -real.dim() && dim < real.dim()) layout.sizes[c10::maybe_wrap_dim(dim, real.dim())] = 1;
+    }
+    int64_t stride = 1;
+    for (int64_t dim = real.dim(); dim-- > 0; stride *= layout.sizes[dim]) layout.strides[dim] = stride;
+    return layout;
+  }
+
+  static c10::SmallVector<int64_t> indexedDims(const OpCall& call) {
+    const c10::IValue& where = call.arguments[1];
+    if (where.isInt()) return {where.toInt()};
+    c10::SmallVector<int64_t> dims;
+    for (int64_t dim = 0;
+         const c10::IValue& index : where.isList() ? where.toListRef() : c10::ArrayRef<c10::IValue>()) {
+      if (index.isTensor() && index.toTensor().defined()) {
+        if (index.toTensor().element_size() == 1) return {};
+        dims.push_back(dim);
+      }
+      ++dim;
+    }
+    return dims;
   }
 
   std::array<c10::DataPtr, 2> blocks_;
