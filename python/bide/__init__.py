@@ -10,14 +10,18 @@ from bide._compatibility import LIBRARIES
 from bide import _C, _calls, _guards, _optimizers, ops
 from bide._device import register_device
 from bide._memory import empty_cache, memory_stats
+from bide._notebook import load_ipython_extension, unload_ipython_extension
 from bide._report import explain, metrics, reset_metrics
-from bide._scope import eager, scope, sync
+from bide._scope import disable, eager, enable, scope, sync
 
 __all__ = [
     "cmake_prefix_path",
+    "disable",
     "eager",
     "empty_cache",
+    "enable",
     "explain",
+    "load_ipython_extension",
     "memory_stats",
     "metrics",
     "ops",
@@ -25,6 +29,7 @@ __all__ = [
     "reset_metrics",
     "scope",
     "sync",
+    "unload_ipython_extension",
 ]
 __version__ = "0.1.0"
 # For CMake's find_package(Bide).

@@ -1,6 +1,8 @@
 """Opening scopes, and stepping out of them."""
 
+import atexit
 import contextlib
+import os
 import warnings
 
 import torch
@@ -66,6 +68,29 @@ class scope(_C.Scope, contextlib.ContextDecorator):
         device, activity = note
         if self._warns and _report.activity() == activity:
             warnings.warn(f"bide.scope recorded nothing: no op ran on {device!r} tensors inside it", stacklevel=2)
+
+
+_enabled: list[scope] = []
+
+
+def enable(device: torch.device | str | int | None = None, *, compile: str | None = None, check: bool = False) -> None:
+    """Opens a `scope` that lasts until `disable` or the end of the process. A second call replaces it."""
+    lasting = scope(device, compile=compile, check=check)
+    lasting._warns = False
+    disable()
+    lasting.__enter__()
+    _enabled.append(lasting)
+
+
+def disable() -> None:
+    """Closes the scope of `enable`, if there is one."""
+    if _enabled:
+        _enabled.pop().__exit__(None, None, None)
+
+
+atexit.register(disable)
+# A forked child starts outside any scope.
+os.register_at_fork(after_in_child=_enabled.clear)
 
 
 def open_standing_scope() -> None:

@@ -1,4 +1,4 @@
-"""Makes a module of random statements, and a loop that calls it, in which the arguments or the module's state change."""
+"""Makes a module of random statements, and a loop that calls it as its arguments or its state change."""
 
 from random_programs.generator import DTYPES, SIZES, Generator
 from random_programs.program import tensors_of

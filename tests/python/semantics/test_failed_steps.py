@@ -65,11 +65,11 @@ def test_updates_before_a_bad_index_are_all_applied(backend):
     first, bad = torch.tensor([0], device=backend.device), torch.tensor([9], device=backend.device)
     want = [x.clone(), y.clone(), total.clone()]
     update(*want[:2])
-    with backend.scope(), pytest.raises(IndexError):
+    with backend.scope():
         sums = x.cumsum(0)
         update(x, y)
-        total.add_(sums[bad * 1].sum())
-        total.tolist()
+        with pytest.raises(IndexError):
+            total.add_(sums[bad * 1].sum()).tolist()
     assert bide.metrics()["kernel_launches"] > 0
     torch.testing.assert_close([x, y, total], want)
 
