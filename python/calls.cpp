@@ -73,7 +73,8 @@ PyObject* changedSince(PyObject* /*module*/, PyObject* args) {
 PyObject* beginObserving(PyObject* /*module*/, PyObject* args) {
   PyObject* objects = nullptr;
   PyObject* places = nullptr;
-  if (PyArg_ParseTuple(args, "|O!O!", &PyList_Type, &objects, &PyList_Type, &places) == 0) return nullptr;
+  int mayAsk = 0;
+  if (PyArg_ParseTuple(args, "p|O!O!", &mayAsk, &PyList_Type, &objects, &PyList_Type, &places) == 0) return nullptr;
   observation = {};
   std::vector<at::Tensor> tensors;
   for (Py_ssize_t i = 0; places != nullptr && i < PyList_Size(places); ++i) {
@@ -81,7 +82,7 @@ PyObject* beginObserving(PyObject* /*module*/, PyObject* args) {
     tensors.push_back(tensorIn(PyList_GetItem(objects, observation.places.back())));
   }
   observation.observer = std::make_unique<OpObserver>(
-      places != nullptr ? std::optional<std::span<const at::Tensor>>(tensors) : std::nullopt);
+      places != nullptr ? std::optional<std::span<const at::Tensor>>(tensors) : std::nullopt, mayAsk != 0);
   return noneIf(true);
 }
 
@@ -127,7 +128,7 @@ PyObject* endObserving(PyObject* /*module*/, PyObject* args) {
   return PyBool_FromLong(1);
 }
 
-/// Appends the script's outputs to the objects.
+/// Appends the script's outputs to the objects. False if it cannot, since an op has given another answer.
 PyObject* replay(PyObject* /*module*/, PyObject* args) {
   PyObject* capsule = nullptr;
   PyObject* objects = nullptr;
@@ -137,13 +138,15 @@ PyObject* replay(PyObject* /*module*/, PyObject* args) {
   std::vector<at::Tensor> tensors;
   tensors.reserve(script->places.size());
   for (Py_ssize_t place : script->places) tensors.push_back(tensorIn(PyList_GetItem(objects, place)));
-  if (!callTracer([&] { tensors = script->ops->replay(std::move(tensors)); }, torch::translate_exception_to_python))
+  std::optional<std::vector<at::Tensor>> outputs;
+  if (!callTracer([&] { outputs = script->ops->replay(std::move(tensors)); }, torch::translate_exception_to_python))
     return nullptr;
-  for (const at::Tensor& tensor : tensors) {
+  if (!outputs) return PyBool_FromLong(0);
+  for (const at::Tensor& tensor : *outputs) {
     Object output(THPVariable_Wrap(tensor));
     if (!output || PyList_Append(objects, output.get()) != 0) return nullptr;
   }
-  return noneIf(true);
+  return PyBool_FromLong(1);
 }
 
 std::array methods{

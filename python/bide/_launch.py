@@ -6,6 +6,7 @@ import importlib
 import itertools
 import subprocess
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -51,7 +52,9 @@ def launched(options: Options) -> Iterator[None]:
     start_process, wrap, spawn = subprocess.Popen.__init__, _spawn._wrap, _spawn.start_processes
 
     def start_worker(process: Any, args: Any, *more: Any, **keywords: Any) -> None:
-        if f"{sys._getframe(1).f_globals.get('__package__')}.".startswith(_LAUNCHERS):
+        callers = (frame.f_globals for frame, _ in traceback.walk_stack(sys._getframe(1)))
+        caller = next((each for each in callers if each.get("__name__") not in ("subprocess", "psutil")), {})
+        if f"{caller.get('__package__')}.".startswith(_LAUNCHERS):
             args = _with_bide(args, options)
             scope._warns = False  # A launcher records nothing itself.
         start_process(process, args, *more, **keywords)

@@ -1,5 +1,6 @@
 #include "tracer/script/op_observer.h"
 
+#include <absl/strings/match.h>
 #include <torch/csrc/autograd/variable.h>
 
 #include "runtime/base/private_access.h"
@@ -45,6 +46,19 @@ bool returnsOnlyTensors(const c10::OperatorHandle& op) {
   });
 }
 
+bool tellsTruth(const c10::OperatorHandle& op, c10::ArrayRef<const c10::IValue> arguments) {
+  const std::string& name = op.operator_name().name;
+  return name == "aten::is_nonzero" || name == "aten::equal" ||
+         (name == "aten::item" && arguments[0].toTensor().scalar_type() == c10::kBool);
+}
+
+/// Whether it would matter that the op ran twice. A composite's own ops are asked in turn.
+bool hasEffect(const c10::OperatorHandle& op) {
+  if (op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd)) return false;
+  // Batch norms write their running statistics without saying so.
+  return op.hasTag(at::Tag::nondeterministic_seeded) || absl::StrContains(op.operator_name().name, "batch_norm");
+}
+
 bool isPlainConstant(const c10::IValue& value) {
   if (value.isList()) return std::ranges::all_of(value.toListRef(), isPlainConstant);
   return value.isNone() || value.isInt() || value.isDouble() || value.isComplexDouble() || value.isBool() ||
@@ -75,8 +89,9 @@ bool hasViewOfLiveBase(std::span<const at::Tensor> outputs,
 
 }  // namespace
 
-OpObserver::OpObserver(std::optional<std::span<const at::Tensor>> reachable)
-    : callback_(at::addThreadLocalCallback(at::RecordFunctionCallback(onBegin, onEnd)
+OpObserver::OpObserver(std::optional<std::span<const at::Tensor>> reachable, bool mayAsk)
+    : mayAsk_(mayAsk),
+      callback_(at::addThreadLocalCallback(at::RecordFunctionCallback(onBegin, onEnd)
                                                .needsInputs(true)
                                                .needsOutputs(true)
                                                .scopes({at::RecordScope::FUNCTION}))) {
@@ -129,12 +144,18 @@ void OpObserver::begin(const at::RecordFunction& call) {
   c10::OperatorHandle op = c10::Dispatcher::singleton().findOp(call.operator_name().value()).value();
   const std::string& name = op.operator_name().name;
   if (hasSizeFromValues(op, argumentsOf(call))) return noteObstacle("calls " + name + ", whose size depends on values");
+  hasHadEffect_ |= hasEffect(op) || (depth_ == 0 && op.schema().is_mutable());
   if (depth_ > 0) return;
   if (!name.starts_with("aten::")) return noteObstacle("calls " + name + ", which is not one of PyTorch's own ops");
-  if (!returnsOnlyTensors(op)) return noteObstacle("reads a value, with " + name);
-  // The data are written into such a tensor with no op.
-  if (name == "aten::lift_fresh" && !isNumber(argumentsOf(call)[0].toTensor()))
-    return noteObstacle("makes a tensor of Python's data");
+  // If a replay gets another answer, the call starts again with its Python.
+  isAsking_ = mayAsk_ && !hasHadEffect_ && tellsTruth(op, argumentsOf(call));
+  if (!isAsking_ && !returnsOnlyTensors(op)) return noteObstacle("reads a value, with " + name);
+  if (name == "aten::lift_fresh") {
+    // Its data have been written with no op. A number that no op has made is kept as it is.
+    const at::Tensor& made = argumentsOf(call)[0].toTensor();
+    if (made.numel() != 0 && (!isNumber(made) || known_.contains(made.unsafeGetTensorImpl())))
+      return noteObstacle("makes a tensor of Python's data");
+  }
   if (!script_) return;
   OpScript::Step& step = addStep(op);
   if (step.mode.isInference != outerMode_.isInference) noteObstacle("switches inference mode");
@@ -143,7 +164,16 @@ void OpObserver::begin(const at::RecordFunction& call) {
 
 void OpObserver::end(const at::RecordFunction& call) {
   if (std::uncaught_exceptions() > exceptions_) return noteObstacle("has an op that raised an exception");
+  // Hooks may have seen what autograd has saved.
+  for (const c10::IValue& result : call.outputs())
+    hasHadEffect_ |= result.isTensor() && result.toTensor().defined() && result.toTensor().requires_grad() &&
+                     c10::GradMode::is_enabled();
   if (!script_) return;
+  if (isAsking_) {
+    script_->steps_.back().answer = call.outputs()[0].toBool();
+    script_->tail_ = script_->steps_.size();
+    return;
+  }
   for (const c10::IValue& result : call.outputs()) {
     if (result.isTensor()) {
       addResult(result.toTensor());
@@ -231,6 +261,7 @@ std::unique_ptr<OpScript> OpObserver::finish(std::span<const at::Tensor> outputs
     makesGradients_ |= output.requires_grad();
   }
   if (obstacle_) return nullptr;
+  script_->findTailInputs();
   static std::atomic<int64_t> regions = kFirstRegion;
   if (onlyAddsNodes() && !hasViewOfLiveBase(outputs, inputStorages_)) script_->region_ = regions++;
   return std::move(script_);

@@ -18,8 +18,8 @@ class OpObserver {
   };
 
   /// `reachable` are the tensors that the ops may take, other than each other's results. Without them it only looks for
-  /// obstacles.
-  explicit OpObserver(std::optional<std::span<const at::Tensor>> reachable);
+  /// obstacles. Unless `mayAsk`, it is one to read whether something is true.
+  OpObserver(std::optional<std::span<const at::Tensor>> reachable, bool mayAsk);
   ~OpObserver();
   OpObserver(const OpObserver&) = delete;
   OpObserver& operator=(const OpObserver&) = delete;
@@ -60,6 +60,9 @@ class OpObserver {
   /// Null if only obstacles are looked for.
   std::unique_ptr<OpScript> script_;
   DispatchMode outerMode_ = DispatchMode::current();
+  bool mayAsk_;
+  bool isAsking_ = false;
+  bool hasHadEffect_ = false;
   at::CallbackHandle callback_;
   int depth_ = 0;
   int exceptions_ = std::uncaught_exceptions();

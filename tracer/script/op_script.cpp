@@ -10,8 +10,8 @@ namespace bide {
 namespace {
 
 /// A region that keeps missing has an op that runs eagerly, or a cut. It is then looked up only now and again.
-constexpr int kEagerMisses = 8;
-constexpr int kMissesBetweenTries = 32;
+constexpr uint32_t kEagerMisses = 8;
+constexpr uint32_t kMissesBetweenTries = 32;
 
 c10::IValue argumentOf(const OpScript::Argument& argument, std::span<const at::Tensor> values) {
   using Kind = OpScript::Argument::Kind;
@@ -61,15 +61,12 @@ void raiseVersion(const at::Tensor& tensor, int64_t version) {
 
 }  // namespace
 
-std::vector<at::Tensor> OpScript::dispatch(std::span<const at::Tensor> inputs) const {
-  std::vector<at::Tensor> values(values_);
-  for (size_t i = 0; i < inputs.size(); ++i) values[inputs_[i].value] = inputs[i];
-  for (const auto& [value, tensor] : constants_) values[value] = tensor;
+bool OpScript::dispatch(std::span<const Step> steps, std::span<at::Tensor> values) {
   const DispatchMode outer = DispatchMode::current();
   const DispatchMode* mode = &outer;
   auto restore = c10::make_scope_exit([&] { outer.apply(); });
   torch::jit::Stack stack;
-  for (const Step& step : steps_) {
+  for (const Step& step : steps) {
     for (int value : step.releases) values[value].reset();
     if (!step.op) {
       at::autocast::clear_cache();
@@ -78,8 +75,17 @@ std::vector<at::Tensor> OpScript::dispatch(std::span<const at::Tensor> inputs) c
     if (*std::exchange(mode, &step.mode) != step.mode) step.mode.apply();
     for (const Argument& argument : step.arguments) stack.push_back(argumentOf(argument, values));
     step.op->callBoxed(stack);
-    takeResults(step, stack, values);
+    if (!step.answer) {
+      takeResults(step, stack, values);
+    } else if (torch::jit::pop(stack).toBool() != *step.answer) {
+      return false;
+    }
   }
+  return true;
+}
+
+std::vector<at::Tensor> OpScript::dispatchTail(std::span<at::Tensor> values) const {
+  dispatch(std::span(steps_).subspan(tail_), values);
   std::vector<at::Tensor> outputs;
   outputs.reserve(outputs_.size());
   for (int value : outputs_) outputs.push_back(values[value]);
@@ -87,8 +93,12 @@ std::vector<at::Tensor> OpScript::dispatch(std::span<const at::Tensor> inputs) c
 }
 
 /// The region's numbers are what was added to the version of each input, and then the version of each output.
-std::vector<at::Tensor> OpScript::replayAsRegion(std::vector<at::Tensor> inputs) {
-  RegionCache::Inputs given{.region = *region_, .tensors = std::move(inputs), .isMovable = true, .keepsCuts = true};
+std::vector<at::Tensor> OpScript::replayTail(std::span<at::Tensor> values) {
+  uint32_t misses = regionMisses_++;
+  if (!region_ || (misses >= kEagerMisses && misses % kMissesBetweenTries != 0)) return dispatchTail(values);
+  RegionCache::Inputs given{.region = *region_, .isMovable = true, .keepsCuts = true};
+  given.tensors.reserve(tailInputs_.size());
+  for (int value : tailInputs_) given.tensors.push_back(values[value]);
   std::vector<int64_t> versions = versionsOf(given.tensors);
   std::optional<RegionCache::Outputs> outputs;
   {
@@ -106,7 +116,7 @@ std::vector<at::Tensor> OpScript::replayAsRegion(std::vector<at::Tensor> inputs)
     TracerLock lock;
     Tracer::get().finishRegion(given, outputs ? &*outputs : nullptr);
   });
-  outputs = {.tensors = dispatch(given.tensors)};
+  outputs = {.tensors = dispatchTail(values)};
   absl::flat_hash_set<const c10::StorageImpl*> storages;
   for (size_t i = 0; i < versions.size(); ++i) {
     outputs->numbers.push_back(versionOf(given.tensors[i]) - versions[i]);
@@ -117,12 +127,29 @@ std::vector<at::Tensor> OpScript::replayAsRegion(std::vector<at::Tensor> inputs)
   return outputs->tensors;
 }
 
-std::vector<at::Tensor> OpScript::replay(std::vector<at::Tensor> inputs) {
+void OpScript::findTailInputs() {
+  std::vector<bool> isKnown(values_);
+  auto use = [&](int value) {
+    if (value != kNone && !isKnown[value]) tailInputs_.push_back(value);
+    if (value != kNone) isKnown[value] = true;
+  };
+  for (const auto& constant : constants_) isKnown[constant.first] = true;
+  for (const Step& step : std::span(steps_).subspan(tail_)) {
+    for (const Argument& argument : step.arguments) std::ranges::for_each(argument.values, use);
+    for (const Result& result : step.results) {
+      if (result.value != kNone) isKnown[result.value] = true;
+    }
+  }
+  std::ranges::for_each(outputs_, use);
+}
+
+std::optional<std::vector<at::Tensor>> OpScript::replay(std::vector<at::Tensor> inputs) {
+  std::vector<at::Tensor> values(values_);
+  for (size_t i = 0; i < inputs.size(); ++i) values[inputs_[i].value] = std::move(inputs[i]);
+  for (const auto& [value, tensor] : constants_) values[value] = tensor;
+  if (tail_ != 0 && !dispatch(std::span(steps_).first(tail_), values)) return std::nullopt;
   count(Metric::ReplayedCalls);
-  if (!region_) return dispatch(inputs);
-  int misses = regionMisses_++;
-  return misses < kEagerMisses || misses % kMissesBetweenTries == 0 ? replayAsRegion(std::move(inputs))
-                                                                    : dispatch(inputs);
+  return replayTail(values);
 }
 
 }  // namespace bide

@@ -34,6 +34,8 @@ class OpScript {
     std::vector<int> releases;
     std::vector<Argument> arguments;
     std::vector<Result> results;
+    /// For an op that tells Python whether something is true, such as a check on a mask: what it said.
+    std::optional<bool> answer;
   };
   struct Input {
     /// Its place among the tensors that the call could reach.
@@ -43,14 +45,18 @@ class OpScript {
 
   std::span<const Input> inputs() const { return inputs_; }
   size_t size() const { return steps_.size(); }
-  /// Takes a tensor for each of `inputs`. The modes must be those that the call was observed in.
-  std::vector<at::Tensor> replay(std::vector<at::Tensor> inputs);
+  /// Takes a tensor for each of `inputs`. The modes must be those that the call was observed in. Nothing if an op
+  /// has given another answer, in which case nothing has been changed.
+  std::optional<std::vector<at::Tensor>> replay(std::vector<at::Tensor> inputs);
 
  private:
   friend class OpObserver;
 
-  std::vector<at::Tensor> dispatch(std::span<const at::Tensor> inputs) const;
-  std::vector<at::Tensor> replayAsRegion(std::vector<at::Tensor> inputs);
+  /// False at an answer that differs.
+  static bool dispatch(std::span<const Step> steps, std::span<at::Tensor> values);
+  std::vector<at::Tensor> dispatchTail(std::span<at::Tensor> values) const;
+  std::vector<at::Tensor> replayTail(std::span<at::Tensor> values);
+  void findTailInputs();
 
   std::vector<Input> inputs_;
   /// Python's numbers, which PyTorch has wrapped in tensors.
@@ -58,9 +64,12 @@ class OpScript {
   std::vector<Step> steps_;
   std::vector<int> outputs_;
   int values_ = 0;
-  /// Set if the ops do nothing but add nodes to the graph, so that the `RegionCache` can stand in for them.
+  /// The first of the steps after the last answer, and the values that they take from before.
+  size_t tail_ = 0;
+  std::vector<int> tailInputs_;
+  /// Set if the ops do nothing but add nodes to the graph, so that the `RegionCache` can stand in for the tail.
   std::optional<int64_t> region_;
-  std::atomic<int> regionMisses_ = 0;
+  std::atomic<uint32_t> regionMisses_ = 0;
 };
 
 }  // namespace bide

@@ -40,8 +40,8 @@ class Capture(NamedTuple):
     steps: list[tuple[Callable[..., Any], list[int]]]
     result: int
 
-    def replay(self, objects: list[Any]) -> Any:
-        _C.replay(self.script, objects)
+    def finish(self, objects: list[Any]) -> Any:
+        """Once the script has been replayed."""
         objects += self.constants
         for function, places in self.steps:
             objects.append(function(*[objects[place] for place in places]))

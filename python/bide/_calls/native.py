@@ -49,11 +49,11 @@ _PURE_IN_TORCH = _names("""
     is_autocast_enabled set_autocast_enabled get_autocast_dtype set_autocast_dtype is_autocast_cache_enabled
     set_autocast_cache_enabled autocast_increment_nesting autocast_decrement_nesting _is_autocast_available
     _is_any_autocast_enabled _get_device_properties _get_privateuse1_backend_name
-    _cuda_isCurrentStreamCapturing""")
+    _cuda_isCurrentStreamCapturing tensor as_tensor""")
 # These have the names of ops, and yet read or change a tensor with none.
 _NO_OPS = _names("""
-    as_tensor backward data_ptr is_leaf manual_seed output_nr rename rename_ requires_grad_ retain_grad retains_grad
-    seed set_data storage_offset tensor _backward _version""")
+    backward data_ptr is_leaf manual_seed output_nr rename rename_ requires_grad_ retain_grad retains_grad
+    seed set_data storage_offset _backward _version""")
 _GETTER_NAME = re.compile(r"_?(cuda_)?(is|get|has|len)[_A-Z]")
 
 # What a script's key does not hold, and what its ops would not do.

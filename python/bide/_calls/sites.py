@@ -53,6 +53,7 @@ class _Captures:
         self.by_key: dict[bytes, Capture | None] = {}
         self.seen: set[int] = set()
         self.ops = 0
+        self.may_ask = True
         self.backoff = _Backoff()
         # Set once a call has run lines that the pattern does not allow for.
         self.wider: Survey | None = None
@@ -132,21 +133,31 @@ class Site:
             if captures is not None:
                 _keep(self._known, captures)
         if captures is not None and (found := captures.by_key.get(key)) is not None:
-            self._misses = 0
-            return found.replay(objects)
+            if _C.replay(found.script, objects):
+                self._misses = 0
+                return found.finish(objects)
+            # Each wrong guess leaves ops in the graph, so a test that goes both ways is left to Python.
+            captures.may_ask, captures.ops = False, 0
+            captures.by_key.clear()
         self._misses += 1
         if self._misses >= _MAX_MISSES and self._misses.bit_count() == 1:
             self.sleep = self._misses
         is_due = self._backoff.allows() if captures is None else captures.is_due(key, is_forced)
-        if is_due and (is_forced or _budget.allows()) and _can_observe() and _observing.acquire(blocking=False):
-            start = time.perf_counter()
+        if not (is_due and _can_observe() and _observing.acquire(blocking=False)):
+            objects.clear()
+            return module._call_impl(*args, **kwargs)
+        start = time.perf_counter()
+        try:
+            if not is_forced and not _budget.allows():
+                # The lock keeps the modules inside from spending what this one is waiting for.
+                objects.clear()
+                return module._call_impl(*args, **kwargs)
             try:
                 return self._observe(hook, roots, captures, key, objects, is_forced)
             finally:
-                _observing.release()
                 _budget.spend(time.perf_counter() - start)
-        objects.clear()
-        return module._call_impl(*args, **kwargs)
+        finally:
+            _observing.release()
 
     @staticmethod
     def _match(known: list[_Captures], roots: tuple[Any, ...]) -> tuple[_Captures | None, bytes, list[Any]]:
@@ -190,7 +201,7 @@ class Site:
                 obstacle = str(error)
         watcher, name = Watcher(hook), None
         try:
-            _C.begin_observing(*((objects, captures.pattern.tensors) if captures else ()))
+            _C.begin_observing(*((captures.may_ask, objects, captures.pattern.tensors) if captures else (True,)))
             if obstacle:
                 _C.note_obstacle(obstacle)
             result = watcher.run(module, args, kwargs)

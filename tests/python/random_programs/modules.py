@@ -19,6 +19,7 @@ class ModuleGenerator(Generator):
             "def forward(self, a, b):",
             "c = self.c",
             INTS,
+            self.pick("pass", "pass", "a = a.clone() if (whole(a).sum() > -8) else a", "c = c + 1 if b.any() else c"),
             *body,
             f"before, self.kept = self.kept, {kept}",
             f"return {results}, before, (a * self.factor if self.training else b * factor)",

@@ -218,6 +218,8 @@ REPLAYED = {
     "no_grad": update_without_gradients,
     "autocast": cast,
     "aliases": aliases,
+    "empty literal": lambda self, x: torch.cat([torch.tensor([], device=x.device), x]),
+    "stores a number": lambda self, x: x.__setitem__(1, 7.5),
     "random": lambda self, x: F.dropout(x, 0.5) + torch.randn_like(x),
     "nested result": lambda self, x: {"a": [x + 1, None], "b": (x.max(0), 3, "text", x.shape)},
 }
@@ -249,12 +251,16 @@ RUN = {
     "print": (lambda self, x: print(end="."), "`print`"),
     "print from C": (lambda self, x: list(map(print, ".")), "`print`"),
     "Python's random": (lambda self, x: x * random.random(), "random"),
-    "value": (lambda self, x: x * 2 if x.sum() > 30 else x, "reads a value"),
+    "value": (lambda self, x: x * x.sum().item(), "reads a value"),
+    "test after a write": (lambda self, x: x * 2 if x.add_(1).any() else x, "reads a value"),
+    "test after a draw": (lambda self, x: x * 2 if F.dropout(x + 1).numel() and x.any() else x, "reads a value"),
     "list of values": (lambda self, x: x * x.tolist()[0], "memory"),
     "size from values": (lambda self, x: x * len(x[x > 5]), "depends on values"),
     "data": (lambda self, x: x + self.weight.data, "no op has made"),
     "gradient": (lambda self, x: x + (self.weight.grad is None), "`.grad`"),
     "literal": (lambda self, x: x[[0, 2]], "Python's data"),
+    "literal number": (lambda self, x: x * torch.tensor(2.5), "Python's data"),
+    "literal list": (lambda self, x: x + torch.as_tensor([1, 2, 3, 4], device=x.device), "Python's data"),
     "new leaf": (lambda self, x: x * torch.ones_like(x, requires_grad=True), "requires a gradient"),
     "custom function": (lambda self, x: Twice.apply(x), "calls"),
     "global": (bump_global, "`SCALE`"),
@@ -274,6 +280,20 @@ def test_what_cannot_be_replayed_runs_and_is_explained(native, case, capsys):
     assert words in reason()
     assert not words or "test_skipped_python.py" in reason()
     assert_same(*([leaf for leaf in run[:3] if "function" not in repr(leaf)] for run in (got, want)), **LOOSE)
+
+
+@pytest.mark.parametrize("turn", [0, 1, 2, 3, 7, 99])
+def test_a_test_of_values_is_made_again_in_each_replay(native, turn):
+    def function(self, x):
+        y = x * 2
+        self.last = y + 1 if y[0] >= 2 * turn else y - 1
+        return x.mul_(3) if (x < 0).any().item() or torch.equal(x, y) else x.add_(y)
+
+    want = run_loop(function, native.device, steps=14)
+    with native.scope():
+        got = run_loop(function, native.device, steps=14)
+    assert replays() >= min(turn, 14) - 3
+    assert_same(got, want, **EXACT)
 
 
 ARGUMENTS = {
