@@ -36,3 +36,6 @@ target_link_options(bide_torch PRIVATE LINKER:--no-undefined LINKER:--as-needed 
 # Python loads PyTorch's libraries first, so only Bide's own folder is searched.
 set_target_properties(bide_torch PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${BIDE_PACKAGE_DIR}/lib
                       BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "$ORIGIN")
+# Recording one op passes through some twenty small functions in as many files.
+target_compile_options(bide_torch PRIVATE -flto=thin)
+target_link_options(bide_torch PRIVATE -flto=thin LINKER:--thinlto-cache-dir=${PROJECT_BINARY_DIR}/lto)

@@ -105,8 +105,9 @@ Tracer::Verdict Tracer::record(const OpCall& call, std::span<c10::IValue> argume
   if (errors_.hasErrors()) errors_.raise();
 
   c10::SmallVector<GraphBuilder::Operand, 8> operands;
-  for (const at::Tensor* operand : call.operands)
-    operands.push_back({.tensor = operand, .offset = operand->storage_offset()});
+  operands.resize(call.operands.size());
+  for (size_t i = 0; i < operands.size(); ++i)
+    operands[i] = {.tensor = call.operands[i], .offset = call.operands[i]->storage_offset()};
   Tensors made;
   auto makeResult = [&](const OpMeta::Result& result) BIDE_NEEDS_LOCK -> LazyStorage& {
     made.push_back(tensorOver(emptyStorage(call.device), result.layout, result.offset));
