@@ -4,8 +4,10 @@ import sys
 
 import torch
 
-# What `_C.python_policy` returns, beside 0 for "auto".
-ALWAYS, NEVER = 1, 2
+from bide._scope import POLICIES
+
+# What `_C.python_policy` returns.
+ALWAYS, NEVER = POLICIES.index("always"), POLICIES.index("never")
 
 _dynamo_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 

@@ -21,7 +21,7 @@ from torch import nn
 
 from bide._calls.native import Kind, kind_of, name_of
 from bide._calls.reach import Reach
-from bide._calls.survey import Obstacle, Survey
+from bide._calls.survey import WATCHED_BUILT_INS, Obstacle, Survey
 
 # More would take longer to check than most calls take to run.
 MAX_CHECKS = 100_000
@@ -177,7 +177,7 @@ class Walk:
                 self._check(Operation.ABSENT, self._constant(namespace), name)
                 continue
             place = self._add(Operation.ITEM, self._constant(namespace), name, namespace[name])
-            if is_used and not (identity == id(__builtins__) and name in ("getattr", "hasattr", "setattr", "delattr")):
+            if is_used and not (identity == id(__builtins__) and name in WATCHED_BUILT_INS):
                 self._queue.append((place, True))
             else:
                 self._check(Operation.IS, place, namespace[name])

@@ -48,7 +48,7 @@ class _Captures:
     """Those of one pattern, which serves every module that is built alike."""
 
     def __init__(self, pattern: Pattern) -> None:
-        self.pattern, self.matcher = pattern, pattern.matcher
+        self.pattern = pattern
         # None for a key whose call had better run.
         self.by_key: dict[bytes, Capture | None] = {}
         self.seen: set[int] = set()
@@ -56,7 +56,7 @@ class _Captures:
         self.may_ask = True
         self.backoff = _Backoff()
         # Set once a call has run lines that the pattern does not allow for.
-        self.wider: Survey | None = None
+        self.is_too_narrow = False
 
     def is_due(self, key: bytes, is_forced: bool) -> bool:
         """A size or a number that never comes again is not worth a capture."""
@@ -107,7 +107,9 @@ def _can_observe() -> bool:
 
 
 def _keep(known: list[_Captures], captures: _Captures) -> None:
-    known[:] = [captures, *(other for other in known if other is not captures and other.wider is None)][:_MAX_PATTERNS]
+    known[:] = [captures, *(other for other in known if other is not captures and not other.is_too_narrow)][
+        :_MAX_PATTERNS
+    ]
 
 
 class Site:
@@ -162,7 +164,7 @@ class Site:
     @staticmethod
     def _match(known: list[_Captures], roots: tuple[Any, ...]) -> tuple[_Captures | None, bytes, list[Any]]:
         for captures in known:
-            if captures.wider is None and (match := _C.match(captures.matcher, roots)):
+            if not captures.is_too_narrow and (match := _C.match(captures.pattern.matcher, roots)):
                 return captures, *match
         return None, b"", []
 
@@ -213,7 +215,7 @@ class Site:
             if captures is None or not captures.pattern.survey.covers(watcher.survey):
                 self._survey = watcher.survey
                 if captures is not None:
-                    captures.wider = watcher.survey
+                    captures.is_too_narrow = True
                     captures.by_key.clear()
                     self._survey.add(captures.pattern.survey)
                 self._back_off(None)

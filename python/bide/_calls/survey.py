@@ -14,6 +14,8 @@ from bide import _C
 from bide._calls.native import Kind, kind_of, name_of
 
 _READERS, _WRITERS = ("getattr", "hasattr"), ("setattr", "delattr")
+# They are replaced while a call is watched, so that the names that they are given can be seen.
+WATCHED_BUILT_INS = _READERS + _WRITERS
 # A function that uses one of these may take an attribute by a name that it has computed.
 _ATTRIBUTE_METHODS = frozenset(("__getattr__", "__getattribute__", "__setattr__", "__delattr__"))
 # It only looks at modules that have been imported already.
@@ -77,7 +79,7 @@ class Watcher:
             *(id(method.__code__) for method in (Watcher.run, Watcher._start, Watcher._stop)),
         }
         self._importing = self._has_stopped = False
-        self._built_ins = {name: vars(builtins)[name] for name in _READERS + _WRITERS}
+        self._built_ins = {name: vars(builtins)[name] for name in WATCHED_BUILT_INS}
         self._collects = gc.isenabled()
 
     def run(self, module: Any, args: Any, kwargs: Any) -> Any:
