@@ -79,10 +79,23 @@ bool needsAny(const Graph& graph, const std::vector<bool>& wanted, const std::ve
   return false;
 }
 
-void copyInput(const Graph& graph, const LazyStorage& buffer, void* to, void* from) {
-  Layout bytes{c10::kByte, {buffer.bytes}, {1}};
-  tensorOver(to, buffer.bytes, graph.stream.device(), bytes, 0)
-      .copy_(tensorOver(from, buffer.bytes, graph.stream.device(), bytes, 0));
+void copyView(const Graph& graph, const LazyStorage& buffer, const Layout& layout, int64_t offset, void* to,
+              void* from) {
+  c10::Device device = graph.stream.device();
+  tensorOver(to, buffer.bytes, device, layout, offset).copy_(tensorOver(from, buffer.bytes, device, layout, offset));
+}
+
+/// Another stream or thread may be writing the elements that the graph does not.
+void storeWrittenViews(const Graph& graph, const std::vector<c10::DataPtr>& copies, const std::vector<bool>& owed) {
+  for (const Graph::Node& node : graph.nodes) {
+    for (size_t i = 0; i < node.meta().operands.size(); ++i) {
+      auto [index, offset] = graph.operandsOf(node)[i];
+      const OpMeta::Operand& operand = node.meta().operands[i];
+      const LazyStorage& buffer = *graph.buffers[index];
+      if (operand.written && owed[index] && copies[index])
+        copyView(graph, buffer, operand.layout, offset, buffer.memory.get(), copies[index].get());
+    }
+  }
 }
 
 /// Takes the rest of a run's steps on copies of the inputs that they write, and returns those by buffer. Nothing if
@@ -93,7 +106,7 @@ std::vector<c10::DataPtr> finishOnCopies(const Graph& graph, Run& run, const Pro
     for (const LazyStorage* buffer : graph.buffers) {
       if (!buffer->input || !buffer->memory || !progress.unfinished[buffer->index]) continue;
       c10::DataPtr& copy = copies[buffer->index] = allocate(graph.stream.device(), buffer->bytes);
-      copyInput(graph, *buffer, copy.get(), buffer->memory.get());
+      copyView(graph, *buffer, {c10::kByte, {buffer->bytes}, {1}}, 0, copy.get(), buffer->memory.get());
       run.bind(buffer->index, copy.get());
     }
     run.ignoreChecks();
@@ -145,9 +158,7 @@ void recoverAfterFailure(const Graph& graph, const std::vector<bool>& live, std:
   bound.reset();
   runDespite({.inputs = std::move(damaged), .error = error}, graph, wanted, errors);
   for (auto& [buffer, memory] : finished) buffer->memory = std::move(memory);
-  for (size_t i = 0; i < copies.size(); ++i) {
-    if (copies[i] && owed[i]) copyInput(graph, *graph.buffers[i], graph.buffers[i]->memory.get(), copies[i].get());
-  }
+  if (!copies.empty()) storeWrittenViews(graph, copies, owed);
   for (int node : badNodes) errors.add(badIndexError(graph.nodes[node]), graph, node);
 }
 
