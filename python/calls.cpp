@@ -33,6 +33,12 @@ PyObject* toCapsule(std::unique_ptr<T> value) {
   return PyCapsule_New(value.release(), typeid(T).name(), [](PyObject* capsule) { delete inCapsule<T>(capsule); });
 }
 
+std::vector<at::Tensor> tensorsFrom(PyObject* list, Py_ssize_t first) {
+  std::vector<at::Tensor> tensors;
+  for (Py_ssize_t i = first; i < PyList_Size(list); ++i) tensors.push_back(tensorIn(PyList_GetItem(list, i)));
+  return tensors;
+}
+
 PyObject* pythonPolicy(PyObject* /*module*/, PyObject* /*args*/) {
   return PyLong_FromLong(static_cast<int>(OpObserver::current() == nullptr ? skipsPython() : Policy::Never));
 }
@@ -106,8 +112,7 @@ PyObject* noteCastsDropped(PyObject* /*module*/, PyObject* /*args*/) {
 }
 
 PyObject* makeScript(PyObject* /*module*/, PyObject* list) {
-  std::vector<at::Tensor> outputs;
-  for (Py_ssize_t i = 0; i < PyList_Size(list); ++i) outputs.push_back(tensorIn(PyList_GetItem(list, i)));
+  std::vector<at::Tensor> outputs = tensorsFrom(list, 0);
   auto script = std::make_unique<Script>(observation.observer ? observation.observer->finish(outputs) : nullptr);
   if (!script->ops) return noneIf(true);
   for (const OpScript::Input& input : script->ops->inputs())
@@ -128,25 +133,40 @@ PyObject* endObserving(PyObject* /*module*/, PyObject* args) {
   return PyBool_FromLong(1);
 }
 
-/// Appends the script's outputs to the objects. False if it cannot, since an op has given another answer.
+bool appendTensors(PyObject* list, std::span<const at::Tensor> tensors) {
+  return std::ranges::all_of(tensors, [&](const at::Tensor& tensor) {
+    Object item(THPVariable_Wrap(tensor));
+    return item && PyList_Append(list, item.get()) == 0;
+  });
+}
+
+/// Appends the script's outputs to the objects. False if it cannot, since an op has given another answer. In a
+/// checkpoint's second pass it also takes the list of saved tensors, and how long that will get.
 PyObject* replay(PyObject* /*module*/, PyObject* args) {
   PyObject* capsule = nullptr;
   PyObject* objects = nullptr;
-  if (PyArg_ParseTuple(args, "OO!", &capsule, &PyList_Type, &objects) == 0) return nullptr;
+  PyObject* saved = nullptr;
+  Py_ssize_t toSave = 0;
+  if (PyArg_ParseTuple(args, "OO!|O!n", &capsule, &PyList_Type, &objects, &PyList_Type, &saved, &toSave) == 0)
+    return nullptr;
   const Script* script = inCapsule<Script>(capsule);
   if (script == nullptr) return nullptr;
   std::vector<at::Tensor> tensors;
   tensors.reserve(script->places.size());
   for (Py_ssize_t place : script->places) tensors.push_back(tensorIn(PyList_GetItem(objects, place)));
+  Py_ssize_t first = saved != nullptr ? PyList_Size(saved) : 0;
+  auto readSaved = [&] {
+    std::vector<at::Tensor> read;
+    frontend().exclusively([&] { read = tensorsFrom(saved, first); });
+    return read;
+  };
+  OpScript::Recomputation recomputation{.remaining = toSave - first, .saved = readSaved};
   std::optional<std::vector<at::Tensor>> outputs;
-  if (!callTracer([&] { outputs = script->ops->replay(std::move(tensors)); }, torch::translate_exception_to_python))
-    return nullptr;
+  auto run = [&] { outputs = script->ops->replay(std::move(tensors), saved != nullptr ? &recomputation : nullptr); };
+  if (!callTracer(run, torch::translate_exception_to_python)) return nullptr;
   if (!outputs) return PyBool_FromLong(0);
-  for (const at::Tensor& tensor : *outputs) {
-    Object output(THPVariable_Wrap(tensor));
-    if (!output || PyList_Append(objects, output.get()) != 0) return nullptr;
-  }
-  return PyBool_FromLong(1);
+  return appendTensors(objects, *outputs) && appendTensors(saved, recomputation.replayed) ? PyBool_FromLong(1)
+                                                                                          : nullptr;
 }
 
 std::array methods{

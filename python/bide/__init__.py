@@ -7,7 +7,7 @@ import torch
 from bide._compatibility import LIBRARIES
 
 # isort: split
-from bide import _C, _calls, _guards, _optimizers, ops
+from bide import _C, _calls, _checkpoints, _guards, _optimizers, ops
 from bide._device import register_device
 from bide._memory import empty_cache, memory_stats
 from bide._notebook import load_ipython_extension, unload_ipython_extension
@@ -41,3 +41,4 @@ _C.connect(
 _guards.install()
 _optimizers.install()
 _calls.install()
+_checkpoints.install()

@@ -37,6 +37,10 @@ inline c10::Storage emptyStorage(c10::Device device) {
 }
 inline c10::StorageImpl& storageOf(const at::Tensor& tensor) { return *tensor.storage().unsafeGetStorageImpl(); }
 inline uint32_t versionOf(const at::Tensor& tensor) { return tensor.is_inference() ? 0 : tensor._version(); }
+/// Does nothing if the version is that high already, as when another tensor shares the counter.
+inline void raiseVersion(const at::Tensor& tensor, int64_t version) {
+  while (!tensor.is_inference() && versionOf(tensor) < version) tensor.unsafeGetTensorImpl()->bump_version();
+}
 /// Makes writes to either tensor count for both, if both have version counters.
 inline void shareVersion(const at::Tensor& base, const at::Tensor& alias) {
   if (base.is_inference() || alias.is_inference()) return;

@@ -281,9 +281,7 @@ void BackwardReplay::accept(const Segment& segment, RegionCache::Outputs outputs
   for (size_t i = 0; i < before.size(); ++i) {
     if (outputs.numbers[i] == kUndefined) continue;
     at::Tensor& result = *made++;
-    // Results may share a counter.
-    while (!result.is_inference() && versionOf(result) < before[i].baseFor(result) + outputs.numbers[i])
-      result.unsafeGetTensorImpl()->bump_version();
+    raiseVersion(result, before[i].baseFor(result) + outputs.numbers[i]);
     deliver(std::move(result), segment.results[i]);
   }
   std::fill(gradients_.begin() + graph_.firstGradientAt(segment.begin),

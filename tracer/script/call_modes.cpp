@@ -6,6 +6,7 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/autograd/anomaly_mode.h>
 #include <torch/csrc/autograd/forward_grad.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include "tracer/record/tracer.h"
 
@@ -70,12 +71,14 @@ bool appendCallModes(std::vector<int64_t>& key) {
   DispatchMode mode = DispatchMode::current();
   at::autocast::increment_nesting();
   bool isInAutocast = at::autocast::decrement_nesting() > 0;
+  bool hasHooks = at::SavedTensorDefaultHooks::get_hooks().has_value();
+  // A checkpoint's second pass enters autocast even if it is off. It is never observed, so it needs the first's key.
+  if (hasHooks && torch::autograd::get_current_graph_task_id() != -1 && !mode.autocasts()) isInAutocast = false;
   key.insert(key.end(),
              {static_cast<int64_t>(mode.includedKeys), static_cast<int64_t>(mode.excludedKeys),
               int64_t{mode.tracksGradients}, int64_t{mode.isInference}, int64_t{mode.cachesCasts},
               static_cast<int64_t>(mode.cpuCasts), static_cast<int64_t>(mode.cudaCasts), int64_t{isInAutocast},
-              int64_t{at::SavedTensorDefaultHooks::get_hooks().has_value()},
-              static_cast<int64_t>(GlobalOpState::capture(true).bits()),
+              int64_t{hasHooks}, static_cast<int64_t>(GlobalOpState::capture(true).bits()),
               Tracer::defersOn(c10::kCUDA) ? c10::impl::VirtualGuardImpl(c10::kCUDA).getDevice().index() : -1});
   appendAttentionChoice(key);
   return true;

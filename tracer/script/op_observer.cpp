@@ -244,12 +244,19 @@ void OpObserver::addResult(const at::Tensor& tensor) {
   results.push_back({valueOf(tensor), tensor.numel()});
 }
 
-bool OpObserver::onlyAddsNodes() const {
-  if (spansDevices_ || makesGradients_ || script_->inputs_.empty()) return false;
-  return std::ranges::none_of(script_->steps_, [&](const OpScript::Step& step) {
-    // Autocast keeps its casts of weights, and as_strided may name an offset.
-    return !step.op || (usesWeights_ && step.mode.autocasts()) || step.op->hasTag(at::Tag::inplace_view) ||
+bool OpObserver::fitsRegion() const {
+  if (spansDevices_ || script_->tailInputs_.empty()) return false;
+  return std::ranges::none_of(script_->steps_, [](const OpScript::Step& step) {
+    // as_strided may name an offset.
+    return !step.op || step.op->hasTag(at::Tag::inplace_view) ||
            step.op->operator_name().name.starts_with("aten::as_strided");
+  });
+}
+
+bool OpObserver::onlyAddsNodes() const {
+  // Autocast keeps its casts of weights.
+  return !makesGradients_ && std::ranges::none_of(script_->steps_, [&](const OpScript::Step& step) {
+    return usesWeights_ && step.mode.autocasts();
   });
 }
 
@@ -263,7 +270,9 @@ std::unique_ptr<OpScript> OpObserver::finish(std::span<const at::Tensor> outputs
   if (obstacle_) return nullptr;
   script_->findTailInputs();
   static std::atomic<int64_t> regions = kFirstRegion;
-  if (onlyAddsNodes() && !hasViewOfLiveBase(outputs, inputStorages_)) script_->region_ = regions++;
+  if (!fitsRegion()) return std::move(script_);
+  script_->recomputed_.number = regions++;
+  if (onlyAddsNodes() && !hasViewOfLiveBase(outputs, inputStorages_)) script_->plain_.number = regions++;
   return std::move(script_);
 }
 

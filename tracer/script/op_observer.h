@@ -55,6 +55,7 @@ class OpObserver {
   int valueOf(const at::Tensor& tensor);
   void addResult(const at::Tensor& tensor);
   int addValue(const at::Tensor& tensor);
+  bool fitsRegion() const;
   bool onlyAddsNodes() const;
 
   /// Null if only obstacles are looked for.

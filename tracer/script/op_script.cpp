@@ -48,18 +48,68 @@ void takeResults(const OpScript::Step& step, torch::jit::Stack& stack, std::span
   stack.clear();
 }
 
-std::vector<int64_t> versionsOf(std::span<const at::Tensor> tensors) {
-  std::vector<int64_t> versions;
-  versions.reserve(tensors.size());
-  for (const at::Tensor& tensor : tensors) versions.push_back(versionOf(tensor));
-  return versions;
-}
-
-void raiseVersion(const at::Tensor& tensor, int64_t version) {
-  while (versionOf(tensor) < version) tensor.unsafeGetTensorImpl()->bump_version();
-}
-
 }  // namespace
+
+bool OpScript::Region::isWorthLookingUp() {
+  uint32_t before = misses++;
+  return number && (before < kEagerMisses || before % kMissesBetweenTries == 0);
+}
+
+/// The region's own numbers are what was added to the version of each input, and then the version of each output.
+class OpScript::RegionCall {
+ public:
+  RegionCall(Region& region, std::span<const int> inputs, std::span<const at::Tensor> values,
+             std::vector<int64_t> numbers)
+      : region_(region),
+        given_{.region = region.number.value(), .numbers = std::move(numbers), .isMovable = true, .keepsCuts = true} {
+    given_.tensors.reserve(inputs.size());
+    versions_.reserve(inputs.size());
+    for (int value : inputs) versions_.push_back(versionOf(given_.tensors.emplace_back(values[value])));
+  }
+  RegionCall(const RegionCall&) = delete;
+  RegionCall& operator=(const RegionCall&) = delete;
+  ~RegionCall() {
+    if (!hasMissed_) return;
+    TracerLock lock;
+    Tracer::get().finishRegion(given_, kept_ ? &*kept_ : nullptr);
+  }
+
+  /// Nothing if the ops have to be dispatched.
+  std::optional<std::vector<at::Tensor>> replay() {
+    std::optional<RegionCache::Outputs> outputs;
+    {
+      TracerLock lock;
+      outputs = Tracer::get().replayRegion(given_);
+    }
+    hasMissed_ = !outputs;
+    if (!outputs) return std::nullopt;
+    region_.misses = 0;
+    auto number = outputs->numbers.begin();
+    for (size_t i = 0; i < versions_.size(); ++i) raiseVersion(given_.tensors[i], versions_[i] + *number++);
+    for (const at::Tensor& output : outputs->tensors) raiseVersion(output, *number++);
+    return std::move(outputs->tensors);
+  }
+
+  /// Has the ops that were dispatched replayed from now on, unless they gave an input another history.
+  void keep(std::vector<at::Tensor> outputs) {
+    std::vector<int64_t> numbers;
+    absl::flat_hash_set<const c10::StorageImpl*> storages;
+    for (size_t i = 0; const at::Tensor& input : given_.tensors) {
+      if (numbers.emplace_back(versionOf(input) - versions_[i++]) != 0 && input.grad_fn()) return;
+      storages.insert(&storageOf(input));
+    }
+    for (const at::Tensor& output : outputs)
+      numbers.push_back(!output.has_storage() || storages.contains(&storageOf(output)) ? 0 : versionOf(output));
+    kept_ = {std::move(outputs), std::move(numbers)};
+  }
+
+ private:
+  Region& region_;
+  RegionCache::Inputs given_;
+  std::vector<int64_t> versions_;
+  bool hasMissed_ = false;
+  std::optional<RegionCache::Outputs> kept_;
+};
 
 bool OpScript::dispatch(std::span<const Step> steps, std::span<at::Tensor> values) {
   const DispatchMode outer = DispatchMode::current();
@@ -92,39 +142,30 @@ std::vector<at::Tensor> OpScript::dispatchTail(std::span<at::Tensor> values) con
   return outputs;
 }
 
-/// The region's numbers are what was added to the version of each input, and then the version of each output.
 std::vector<at::Tensor> OpScript::replayTail(std::span<at::Tensor> values) {
-  uint32_t misses = regionMisses_++;
-  if (!region_ || (misses >= kEagerMisses && misses % kMissesBetweenTries != 0)) return dispatchTail(values);
-  RegionCache::Inputs given{.region = *region_, .isMovable = true, .keepsCuts = true};
-  given.tensors.reserve(tailInputs_.size());
-  for (int value : tailInputs_) given.tensors.push_back(values[value]);
-  std::vector<int64_t> versions = versionsOf(given.tensors);
-  std::optional<RegionCache::Outputs> outputs;
-  {
-    TracerLock lock;
-    outputs = Tracer::get().replayRegion(given);
+  if (!plain_.isWorthLookingUp()) return dispatchTail(values);
+  RegionCall call(plain_, tailInputs_, values, {});
+  if (std::optional<std::vector<at::Tensor>> outputs = call.replay()) return std::move(*outputs);
+  std::vector<at::Tensor> outputs = dispatchTail(values);
+  call.keep(outputs);
+  return outputs;
+}
+
+/// Only a call that ends the pass is kept, since later ops would need the history of its outputs.
+std::vector<at::Tensor> OpScript::recomputeTail(std::span<at::Tensor> values, Recomputation& recomputation) {
+  if (!recomputed_.isWorthLookingUp()) return dispatchTail(values);
+  RegionCall call(recomputed_, tailInputs_, values, {recomputation.remaining});
+  if (std::optional<std::vector<at::Tensor>> saved = call.replay()) {
+    recomputation.replayed = std::move(*saved);
+    return {};
   }
-  if (outputs) {
-    regionMisses_ = 0;
-    auto number = outputs->numbers.begin();
-    for (size_t i = 0; i < versions.size(); ++i) raiseVersion(given.tensors[i], versions[i] + *number++);
-    for (const at::Tensor& output : outputs->tensors) raiseVersion(output, *number++);
-    return std::move(outputs->tensors);
+  try {
+    return dispatchTail(values);
+  } catch (const std::exception&) {
+    if (std::vector<at::Tensor> saved = recomputation.saved(); std::ssize(saved) == recomputation.remaining)
+      call.keep(std::move(saved));
+    throw;
   }
-  auto finish = c10::make_scope_exit([&] {
-    TracerLock lock;
-    Tracer::get().finishRegion(given, outputs ? &*outputs : nullptr);
-  });
-  outputs = {.tensors = dispatchTail(values)};
-  absl::flat_hash_set<const c10::StorageImpl*> storages;
-  for (size_t i = 0; i < versions.size(); ++i) {
-    outputs->numbers.push_back(versionOf(given.tensors[i]) - versions[i]);
-    storages.insert(&storageOf(given.tensors[i]));
-  }
-  for (const at::Tensor& output : outputs->tensors)
-    outputs->numbers.push_back(storages.contains(&storageOf(output)) ? 0 : versionOf(output));
-  return outputs->tensors;
 }
 
 void OpScript::findTailInputs() {
@@ -143,13 +184,13 @@ void OpScript::findTailInputs() {
   std::ranges::for_each(outputs_, use);
 }
 
-std::optional<std::vector<at::Tensor>> OpScript::replay(std::vector<at::Tensor> inputs) {
+std::optional<std::vector<at::Tensor>> OpScript::replay(std::vector<at::Tensor> inputs, Recomputation* recomputation) {
   std::vector<at::Tensor> values(values_);
   for (size_t i = 0; i < inputs.size(); ++i) values[inputs_[i].value] = std::move(inputs[i]);
   for (const auto& [value, tensor] : constants_) values[value] = tensor;
   if (tail_ != 0 && !dispatch(std::span(steps_).first(tail_), values)) return std::nullopt;
   count(Metric::ReplayedCalls);
-  return replayTail(values);
+  return recomputation != nullptr && !plain_.number ? recomputeTail(values, *recomputation) : replayTail(values);
 }
 
 }  // namespace bide

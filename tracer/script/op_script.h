@@ -43,19 +43,39 @@ class OpScript {
     int value;
   };
 
+  /// A checkpoint's second pass. Its hook ends it by an exception, and nothing is used but the tensors that it has
+  /// saved.
+  struct Recomputation {
+    int64_t remaining;
+    /// What the hook has been given since the replay began.
+    c10::function_ref<std::vector<at::Tensor>()> saved;
+    /// Or else all that it would have been given. There are then no outputs, and the caller ends the pass.
+    std::vector<at::Tensor> replayed;
+  };
+
   std::span<const Input> inputs() const { return inputs_; }
   size_t size() const { return steps_.size(); }
   /// Takes a tensor for each of `inputs`. The modes must be those that the call was observed in. Nothing if an op
   /// has given another answer, in which case nothing has been changed.
-  std::optional<std::vector<at::Tensor>> replay(std::vector<at::Tensor> inputs);
+  std::optional<std::vector<at::Tensor>> replay(std::vector<at::Tensor> inputs, Recomputation* recomputation);
 
  private:
   friend class OpObserver;
+
+  /// Lets the `RegionCache` stand in for the tail.
+  struct Region {
+    bool isWorthLookingUp();
+
+    std::optional<int64_t> number;
+    std::atomic<uint32_t> misses = 0;
+  };
+  class RegionCall;
 
   /// False at an answer that differs.
   static bool dispatch(std::span<const Step> steps, std::span<at::Tensor> values);
   std::vector<at::Tensor> dispatchTail(std::span<at::Tensor> values) const;
   std::vector<at::Tensor> replayTail(std::span<at::Tensor> values);
+  std::vector<at::Tensor> recomputeTail(std::span<at::Tensor> values, Recomputation& recomputation);
   void findTailInputs();
 
   std::vector<Input> inputs_;
@@ -67,9 +87,10 @@ class OpScript {
   /// The first of the steps after the last answer, and the values that they take from before.
   size_t tail_ = 0;
   std::vector<int> tailInputs_;
-  /// Set if the ops do nothing but add nodes to the graph, so that the `RegionCache` can stand in for the tail.
-  std::optional<int64_t> region_;
-  std::atomic<uint32_t> regionMisses_ = 0;
+  /// For ops that do nothing but add nodes to the graph.
+  Region plain_;
+  /// For ops that also build an autograd graph, of which a recomputation needs only the saved tensors.
+  Region recomputed_;
 };
 
 }  // namespace bide

@@ -13,6 +13,7 @@ from bide import _C
 from bide._calls.capture import Capture, Pattern, capture
 from bide._calls.pattern import package_of
 from bide._calls.survey import Obstacle, Survey, Watcher
+from bide._checkpoints import Recomputation
 
 # Observing a call costs about as much as running it this often, so a shorter loop is left alone.
 _CALLS_BEFORE_SURVEY = 8
@@ -106,6 +107,14 @@ def _can_observe() -> bool:
     return not recomputes and not _C.is_intercepted()
 
 
+def _replay(found: Capture, objects: list[Any]) -> bool:
+    if (recomputation := Recomputation.current()) is None:
+        return _C.replay(found.script, objects)
+    is_replayed = _C.replay(found.script, objects, recomputation.saved, recomputation.count)
+    recomputation.stop_if_done()
+    return is_replayed
+
+
 def _keep(known: list[_Captures], captures: _Captures) -> None:
     known[:] = [captures, *(other for other in known if other is not captures and not other.is_too_narrow)][
         :_MAX_PATTERNS
@@ -135,7 +144,7 @@ class Site:
             if captures is not None:
                 _keep(self._known, captures)
         if captures is not None and (found := captures.by_key.get(key)) is not None:
-            if _C.replay(found.script, objects):
+            if _replay(found, objects):
                 self._misses = 0
                 return found.finish(objects)
             # Each wrong guess leaves ops in the graph, so a test that goes both ways is left to Python.
