@@ -28,6 +28,10 @@ target_precompile_headers(bide_torch PRIVATE ${PROJECT_SOURCE_DIR}/cmake/torch_p
 # PyTorch is built with GCC, whose names for templates with constraints newer clangs no longer share.
 target_compile_options(bide_torch PUBLIC -fclang-abi-compat=17)
 target_compile_options(bide_torch PUBLIC -Werror=thread-safety)
+# abseil's and PyTorch's headers check themselves in every lookup, which only the sanitizers' builds can afford.
+if(NOT CMAKE_CXX_FLAGS_RELEASE MATCHES "-fsanitize")
+  target_compile_definitions(bide_torch PUBLIC NDEBUG)
+endif()
 target_link_libraries(bide_torch PUBLIC ${BIDE_TORCH_DIR}/lib/libc10.so ${BIDE_TORCH_DIR}/lib/libtorch_cpu.so
                       PRIVATE bide_compiler absl::flat_hash_map absl::strings ${CMAKE_DL_LIBS})
 # An old-style RPATH also serves abseil's libraries in finding each other.

@@ -161,7 +161,8 @@ Object Pattern::match(PyObject* roots, std::vector<int64_t>& key) const {
   };
   for (Py_ssize_t i = 0; i < kRoots; ++i) add(PyTuple_GetItem(roots, i));
   // Objects that were two must not have become one.
-  absl::flat_hash_set<const PyObject*> instances(instances_);
+  absl::flat_hash_set<const PyObject*> instances;
+  instances.reserve(instances_);
   for (const Check& check : checks_) {
     PyObject* subject = objects[check.subject];
     if (!holds(check, objects, add) || (check.operation == Operation::Number && !appendNumber(subject, key)) ||
