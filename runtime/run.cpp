@@ -5,6 +5,8 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include <set>
+
 #include "runtime/base/memory.h"
 #include "runtime/base/simulated_streams.h"
 #include "runtime/guarded_copy.h"
@@ -85,6 +87,26 @@ void Run::provide(int slot) {
   own(slot, place != nullptr ? c10::DataPtr(place, program_->device) : allocate(program_->device, bytes), bytes);
 }
 
+void Run::provideNewState() {
+  const Plan& plan = program_->plan;
+  std::set<int> state;
+  for (const Plan::Step& step : std::span(plan.steps).subspan(program_->firstInputWrite)) {
+    state.insert(step.allocate.begin(), step.allocate.end());
+    for (int slot : step.release) state.erase(slot);
+  }
+  if (state.empty()) return;
+  int64_t held = 0;
+  for (int slot : state) held += bytesOf(slot);
+  int64_t peak = held;
+  for (const Plan::Step& step : plan.steps) {
+    forEachNewSlot(step, [&](int slot) { held += state.contains(slot) ? 0 : bytesOf(slot); });
+    peak = std::max(peak, held);
+    for (int slot : step.release) held -= bytesOf(slot);
+  }
+  if (!Arena::hasRoomFor(program_->device, peak)) return;
+  for (int slot : state) provide(slot);
+}
+
 void Run::own(int slot, c10::DataPtr memory, int64_t bytes) {
   frame_.addresses[slot] = memory.get();
   owned_[slot] = std::move(memory);
@@ -102,6 +124,8 @@ void Run::donate(int slot, c10::DataPtr memory) { owned_[slot] = std::move(memor
 void Run::advance(size_t end, c10::Stream stream) {
   std::optional<gpu::Queue> queue;
   if (program_->device.is_cuda()) queue.emplace(stream);
+  if (next_ == 0 && end == program_->plan.steps.size() && replay_ != nullptr && replay_->isFirstRun())
+    provideNewState();
   while (next_ < end) {
     size_t first = next_;
     CheckSchedule::Step checks = program_->checks.steps[first];
@@ -146,7 +170,9 @@ bool Run::takePiece(size_t end) {
 
 void Run::takeStep(const std::optional<gpu::Queue>& queue) {
   const Plan::Step& step = program_->plan.steps[next_];
-  for (int slot : step.allocate) provide(slot);
+  for (int slot : step.allocate) {
+    if (!owned_[slot]) provide(slot);
+  }
   if (const auto* kernel = std::get_if<Plan::Launch>(&step.action)) {
     guarded_ ? launchGuarded(*kernel, queue) : launch(*kernel, queue);
   } else if (const auto* eager = std::get_if<Plan::Call>(&step.action)) {

@@ -80,6 +80,9 @@ class Run {
  private:
   int64_t bytesOf(int slot) const { return frame_.bytesOf(slot); }
   void provide(int slot);
+  /// Allocates the results that come with the updates, such as an optimizer's first state, ahead of the temporaries.
+  /// Cut from a temporary's block, they would keep all of it reserved once the arena has taken over.
+  void provideNewState();
   void own(int slot, c10::DataPtr memory, int64_t bytes);
   void release(int slot);
   /// False if the steps have to be taken one by one.

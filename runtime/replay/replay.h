@@ -28,6 +28,7 @@ class Replay {
   void noteOutOfMemory();
   static std::vector<Obstacle> obstaclesOf(const Program& program);
 
+  bool isFirstRun() const { return runs_ == 0; }
   /// Whether this run wants to make graphs.
   bool captures() const { return captures_; }
   /// Says that the user's code on this thread does not go on until the run has ended.

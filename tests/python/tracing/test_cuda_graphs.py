@@ -189,6 +189,28 @@ def test_bad_index_in_a_graph_changes_nothing(gpu):
     assert torch.equal(total, before)
 
 
+def test_an_optimizers_first_state_is_not_cut_from_a_temporary(gpu, monkeypatch):
+    def first_step():
+        torch.manual_seed(0)
+        x, weight = gpu.sample(256, 16), nn.Parameter(gpu.sample(16, 16) / 4)
+        optimizer = torch.optim.AdamW([weight])
+        with gpu.scope():
+            bide.reset_metrics()
+            layers(x, weight).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return weight.detach(), bide.memory_stats(gpu.device)["planned_bytes"]
+
+    with monkeypatch.context() as patch:
+        patch.setenv("BIDE_NO_CUDA_GRAPHS", "1")
+        first_step()  # So that both runs find every op learned.
+        want, plain_bytes = first_step()
+    got, planned_bytes = first_step()
+    assert_same(got, want, **EXACT)
+    # Both moments are held at the peak, which comes long before they are written.
+    assert planned_bytes == plain_bytes + 2 * want.nbytes
+
+
 def large_step():
     x, weight = torch.randn(16384, 1024, device="cuda"), torch.randn(1024, 1024, device="cuda") / 32
     return lambda: layers(x, weight).sum(0)
