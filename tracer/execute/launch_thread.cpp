@@ -167,12 +167,16 @@ void LaunchThread::serve() {
     std::unique_lock lock(mutex_);
     if (state_ == State::Stopping) state_ = State::Idle;
     asleep_ = true;
+    // Steps that were allowed since the last look have woken nobody.
+    if (state_ == State::Working && nextStep() < allowed_) asleep_ = false;
     wake_.wait(lock, [&] { return !asleep_; });
   }
 }
 
+size_t LaunchThread::nextStep() const { return handedBack_ == SIZE_MAX && !failed_ ? run_->stepsTaken() : SIZE_MAX; }
+
 bool LaunchThread::takeStep() {
-  size_t next = handedBack_ == SIZE_MAX && !failed_ ? run_->stepsTaken() : SIZE_MAX;
+  size_t next = nextStep();
   if (next >= allowed_) return false;
   size_t end = std::min<size_t>(run_->rangeOf(next).second, allowed_);
   auto touchesGlobalState = [&](size_t step) { return run_->program().touchesGlobalState(step); };

@@ -34,6 +34,8 @@ class LaunchThread {
   void serve();
   /// False if there was none to take.
   bool takeStep();
+  /// The one that the thread would take, or SIZE_MAX if it may take none.
+  size_t nextStep() const;
   void attempt(size_t end);
 
   Run* run_ = nullptr;
