@@ -23,7 +23,11 @@ enum class DType : uint8_t {
   Float16,
   BFloat16,
   Float32,
-  Float64
+  Float64,
+  Float8E4M3,
+  Float8E5M2,
+  Complex64,
+  Complex128
 };
 
 /// An integer that may depend on symbols, whose values come with each run.
@@ -62,6 +66,8 @@ struct Argument {
     Bool,
     Int,
     Float,
+    /// Its `items` are the real and the imaginary part.
+    Complex,
     String,
     DType,
     List,
@@ -87,6 +93,7 @@ struct SourceLine {
 
 struct Trace {
   struct Buffer {
+    /// Never complex. A view may have another.
     DType dtype;
     Size elements;
     /// Has contents when the graph starts.

@@ -59,6 +59,9 @@ compiler::Plan compiler::compile(const Trace& trace, const Target& target) {
   return plan;
 }
 
-bool compiler::hasRule(const std::string& op) { return decompose::allRules().contains(decompose::ruleName(op)); }
+bool compiler::hasRule(const std::string& op) {
+  StringRef name = decompose::ruleName(op);
+  return decompose::allRules().contains(name) || decompose::complexRules().contains(name);
+}
 
 }  // namespace bide

@@ -14,6 +14,17 @@ using namespace mlir;
 #include "ir/types.cpp.inc"
 
 namespace bide {
+namespace {
+
+bool isDtype(Type type) {
+  if (auto integer = dyn_cast<IntegerType>(type)) {
+    return type.isSignlessInteger(1) ||
+           (!integer.isSigned() && llvm::is_contained({8U, 16U, 32U, 64U}, integer.getWidth()));
+  }
+  return isa<Float32Type, Float64Type>(realType(type)) || isa<Float16Type, BFloat16Type>(type) || isFloat8(type);
+}
+
+}  // namespace
 
 void BideDialect::initialize() {
   // NOLINTBEGIN(clang-analyzer-core.StackAddressEscape): MLIR's registration templates trip it.
@@ -34,7 +45,7 @@ void BideDialect::initialize() {
 
 LogicalResult ViewType::verify(function_ref<InFlightDiagnostic()> emitError, Type dtype, StoredExprs sizes,
                                StoredExprs strides, Expr offset) {
-  if (!dtype.isIntOrFloat()) return emitError() << "a view holds numbers, not " << dtype;
+  if (!isDtype(dtype)) return emitError() << "a view holds numbers, not " << dtype;
   if (sizes.size() != strides.size()) {
     return emitError() << "a view of rank " << sizes.size() << " cannot have " << strides.size() << " strides";
   }
@@ -72,6 +83,17 @@ bool ViewType::covers(const Expr& size) const {
   return true;
 }
 
+ViewType ViewType::splitInto(Type part) const {
+  int64_t parts = bytesPerElement(getDtype()) / bytesPerElement(part);
+  Exprs sizes(getSizes());
+  Exprs strides = llvm::map_to_vector<4>(getStrides(), [&](const Expr& stride) { return stride * parts; });
+  sizes.push_back(parts);
+  strides.push_back(1);
+  return ViewType::get(getContext(), part, sizes, strides, getOffset() * parts);
+}
+
+ViewType ViewType::asReal() const { return isa<ComplexType>(getDtype()) ? splitInto(realType(getDtype())) : *this; }
+
 RankedTensorType ViewType::getValueType() const { return tensorType(getSizes(), signless(getDtype())); }
 
 RankedTensorType tensorType(ExprRange sizes, Type element) {
@@ -97,10 +119,19 @@ Exprs sizesOf(Type tensor) {
 }
 
 Type signless(Type dtype) {
-  return dtype.isUnsignedInteger() ? IntegerType::get(dtype.getContext(), dtype.getIntOrFloatBitWidth()) : dtype;
+  bool asBits = dtype.isUnsignedInteger() || isFloat8(dtype);
+  return asBits ? IntegerType::get(dtype.getContext(), dtype.getIntOrFloatBitWidth()) : dtype;
 }
 
-int64_t bytesPerElement(Type type) { return (getElementTypeOrSelf(type).getIntOrFloatBitWidth() + 7) / 8; }
+Type realType(Type dtype) {
+  auto complex = dyn_cast<ComplexType>(dtype);
+  return complex ? complex.getElementType() : dtype;
+}
+
+int64_t bytesPerElement(Type type) {
+  Type element = getElementTypeOrSelf(type);
+  return int64_t{isa<ComplexType>(element) ? 2 : 1} * ((realType(element).getIntOrFloatBitWidth() + 7) / 8);
+}
 
 int64_t bytesOf(Value tensor) { return numelOf(tensor).estimate() * bytesPerElement(tensor.getType()); }
 

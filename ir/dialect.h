@@ -53,8 +53,12 @@ mlir::RankedTensorType tensorType(ExprRange sizes, mlir::Type element);
 Exprs sizesOf(mlir::Type tensor);
 inline Exprs sizesOf(mlir::Value tensor) { return sizesOf(tensor.getType()); }
 inline Expr numelOf(mlir::Value tensor) { return product(sizesOf(tensor)); }
-/// The element type of values of a dtype, which drops the sign: ops say how they read their operands.
+inline bool isFloat8(mlir::Type dtype) { return llvm::isa<mlir::Float8E4M3FNType, mlir::Float8E5M2Type>(dtype); }
+/// The element type of values of a dtype. It drops the sign, and keeps an 8-bit float as its bits: ops say how they
+/// read their operands.
 mlir::Type signless(mlir::Type dtype);
+/// The dtype of a complex number's parts, or else the dtype itself.
+mlir::Type realType(mlir::Type dtype);
 int64_t bytesPerElement(mlir::Type type);
 /// An estimate, where sizes are symbolic.
 int64_t bytesOf(mlir::Value tensor);

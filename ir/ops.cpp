@@ -51,10 +51,15 @@ LogicalResult verifyIndices(Operation* op, ValueRange indices, Value shaped) {
 }
 
 LogicalResult verifyFits(Operation* op, ViewType view, Type element, const Expr& size) {
-  if (failed(verifyElement(op, signless(view.getDtype()), element))) return failure();
+  // A bool has no room for another dtype's bits.
+  if (!element.isIntOrFloat() || element.isInteger(1) || view.getDtype().isInteger(1)) {
+    if (failed(verifyElement(op, signless(view.getDtype()), element))) return failure();
+  }
   Expr last = view.getOffset();
   for (auto [extent, stride] : llvm::zip(view.getSizes(), view.getStrides())) last += (extent - 1) * stride;
-  if (product(view.getSizes()) == 0 || !Ranges().isNonNegative(last - size)) return success();
+  Expr lastByte = ((last + 1) * bytesPerElement(view.getDtype())) - 1;
+  if (product(view.getSizes()) == 0 || !Ranges().isNonNegative(lastByte - (size * bytesPerElement(element))))
+    return success();
   return op->emitOpError("reaches element ") << last.str() << " of " << size.str();
 }
 
@@ -114,6 +119,8 @@ LogicalResult ExtractOp::verify() {
 
 LogicalResult InsertOp::verify() {
   if (failed(verifyFits(*this, getLayout(), getBase()))) return failure();
+  if (bytesPerElement(realType(getLayout().getDtype())) < bytesPerElement(getType()))
+    return emitOpError("cannot write a part of an element");
   return verifyType(*this, getValue().getType(), getLayout().getValueType());
 }
 

@@ -110,9 +110,12 @@ def PackOp : Bide_Op<"pack", [Pure, InMemory]> {
 
 def ScatterOp : Bide_Op<"scatter", [Pure, InMemory, AllTypesMatch<["base", "result"]>]> {
   let summary = "A copy of `base` with each element of `value` stored at, or added to, `address`";
-  let description = [{ Dimensions past the rank of `value` are the elements of `indices`, which are in range. }];
+  let description = [{
+    Dimensions past the rank of `value` are the elements of `indices`, which are in range. With `greatest`, accumulating
+    keeps the greatest of signed integers in place of their sum.
+  }];
   let arguments = (ins AnyRankedTensor:$value, FlatTensor:$base, ExprsAttr:$address,
-                   Variadic<RankedTensorOf<[I64]>>:$indices, UnitAttr:$accumulate);
+                   Variadic<RankedTensorOf<[I64]>>:$indices, UnitAttr:$accumulate, UnitAttr:$greatest);
   let results = (outs FlatTensor:$result);
   let assemblyFormat = [{
     $value `into` $base `` custom<ExprList>($address) (`(` $indices^ `:` type($indices) `)`)? attr-dict
@@ -232,7 +235,7 @@ def LoadOp : Bide_Op<"load", [InKernel, AttrSizedOperandSegments]> {
 def StoreOp : Bide_Op<"store", [InKernel]> {
   let summary = "Stores or adds an element, after all loads at this position; with `per_row`, once for each row";
   let arguments = (ins Number:$value, Arg<BufferType, "", [MemWrite]>:$buffer, ExprsAttr:$address,
-                   Variadic<I64>:$indices, UnitAttr:$per_row, UnitAttr:$accumulate);
+                   Variadic<I64>:$indices, UnitAttr:$per_row, UnitAttr:$accumulate, UnitAttr:$greatest);
   let assemblyFormat = [{
     $value `,` $buffer `` custom<ExprList>($address) (`(` $indices^ `)`)? attr-dict `:` type($value) `,` type($buffer)
   }];

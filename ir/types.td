@@ -60,6 +60,7 @@ def BufferType : TypeDef<Bide_Dialect, "Buffer"> {
 def ViewType : TypeDef<Bide_Dialect, "View"> {
   let mnemonic = "view";
   let summary = "A strided window on a buffer: what PyTorch calls a tensor";
+  let description = [{ Strides and offset count the view's own elements, which may differ from the buffer's. }];
   let parameters = (ins "::mlir::Type":$dtype, ExprsParameter:$sizes, ExprsParameter:$strides, ExprParameter:$offset);
   let assemblyFormat = "`<` $dtype $sizes `strides` $strides `offset` $offset `>`";
   let genVerifyDecl = 1;
@@ -69,6 +70,10 @@ def ViewType : TypeDef<Bide_Dialect, "View"> {
     /// Whether the view addresses each of `size` elements exactly once.
     bool covers(const Expr& size) const;
     ::mlir::RankedTensorType getValueType() const;
+    /// The same bytes, with one more dimension for the parts of each element.
+    ViewType splitInto(::mlir::Type part) const;
+    /// Splits complex numbers, as `torch.view_as_real` does.
+    ViewType asReal() const;
   }];
 }
 

@@ -4,7 +4,7 @@ target_sources(bide_compiler_objects PRIVATE
   decompose.cpp form_kernels.cpp functionalize.cpp fuse.cpp fusion_groups.cpp kernel_body.cpp layout_analysis.cpp
   materialize.cpp memory_flow.cpp resolve_views.cpp shape_reductions.cpp simplify.cpp update_in_place.cpp
   decompose/activation.cpp decompose/arithmetic.cpp decompose/convolution.cpp decompose/depthwise.cpp
-  decompose/foreach.cpp decompose/indexing.cpp decompose/loss.cpp
+  decompose/complex.cpp decompose/float8.cpp decompose/reinterpret.cpp decompose/foreach.cpp decompose/indexing.cpp decompose/loss.cpp
   decompose/math.cpp decompose/matmul.cpp decompose/norm.cpp decompose/pooling.cpp decompose/random.cpp
   decompose/reduction.cpp decompose/rule.cpp decompose/shape.cpp decompose/tensor.cpp
   decompose/order.cpp decompose/resample.cpp decompose/windows.cpp)

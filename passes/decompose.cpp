@@ -1,5 +1,6 @@
 #include "llvm/Support/CrashRecoveryContext.h"
 #include "passes/decompose/convolution.h"
+#include "passes/decompose/reinterpret.h"
 #include "passes/decompose/rule.h"
 #include "passes/passes.h"
 
@@ -11,8 +12,15 @@ namespace bide {
 
 namespace {
 
-/// Dtypes that kernels compute with. The wider unsigned integers are only moved and converted.
-bool isComputable(Type dtype) { return !dtype.isUnsignedInteger() || dtype.isUnsignedInteger(8); }
+/// Dtypes that kernels compute with. The wider unsigned integers and the 8-bit floats are only moved and converted.
+bool isComputable(Type dtype) { return !isFloat8(dtype) && (!dtype.isUnsignedInteger() || dtype.isUnsignedInteger(8)); }
+
+bool isComplex(AtenOp op) {
+  auto holdsComplex = [](Type type) { return isa<ComplexType>(getElementTypeOrSelf(type)); };
+  return llvm::any_of(op->getOperandTypes(), holdsComplex) || llvm::any_of(op->getResultTypes(), holdsComplex) ||
+         llvm::any_of(op.getArgs(),
+                      [](NamedAttribute argument) { return isa<DenseF64ArrayAttr>(argument.getValue()); });
+}
 
 bool broadcastsTo(ExprRange from, ExprRange to) {
   return from.size() <= to.size() && llvm::all_of(llvm::zip(llvm::reverse(from), llvm::reverse(to)), [](auto sizes) {
@@ -43,16 +51,18 @@ FailureOr<Site> findSite(AtenOp op) {
 
 decompose::Results applyRule(ImplicitLocOpBuilder& builder, Site& site, const decompose::Options& options) {
   if (site.op.getOpaque() || site.writes.empty()) return {};
-  auto outputs = llvm::map_to_vector(site.writes, [](InsertOp write) { return write.getLayout(); });
+  auto outputs = llvm::map_to_vector(site.writes, [](InsertOp write) { return write.getLayout().asReal(); });
   auto isEmpty = [](ViewType view) { return product(view.getSizes()) == 0; };
   decompose::Results results;
-  auto rule = decompose::allRules().find(decompose::ruleName(site.op.getCallee()));
+  const decompose::Rules& rules = isComplex(site.op) ? decompose::complexRules() : decompose::allRules();
+  auto rule = rules.find(decompose::ruleName(site.op.getCallee()));
   if (llvm::all_of(outputs, isEmpty)) {
     for (ViewType output : outputs) results.emplace_back(builder, Value(), output.getDtype());
-  } else if (rule != decompose::allRules().end() && !isEmpty(outputs[0])) {
+  } else if (rule != rules.end() && !isEmpty(outputs[0])) {
     StringRef name = rule->first();
-    bool skipsEmpty = llvm::is_contained(
-        {"cat", "cudnn_batch_norm_backward", "native_batch_norm_backward", "log_sigmoid_backward"}, name);
+    bool skipsEmpty = llvm::is_contained({"cat", "cudnn_batch_norm_backward", "native_batch_norm_backward",
+                                          "log_sigmoid_backward", "_embedding_bag_backward"},
+                                         name);
     bool onlyMoves = llvm::is_contained({"copy", "clone", "cat", "fill", "repeat", "zero"}, name);
     auto suits = [&](ViewType view) {
       return (onlyMoves || isComputable(view.getDtype())) && (skipsEmpty || !isEmpty(view));
@@ -133,11 +143,18 @@ struct Decompose : impl::DecomposeBase<Decompose> {
         return signalPassFailure();
       }
       if (results.empty()) replaceByCall(builder, *site);
-      for (auto [output, result] : llvm::zip(op.getOutputs(), results)) output.replaceAllUsesWith(result.value());
+      for (auto [write, result] : llvm::zip(site->writes, results)) {
+        write.getValueMutable().assign(result.value());
+        write.setLayout(write.getLayout().asReal());
+      }
       if (results.size() == 1) skipInsertOfScatter(site->writes[0]);
       op.erase();
     }
     eraseDeadOps(getOperation().front());
+    for (Operation& op : llvm::make_early_inc_range(getOperation().front())) {
+      if (auto write = dyn_cast<InsertOp>(op)) decompose::reinterpret(write);
+      if (auto read = dyn_cast<ExtractOp>(op)) decompose::reinterpret(read);
+    }
   }
 };
 

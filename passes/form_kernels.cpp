@@ -204,7 +204,7 @@ KernelOp formKernel(OpBuilder& outer, ScatterOp scatter) {
   Exprs address = inliner.ranges().substitute(scatter.getAddress(), dims);
   SmallVector<Value> indices = inliner.bind(address);
   StoreOp::create(body.builder(), value, body.output(scatter, scatter.getBase()), address, indices, /*per_row=*/false,
-                  scatter.getAccumulate());
+                  scatter.getAccumulate(), scatter.getGreatest());
   return body.finish(outer, 0);
 }
 

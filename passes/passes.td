@@ -21,6 +21,7 @@ def Decompose : GraphPass<"bide-decompose"> {
   let summary = "Replaces ATen ops by primitives, or by calls of their eager kernels";
   let description = [{
     The rules are in `passes/decompose`. An op with no rule, or whose rule declines, becomes a call.
+    Complex numbers become pairs of real ones, and a view of another dtype than its buffer's becomes ops on bits.
     Convolutions take channels last if few of their tensors can be seen from outside the graph. On a GPU, small
     depthwise ones in that layout are generated, and large matmuls are padded to aligned sizes.
   }];

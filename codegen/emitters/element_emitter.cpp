@@ -149,7 +149,7 @@ void ElementEmitter::store(MutableArrayRef<Position> positions) {
   }
   for (auto& [op, access, value] : writes) {
     if (op.getAccumulate()) {
-      memory_.accumulate(access, value);
+      memory_.accumulate(access, value, op.getGreatest() ? ReduceKind::Max : ReduceKind::Sum);
     } else {
       memory_.store(access, value);
     }

@@ -158,11 +158,11 @@ void MemoryAccess::store(const Access& access, Value value) {
   LLVM::MaskedStoreOp::create(builder_, stored, first, hostMask(access.mask), size);
 }
 
-void MemoryAccess::accumulate(const Access& access, Value value) {
+void MemoryAccess::accumulate(const Access& access, Value value, ReduceKind kind) {
   if (!gpu_ && lanes_.isContiguous(access.address)) {
-    return store(access, combine(builder_, ReduceKind::Sum, load(access), lanes_.spread(value)));
+    return store(access, combine(builder_, kind, load(access), lanes_.spread(value)));
   }
-  if (lanes_.isContiguous(access.address) && alignment(access) == kWidestAccess &&
+  if (isa<FloatType>(access.type) && lanes_.isContiguous(access.address) && alignment(access) == kWidestAccess &&
       !VectorBuilder::isVector(access.mask)) {
     return lanes_.when(access.mask, [&] {
       LLVM::AtomicRMWOp::create(builder_, LLVM::AtomicBinOp::fadd,
@@ -174,10 +174,11 @@ void MemoryAccess::accumulate(const Access& access, Value value) {
     Value addend = lanes_.extract(value, lane);
     if (gpu_) {
       auto operation = isa<FloatType>(access.type) ? LLVM::AtomicBinOp::fadd : LLVM::AtomicBinOp::add;
+      if (kind == ReduceKind::Max) operation = LLVM::AtomicBinOp::max;
       LLVM::AtomicRMWOp::create(builder_, operation, to, addend, LLVM::AtomicOrdering::monotonic, "device");
     } else {
       Value before = LLVM::LoadOp::create(builder_, access.type, to);
-      LLVM::StoreOp::create(builder_, combine(builder_, ReduceKind::Sum, before, addend), to);
+      LLVM::StoreOp::create(builder_, combine(builder_, kind, before, addend), to);
     }
   });
 }

@@ -21,7 +21,7 @@ class MemoryAccess {
   mlir::Value load(const Access& access, bool invariant = false);
   void store(const Access& access, mlir::Value value);
   /// Adds to memory: atomically on a GPU, and lane after lane on a CPU.
-  void accumulate(const Access& access, mlir::Value value);
+  void accumulate(const Access& access, mlir::Value value, ReduceKind kind);
 
  private:
   mlir::Type storedType(mlir::Type type) const;

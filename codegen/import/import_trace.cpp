@@ -65,6 +65,8 @@ class Importer {
       case Argument::Kind::Bool: return builder_.getBoolAttr(argument.integer != 0);
       case Argument::Kind::Int: return builder_.getI64IntegerAttr(argument.integer);
       case Argument::Kind::Float: return builder_.getF64FloatAttr(argument.real);
+      case Argument::Kind::Complex:
+        return builder_.getDenseF64ArrayAttr({argument.items[0].real, argument.items[1].real});
       case Argument::Kind::String: return builder_.getStringAttr(argument.text);
       case Argument::Kind::DType: return TypeAttr::get(toType(context, argument.dtype));
       case Argument::Kind::Tensor: return OperandAttr::get(context, argument.integer, Type());

@@ -90,12 +90,16 @@ Type toType(MLIRContext* context, DType dtype) {
     case DType::BFloat16: return builder.getBF16Type();
     case DType::Float32: return builder.getF32Type();
     case DType::Float64: return builder.getF64Type();
+    case DType::Float8E4M3: return builder.getType<Float8E4M3FNType>();
+    case DType::Float8E5M2: return builder.getType<Float8E5M2Type>();
+    case DType::Complex64: return ComplexType::get(builder.getF32Type());
+    case DType::Complex128: return ComplexType::get(builder.getF64Type());
   }
   llvm_unreachable("unknown dtype");
 }
 
 compiler::View toView(ViewType view, int buffer) {
-  compiler::View result{.buffer = buffer, .dtype = DType::Float64, .offset = toSize(view.getOffset())};
+  compiler::View result{.buffer = buffer, .dtype = DType::Complex128, .offset = toSize(view.getOffset())};
   while (result.dtype != DType::Bool && toType(view.getContext(), result.dtype) != view.getDtype()) {
     result.dtype = static_cast<DType>(static_cast<int>(result.dtype) - 1);
   }

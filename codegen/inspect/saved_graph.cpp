@@ -8,7 +8,8 @@ namespace bide {
 namespace {
 
 /// A change to the syntax or meaning of the trace's ops needs a new version, and a migration in `readSavedGraph`.
-constexpr int kFormat = 1;
+/// Format 2 only adds to 1: complex and 8-bit floats, and views of another dtype than their buffer's.
+constexpr int kFormat = 2;
 constexpr StringLiteral kHeader = "// bide graph, format ";
 constexpr int kMaxNesting = 256;
 

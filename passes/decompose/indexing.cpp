@@ -6,6 +6,16 @@ using namespace mlir;
 namespace bide::decompose {
 namespace {
 
+/// How values that meet at one place are combined.
+enum class Meeting : uint8_t {
+  Overwrite,
+  /// Rounding to the tensor's dtype after each addition.
+  AddInTurn,
+  AddWidely,
+  /// For integers of 32 bits or more.
+  KeepGreatest,
+};
+
 /// Which elements of a tensor an op touches: `index` into it, over a space of `sizes` and the tensors `indices`.
 struct Selection {
   Exprs sizes;
@@ -14,19 +24,19 @@ struct Selection {
 
   Tensor gather(const Tensor& x) const { return x.reindex(sizes, index, indices); }
 
-  Value scatterInto(Value flat, const Expr& address, const Tensor& values, bool accumulate) const {
+  Value scatterInto(Value flat, const Expr& address, const Tensor& values, Meeting meeting) const {
     auto operands = llvm::map_to_vector(indices, [&](const Tensor& tensor) { return tensor.expand(sizes).value(); });
     return ScatterOp::create(values.builder(), values.expand(sizes).value(), flat, ExprRange(address), operands,
-                             accumulate);
+                             meeting != Meeting::Overwrite, meeting == Meeting::KeepGreatest);
   }
 
-  Tensor scatter(const Tensor& base, const Tensor& values, bool accumulate, ViewType layout = {}) const {
+  Tensor scatter(const Tensor& base, const Tensor& values, Meeting meeting, ViewType layout = {}) const {
     ImplicitLocOpBuilder& builder = base.builder();
     Exprs shape = base.sizes();
     bool keepsLayout = layout && layout.getSizes() == ExprRange(shape) && layout.covers(base.numel());
     Exprs strides = keepsLayout ? Exprs(layout.getStrides()) : contiguousStrides(shape);
     Value flat = PackOp::create(builder, tensorType(base.numel(), signless(base.dtype())), base.value(), strides);
-    flat = scatterInto(flat, dot(index, strides), values.to(base.dtype()), accumulate);
+    flat = scatterInto(flat, dot(index, strides), values.to(base.dtype()), meeting);
     Expr address = ViewType::get(builder.getContext(), base.dtype(), shape, strides, 0).getAddress();
     return base.with(flat).reindex(shape, address);
   }
@@ -83,14 +93,6 @@ std::optional<Selection> advanced(const Call& call, const Tensor& x) {
   return selection;
 }
 
-/// How values that meet at one place are combined.
-enum class Meeting : uint8_t {
-  Overwrite,
-  /// Rounding to the tensor's dtype after each addition.
-  AddInTurn,
-  AddWidely,
-};
-
 Results update(const Call& call, const Selection& selection, const Tensor& values, Meeting meeting) {
   Tensor base = call["self"].atLeast1d();
   Tensor target = meeting == Meeting::AddWidely ? base.widen() : base;
@@ -101,23 +103,78 @@ Results update(const Call& call, const Selection& selection, const Tensor& value
   auto view = target.value().getDefiningOp<ExtractOp>();
   ArrayRef<int32_t> mutated = call.op().getMutated();
   if (view && mutated.size() == 1 && call.op().getInputs()[mutated[0]] == view &&
+      getElementTypeOrSelf(view.getSource()) == signless(base.dtype()) &&
       !view.getLayout().covers(numelOf(view.getSource()))) {
     ViewType layout = view.getLayout();
     Expr address = dot(selection.index, layout.getStrides()) + layout.getOffset();
-    Value flat = selection.scatterInto(view.getSource(), address, values.to(base.dtype()), adds);
+    Value flat = selection.scatterInto(view.getSource(), address, values.to(base.dtype()), meeting);
     return {base.with(ExtractOp::create(call.builder(), view.getType(), flat, layout))};
   }
-  return {selection.scatter(target, values.to(base.dtype()), adds, call.outputs()[0])};
+  return {selection.scatter(target, values.to(base.dtype()), meeting, call.outputs()[0])};
+}
+
+/// It may be larger than the indices.
+Tensor sourceOf(const Call& call, const Selection& selection) {
+  return call["src"].atLeast1d().reindex(selection.sizes, identityIndex(selection.sizes.size()));
 }
 
 Results scatter(const Call& call, bool accumulate) {
   if (call.has("reduce") && call.text("reduce") != "add") return {};
   Selection selection = elements(call, call["self"].atLeast1d());
-  Tensor values = call.has("value")
-                      ? call["value"]
-                      : call["src"].atLeast1d().reindex(selection.sizes, identityIndex(selection.sizes.size()));
+  Tensor values = call.has("value") ? call["value"] : sourceOf(call, selection);
   if (!accumulate && !call.has("reduce")) return update(call, selection, values, Meeting::Overwrite);
   return update(call, selection, values, call.options().cuda ? Meeting::AddInTurn : Meeting::AddWidely);
+}
+
+/// Reverses the order of the bits of negative floats, so that all compare as integers. It is its own inverse.
+Tensor ordered(const Tensor& bits) {
+  return where(bits < 0, bits ^ apply<arith::ShRUIOp>(bits.constant(-1), bits.constant(1)), bits);
+}
+
+/// Atomic maxima exist only for integers. NaN beats every number.
+Tensor scatterExtreme(const Call& call, const Selection& selection, const Tensor& base, const Tensor& values,
+                      bool least) {
+  Type dtype = base.widen().dtype();
+  Type integer = call.builder().getIntegerType(bytesPerElement(dtype) == 8 ? 64 : 32);
+  auto keyOf = [&](const Tensor& x) {
+    if (!x.isFloat()) return least ? ~x.to(integer) : x.to(integer);
+    Tensor wide = least ? -x.widen() : x.widen();
+    return ordered(where(isNan(wide), abs(wide), wide).bitcast(integer));
+  };
+  Tensor keys = selection.scatter(keyOf(base), keyOf(values), Meeting::KeepGreatest, call.outputs()[0]);
+  if (!base.isFloat()) return least ? ~keys : keys;
+  return least ? -ordered(keys).bitcast(dtype) : ordered(keys).bitcast(dtype);
+}
+
+/// Products, and sums that eager rounds in 16 bits or floors, keep their eager kernels.
+Results scatterReduce(const Call& call, const Selection& selection, const Tensor& values) {
+  Tensor self = call["self"].atLeast1d();
+  StringRef kind = call.text("reduce");
+  bool includesSelf = call.flag("include_self");
+  if (self.isBool()) return {};
+  if (kind == "amax" || kind == "amin" || kind == "max" || kind == "min") {
+    // Any of the values that come to a place serves as its start.
+    Tensor start = includesSelf ? self : selection.scatter(self, values, Meeting::Overwrite, call.outputs()[0]);
+    return {scatterExtreme(call, selection, start, values, kind.ends_with("min"))};
+  }
+  bool averages = kind == "mean";
+  if ((kind != "sum" && !averages) || bytesPerElement(self.dtype()) < 4 || (averages && !self.isFloat())) return {};
+  if (includesSelf && !averages) return update(call, selection, values, Meeting::AddInTurn);
+  // There is one count for all the elements that share their indices.
+  Selection counted = selection;
+  Exprs places = self.sizes();
+  if (call.has("source")) {
+    for (auto [dim, index] : llvm::enumerate(counted.index)) {
+      if (index != Expr::dim(static_cast<int>(dim))) continue;
+      places[dim] = counted.sizes[dim] = 1;
+      index = 0;
+    }
+  }
+  Tensor none = Tensor::index(call.builder(), places, 0).to(call.builder().getI32Type());
+  Tensor counts = counted.scatter(none, none.constant(1), Meeting::AddInTurn);
+  Tensor start = includesSelf ? self : where(equal(counts, 0), self, 0);
+  Tensor sums = selection.scatter(start, values, Meeting::AddInTurn, call.outputs()[0]);
+  return {averages ? sums / maximum(counts + (includesSelf ? 1 : 0), 1).to(sums.dtype()) : sums};
 }
 
 Results indexPut(const Call& call) {
@@ -142,17 +199,41 @@ Results indexPut(const Call& call) {
   return {where(mask->to(call.builder().getI1Type()).reshape(sizes), values, x)};
 }
 
-Results embeddingBackward(const Call& call) {
-  if (call.flag("scale_grad_by_freq")) return {};
-  Tensor rows = call.get("indices", call.builder().getI64Type());
-  Exprs sizes{rows.numel(), call.sizes()[1]};
-  rows = rows.along(0, 2);
-  Tensor grad = call["grad_output"].widen().reshape(sizes);
+/// Adds each row of `grad` to the row of the table that it was read from.
+Results addToRows(const Call& call, Tensor grad) {
+  Tensor rows = call.get("indices", call.builder().getI64Type()).along(0, 2);
   if (int64_t padding = call.integer("padding_idx"); padding >= 0)
     grad = where(equal(rows, rows.count(padding)), 0, grad);
   Selection selection{
-      .sizes = sizes, .index = {Expr::dim(2), Expr::dim(1)}, .indices = {call.checked(rows, call.sizes()[0])}};
-  return {selection.scatter(grad.constant(0).expand(call.sizes()), grad, /*accumulate=*/true)};
+      .sizes = grad.sizes(), .index = {Expr::dim(2), Expr::dim(1)}, .indices = {call.checked(rows, call.sizes()[0])}};
+  return {selection.scatter(grad.constant(0).expand(call.sizes()), grad, Meeting::AddInTurn)};
+}
+
+Results embeddingBackward(const Call& call) {
+  if (call.flag("scale_grad_by_freq")) return {};
+  return addToRows(call, call["grad_output"].widen().reshape({call["indices"].numel(), call.sizes()[1]}));
+}
+
+Results embeddingBagBackward(const Call& call) {
+  constexpr int64_t kMean = 1;
+  Type i64 = call.builder().getI64Type();
+  Expr count = call["indices"].numel();
+  Tensor grad = call["grad"].widen();
+  if (call.flag("scale_grad_by_freq") || call.integer("mode") > kMean || count == 0 || grad.numel() == 0) return {};
+  Tensor bag = call.get("offset2bag", i64);
+  // The CPU's forward pass can do without the bag of each index.
+  if (bag.numel() != count) {
+    if (!call["offsets"].numel().isConstant()) return {};
+    bag = bisect(call.get("offsets", i64), Tensor::index(call.builder(), count, Expr::dim(0)), /*right=*/true) - 1;
+  }
+  bag = bag.along(0, 2);
+  Tensor inside = minimum(maximum(bag, 0), bag.count(grad.size(0) - 1));
+  Tensor rows = grad.reindex({count, grad.size(1)}, {Expr::dim(2), Expr::dim(1)}, inside);
+  if (call.integer("mode") == kMean)
+    rows = rows / maximum(call.get("bag_size", grad.dtype()).reindex({count, 1}, Expr::dim(2), inside), 1);
+  if (call.has("per_sample_weights") && call["per_sample_weights"].numel() != 0)
+    rows = rows * call.get("per_sample_weights", grad.dtype()).along(0, 2);
+  return addToRows(call, where(equal(bag, inside), rows, 0));
 }
 
 /// With the arithmetic of eager's CUDA kernel.
@@ -172,7 +253,7 @@ Results histogram(const Call& call) {
   Selection selection{.sizes = x.sizes(),
                       .index = {Expr::dim(static_cast<int>(x.rank()))},
                       .indices = {minimum(maximum(bin, 0), bin.count(call.sizes()[0] - 1))}};
-  return {selection.scatter(call["self"].constant(0).expand(call.sizes()), counts, /*accumulate=*/true)};
+  return {selection.scatter(call["self"].constant(0).expand(call.sizes()), counts, Meeting::AddInTurn)};
 }
 
 }  // namespace
@@ -218,6 +299,15 @@ void addIndexingRules(Rules& rules) {
                   Meeting::Overwrite);
   };
   rules["embedding_dense_backward"] = embeddingBackward;
+  rules["_embedding_bag_backward"] = embeddingBagBackward;
+  rules["scatter_reduce"] = [](const Call& call) {
+    Selection selection = elements(call, call["self"].atLeast1d());
+    return scatterReduce(call, selection, sourceOf(call, selection));
+  };
+  rules["index_reduce"] = [](const Call& call) {
+    Selection selection = slices(call, call["self"].atLeast1d());
+    return scatterReduce(call, selection, call["source"].reshape(selection.sizes));
+  };
   rules["histc"] = histogram;
 }
 

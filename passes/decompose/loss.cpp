@@ -84,6 +84,17 @@ void addLossRules(Rules& rules) {
   using X = const Tensor&;
   rules["nll_loss_forward"] = rules["nll_loss2d_forward"] = nllLoss;
   rules["nll_loss_backward"] = rules["nll_loss2d_backward"] = nllLossBackward;
+  rules["binary_cross_entropy"] = loss([](const Call& call, X x, X y) {
+    constexpr double kLeastLog = -100;
+    Tensor isWrong = ~((x >= 0) & (x <= 1) & (y >= 0) & (y <= 1));
+    // The check gives zero, which is added so that the loss depends on it.
+    return (y - 1) * maximum(log1p(-x), kLeastLog) - y * maximum(log(x), kLeastLog) +
+           call.checked(isWrong, 1).to(x.dtype());
+  });
+  rules["binary_cross_entropy_backward"] = lossBackward([](const Call&, X x, X y) {
+    constexpr float kLeastVariance = 1e-12;
+    return (x - y) / maximum((1 - x) * x, kLeastVariance);
+  });
   rules["mse_loss"] = loss([](const Call&, X x, X y) { return (x - y) * (x - y); });
   rules["mse_loss_backward"] = lossBackward([](const Call&, X x, X y) { return 2 * (x - y); });
   rules["smooth_l1_loss"] = loss([](const Call& call, X x, X y) {

@@ -51,14 +51,6 @@ Tensor logAddExp(const Tensor& a, const Tensor& b) {
 
 Tensor xlogy(const Tensor& x, const Tensor& y) { return where(equal(x, 0) & ~isNan(y), 0, x * log(y)); }
 
-/// The squares of float32 numbers cannot overflow in float64.
-Tensor hypot(const Tensor& a, const Tensor& b) {
-  if (a.dtype().isF64()) return {};
-  Tensor x = a.to(a.builder().getF64Type());
-  Tensor y = b.to(x.dtype());
-  return where(equal(abs(a), kInfinity) | equal(abs(b), kInfinity), kInfinity, sqrt(x * x + y * y).to(a.dtype()));
-}
-
 Tensor sinc(const Tensor& x) {
   Tensor angle = x * std::numbers::pi;
   return where(equal(x, 0), 1, apply<math::SinOp>(angle) / angle);
@@ -74,6 +66,14 @@ Tensor logit(const Call& call, Operands operands) {
 }
 
 }  // namespace
+
+/// The squares of float32 numbers cannot overflow in float64.
+Tensor hypot(const Tensor& a, const Tensor& b) {
+  if (a.dtype().isF64()) return {};
+  Tensor x = a.to(a.builder().getF64Type());
+  Tensor y = b.to(x.dtype());
+  return where(equal(abs(a), kInfinity) | equal(abs(b), kInfinity), kInfinity, sqrt(x * x + y * y).to(a.dtype()));
+}
 
 void addMathRules(Rules& rules) {
   rules["acos"] = unary(apply<math::AcosOp>);

@@ -33,23 +33,6 @@ Rule scan(ReduceKind kind) {
   };
 }
 
-/// Eager's bisection, step for step, so that NaNs and unsorted sequences give its answer too.
-Tensor bisect(const Tensor& sequence, const Tensor& value, bool right) {
-  Exprs index = identityIndex(sequence.rank());
-  index.back() = Expr::dim(static_cast<int>(value.rank()));
-  int64_t length = sequence.size(-1).estimate();
-  Tensor start = Tensor::index(value.builder(), value.sizes(), 0);
-  Tensor end = Tensor::index(value.builder(), value.sizes(), length);
-  for (int64_t left = length; left > 0; left /= 2) {
-    Tensor middle = apply<arith::ShRSIOp>(start + end, start.constant(1));
-    Tensor found = sequence.reindex(value.sizes(), index, minimum(middle, middle.count(length - 1))).widen();
-    Tensor goesLeft = (start >= end) | (right ? found > value : found >= value);
-    start = where(goesLeft, start, middle + 1);
-    end = where(goesLeft, middle, end);
-  }
-  return start;
-}
-
 Results search(const Call& call, StringRef sequenceName) {
   bool right = call.flag("right") || (call.has("side") && call.text("side") == "right");
   Type dtype = call.promote({sequenceName, "self"});
@@ -140,8 +123,7 @@ Results topK(const Call& call) {
   if (!call.options().cuda || !x.dtype().isF32() || k > kMaxK || !Ranges().isLess(x.size(dim), kLongestTopRow + 1))
     return {};
   ImplicitLocOpBuilder& builder = call.builder();
-  Type i32 = builder.getI32Type();
-  Tensor bits(builder, arith::BitcastOp::create(builder, tensorType(x.sizes(), i32), x.value()), i32);
+  Tensor bits = x.bitcast(builder.getI32Type());
   Tensor rank = where(isNan(x), INT32_MAX, where(bits < 0, bits ^ bits.constant(INT32_MAX), bits));
   bool largest = call.flag("largest");
   // The low bits make the keys distinct, and favour the first of equal elements.
@@ -176,6 +158,23 @@ Results topK(const Call& call) {
 }
 
 }  // namespace
+
+/// Eager's bisection, step for step, so that NaNs and unsorted sequences give its answer too.
+Tensor bisect(const Tensor& sequence, const Tensor& value, bool right) {
+  Exprs index = identityIndex(sequence.rank());
+  index.back() = Expr::dim(static_cast<int>(value.rank()));
+  int64_t length = sequence.size(-1).estimate();
+  Tensor start = Tensor::index(value.builder(), value.sizes(), 0);
+  Tensor end = Tensor::index(value.builder(), value.sizes(), length);
+  for (int64_t left = length; left > 0; left /= 2) {
+    Tensor middle = apply<arith::ShRSIOp>(start + end, start.constant(1));
+    Tensor found = sequence.reindex(value.sizes(), index, minimum(middle, middle.count(length - 1))).widen();
+    Tensor goesLeft = (start >= end) | (right ? found > value : found >= value);
+    start = where(goesLeft, start, middle + 1);
+    end = where(goesLeft, middle, end);
+  }
+  return start;
+}
 
 void addOrderRules(Rules& rules) {
   rules["cumsum"] = scan(ReduceKind::Sum);

@@ -30,7 +30,15 @@ Call Call::part(DictionaryAttr args, size_t output) const {
 
 bool Call::has(StringRef name) const { return args_.get(name) && !isa<UnitAttr>(args_.get(name)); }
 
+bool Call::isComplex(StringRef name) const {
+  return args_.getAs<DenseF64ArrayAttr>(name) || (layout(name) && isa<ComplexType>(layout(name).getDtype()));
+}
+
 Tensor Call::toTensor(Attribute attr) const {
+  if (auto parts = dyn_cast_if_present<DenseF64ArrayAttr>(attr)) {
+    Tensor real = Tensor(builder_, {}, builder_.getF64Type()).constant(parts[0]);
+    return where(equal(Tensor::index(builder_, Expr(2), Expr::dim(0)), 0), real, parts[1]);
+  }
   if (isa_and_present<IntegerAttr, FloatAttr>(attr)) {
     auto number = cast<TypedAttr>(attr);
     return Tensor::splat(builder_, arith::ConstantOp::create(builder_, number), number.getType());
@@ -38,7 +46,14 @@ Tensor Call::toTensor(Attribute attr) const {
   auto operand = dyn_cast_if_present<OperandAttr>(attr);
   if (!operand) return {};
   Value value = op_.getInputs()[operand.getIndex()];
-  if (auto extract = value.getDefiningOp<ExtractOp>()) return {builder_, value, extract.getLayout().getDtype()};
+  if (auto extract = value.getDefiningOp<ExtractOp>()) {
+    ViewType view = extract.getLayout().asReal();
+    if (view == extract.getLayout()) return {builder_, value, view.getDtype()};
+    Tensor parts(builder_, ExtractOp::create(builder_, view.getValueType(), extract.getSource(), view),
+                 view.getDtype());
+    if (!llvm::is_contained(integers("conjugated"), operand.getIndex())) return parts;
+    return where(equal(parts.positions(-1), 0), parts, -parts);
+  }
   Tensor number = Tensor::splat(builder_, value, value.getType());
   return operand.getDtype() ? number.to(operand.getDtype()) : number;
 }
@@ -97,9 +112,11 @@ Type Call::promote(ArrayRef<StringRef> names) const {
     auto operand = args_.getAs<OperandAttr>(name);
     if (ViewType view = layout(name)) {
       Type& slot = byRank.at(view.getSizes().empty() ? 1 : 0);
-      slot = promoteTypes(slot, view.getDtype());
+      slot = promoteTypes(slot, realType(view.getDtype()));
     } else if (operand && operand.getDtype()) {
       byRank[1] = promoteTypes(byRank[1], operand.getDtype());
+    } else if (isComplex(name)) {
+      byRank[2] = defaultFloat();
     } else {
       Type type = operand ? op_.getInputs()[operand.getIndex()].getType() : args_.getAs<TypedAttr>(name).getType();
       byRank[2] = promoteTypes(byRank[2], isa<FloatType>(type) ? defaultFloat() : type);

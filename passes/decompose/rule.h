@@ -45,14 +45,15 @@ class Call {
   AtenOp op() const { return op_; }
   mlir::DictionaryAttr args() const { return args_; }
 
-  /// The new results, then the arguments that the op updates.
+  /// The new results, then the arguments that the op updates. Complex ones are seen as real.
   llvm::ArrayRef<ViewType> outputs() const { return outputs_; }
   mlir::Type dtype() const { return outputs_[0].getDtype(); }
   ExprRange sizes() const { return outputs_[0].getSizes(); }
 
   /// Whether the argument exists and is not None.
   bool has(llvm::StringRef name) const;
-  /// A tensor or a number; null for None.
+  bool isComplex(llvm::StringRef name) const;
+  /// A tensor or a number; null for None. A complex one has a last dimension for its two parts.
   Tensor operator[](llvm::StringRef name) const { return toTensor(args_.get(name)); }
   llvm::SmallVector<Tensor> list(llvm::StringRef name) const;
   /// The argument in another dtype, or `otherwise` for None.
@@ -68,7 +69,7 @@ class Call {
   Dims integers(llvm::StringRef name) const;
   llvm::StringRef text(llvm::StringRef name) const;
 
-  /// The dtype that PyTorch promotes these arguments to.
+  /// The dtype that PyTorch promotes these arguments to, or that of its parts.
   mlir::Type promote(llvm::ArrayRef<llvm::StringRef> names) const;
   mlir::Type defaultFloat() const;
   /// An int64 index that is checked against `size`, so that a bad one is reported as this op's.
@@ -91,6 +92,8 @@ using Rule = std::function<Results(const Call&)>;
 using Rules = llvm::StringMap<Rule>;
 
 const Rules& allRules();
+/// For ops with any complex argument or result.
+const Rules& complexRules();
 llvm::StringRef ruleName(llvm::StringRef callee);
 
 void addActivationRules(Rules& rules);
@@ -119,6 +122,11 @@ enum class Promotion : uint8_t { Plain, ToFloat };
 /// A rule for an elementwise op. `body` gets the named arguments, promoted and widened, and may decline with null.
 Rule pointwise(llvm::SmallVector<llvm::StringRef> names, Promotion promotion,
                std::function<Tensor(const Call&, Operands)> body);
+
+/// Where each value belongs in a sorted sequence of constant length.
+Tensor bisect(const Tensor& sequence, const Tensor& value, bool right);
+/// Null for float64.
+Tensor hypot(const Tensor& a, const Tensor& b);
 
 /// The mean and the biased variance over `dims`, for a widened tensor whose layout was `layout`.
 std::pair<Tensor, Tensor> moments(const Tensor& x, llvm::ArrayRef<int64_t> dims, ViewType layout);

@@ -1,5 +1,7 @@
 #include "passes/decompose/tensor.h"
 
+#include "passes/decompose/float8.h"
+
 using namespace mlir;
 
 namespace bide::decompose {
@@ -40,6 +42,7 @@ Tensor Tensor::index(ImplicitLocOpBuilder& builder, ExprRange sizes, const Expr&
 }
 
 Tensor Tensor::constant(double number) const {
+  if (isFloat8(dtype_)) return Tensor(*builder_, {}, builder_->getF32Type()).constant(number).to(dtype_);
   Type element = signless(dtype_);
   TypedAttr attr;
   if (isFloat()) {
@@ -53,8 +56,10 @@ Tensor Tensor::constant(double number) const {
 
 Tensor Tensor::to(Type dtype) const {
   if (dtype == dtype_) return *this;
-  if (dtype.isInteger(1)) return notEqual(*this, 0);
   Type f32 = builder_->getF32Type();
+  if (isFloat8(dtype_)) return fromFloat8(*this).to(dtype);
+  if (isFloat8(dtype)) return toFloat8(to(f32), dtype);
+  if (dtype.isInteger(1)) return notEqual(*this, 0);
   // PyTorch converts to and from the 16-bit floats through float32, which can round twice.
   if (isFloat() && bytesPerElement(dtype_) == 2) return convert<arith::ExtFOp>(*this, f32).to(dtype);
   bool toFloat = isa<FloatType>(dtype);
@@ -71,6 +76,11 @@ Tensor Tensor::to(Type dtype) const {
   if (from == width) return {*builder_, value_, dtype};
   if (from > width) return convert<arith::TruncIOp>(*this, dtype);
   return isUnsigned() ? convert<arith::ExtUIOp>(*this, dtype) : convert<arith::ExtSIOp>(*this, dtype);
+}
+
+Tensor Tensor::bitcast(Type dtype) const {
+  return signless(dtype) == signless(dtype_) ? Tensor(*builder_, value_, dtype)
+                                             : convert<arith::BitcastOp>(*this, dtype);
 }
 
 Tensor Tensor::widen() const { return isFloat() && !dtype_.isF64() ? to(builder_->getF32Type()) : *this; }

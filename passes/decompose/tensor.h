@@ -37,6 +37,8 @@ class Tensor {
   Tensor constant(double number) const;
   Tensor count(const Expr& expr) const { return index(*builder_, {}, expr).to(dtype_); }
   Tensor to(mlir::Type dtype) const;
+  /// The same bits, as a dtype of the same width.
+  Tensor bitcast(mlir::Type dtype) const;
   /// In the dtype that eager computes in: float32 for the 16-bit floats.
   Tensor widen() const;
 

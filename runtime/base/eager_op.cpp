@@ -48,6 +48,7 @@ Tensors EagerOp::call(std::span<at::Tensor> operands, const int64_t* scalars, c1
   torch::jit::Stack stack = arguments;
   auto operand = operands.begin();
   for (const Placeholder& placeholder : placeholders) {
+    if (placeholder.isConjugate) operand->_set_conj(true);
     c10::IValue value =
         placeholder.kind == Placeholder::Kind::Operand ? std::move(*operand++) : scalarFor(placeholder, *scalars++);
     c10::IValue& argument = stack[placeholder.argument];

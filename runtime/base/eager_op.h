@@ -30,6 +30,8 @@ struct Placeholder {
   c10::ScalarType dtype;
   int argument;
   int item = kWhole;
+  /// The operand is a lazy conjugate of what lies in memory.
+  bool isConjugate = false;
 };
 
 /// A run-time scalar is one word: a double's bits for a floating dtype, and an integer otherwise.
@@ -55,6 +57,8 @@ struct EagerOp {
   bool drawsRandomly = false;
   /// It calls cuBLAS, cuDNN, CUB or the like, and so is no fallback for want of a generated kernel.
   bool callsLibrary = false;
+  /// It is known to hand the device nothing but its arguments, so a CUDA graph can stand for it.
+  bool isCapturable = true;
   /// Library calls, or this op's fallbacks.
   Counter* counter = nullptr;
   /// Tells it from any other, also from one that had its address.

@@ -9,9 +9,10 @@ namespace bide {
 namespace {
 
 /// In the order of compiler::DType.
-constexpr std::array kTorchTypes{c10::kBool,     c10::kByte,  c10::kUInt16, c10::kUInt32, c10::kUInt64,
-                                 c10::kChar,     c10::kShort, c10::kInt,    c10::kLong,   c10::kHalf,
-                                 c10::kBFloat16, c10::kFloat, c10::kDouble};
+constexpr std::array kTorchTypes{
+    c10::kBool,   c10::kByte,          c10::kUInt16,      c10::kUInt32,       c10::kUInt64,       c10::kChar,
+    c10::kShort,  c10::kInt,           c10::kLong,        c10::kHalf,         c10::kBFloat16,     c10::kFloat,
+    c10::kDouble, c10::kFloat8_e4m3fn, c10::kFloat8_e5m2, c10::kComplexFloat, c10::kComplexDouble};
 
 }  // namespace
 

@@ -31,6 +31,7 @@ CallHistory::CallHistory(const Program& program, const compiler::Plan::Call& cal
   std::optional<double> dropout = dropoutOf(op);
   for (const Placeholder& placeholder : op.placeholders)
     scalarCount_ += placeholder.kind != Placeholder::Kind::Operand && dropout != 0 ? 1 : 0;
+  if (!op.isCapturable) fixedObstacle_ = "may wait for the device, or keep state on the host";
   if (op.drawsRandomly || (dropout && scalarCount_ != 0)) fixedObstacle_ = "takes its random numbers from the host";
 }
 

@@ -88,7 +88,7 @@ def assert_same(got, want, **tolerance):
             theirs,
             equal_nan=True,
             msg=lambda text, number=number: f"value {number}: {text}",
-            **(tolerance if theirs.is_floating_point() else {}),
+            **(tolerance if theirs.is_floating_point() or theirs.is_complex() else {}),
         )
 
 

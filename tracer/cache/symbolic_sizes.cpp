@@ -30,7 +30,8 @@ int64_t termsOf(const OpMeta& meta) {
   int64_t most = 0;
   int64_t fewest = INT64_MAX;
   if (meta.op->library || meta.op->elementwise || meta.op->alwaysFallsBack) return 0;
-  if (meta.op->indexes && !meta.op->baseName.starts_with("nll_loss")) return 0;
+  if (meta.op->indexes && !meta.op->baseName.starts_with("nll_loss") && meta.op->baseName != "binary_cross_entropy")
+    return 0;
   for (const OpMeta::Operand& operand : meta.operands) {
     most = std::max(most, operand.layout.numel());
     if (operand.written) fewest = std::min(fewest, std::max<int64_t>(operand.layout.numel(), 1));

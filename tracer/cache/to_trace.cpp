@@ -1,5 +1,7 @@
 #include "tracer/cache/to_trace.h"
 
+#include <ATen/ops/_local_scalar_dense_native.h>
+
 namespace bide {
 
 using compiler::Argument;
@@ -22,9 +24,14 @@ Argument constantOf(const c10::IValue& value) {
   if (value.isBool()) return {.kind = Argument::Kind::Bool, .integer = int64_t{value.toBool()}};
   if (value.isInt()) return {.kind = Argument::Kind::Int, .integer = value.toInt()};
   if (value.isDouble()) return {.kind = Argument::Kind::Float, .real = value.toDouble()};
+  if (value.isComplexDouble()) {
+    c10::complex<double> number = value.toComplexDouble();
+    return {.kind = Argument::Kind::Complex, .items = {constantOf(number.real()), constantOf(number.imag())}};
+  }
   if (value.isString()) return {.kind = Argument::Kind::String, .text = value.toStringRef()};
-  // The only tensor that is not a placeholder is a wrapped True or False.
-  if (value.isTensor() && value.toTensor().defined()) return constantOf(*value.toTensor().const_data_ptr<bool>());
+  // The only tensor that is not a placeholder is a wrapped bool or complex number.
+  if (value.isTensor() && value.toTensor().defined())
+    return constantOf(at::native::_local_scalar_dense_cpu(value.toTensor()));
   if (!value.isList()) return {};
   Argument list{.kind = Argument::Kind::List};
   for (const c10::IValue& item : value.toListRef()) list.items.push_back(constantOf(item));
@@ -40,10 +47,12 @@ void addArguments(const EagerOp& op, Trace::Node& node, std::vector<DType>& scal
     return Argument{.kind = kind, .dtype = typeOf(dtype), .integer = std::ssize(scalars) - 1 - node.firstScalar};
   };
   int64_t operands = 0;
+  Argument conjugated{.kind = Argument::Kind::List};
   for (const Placeholder& placeholder : op.placeholders) {
     Argument& whole = node.arguments[placeholder.argument].second;
     Argument& argument = placeholder.item == Placeholder::kWhole ? whole : whole.items[placeholder.item];
     if (placeholder.kind == Placeholder::Kind::Operand) {
+      if (placeholder.isConjugate) conjugated.items.push_back(constantOf(operands));
       argument = {.kind = Argument::Kind::Tensor, .integer = operands++};
     } else {
       argument = newScalar(
@@ -51,6 +60,7 @@ void addArguments(const EagerOp& op, Trace::Node& node, std::vector<DType>& scal
           placeholder.dtype);
     }
   }
+  if (!conjugated.items.empty()) node.arguments.emplace_back("conjugated", std::move(conjugated));
   if (op.drawsRandomly) {
     for (const char* name : {"philox_seed", "philox_offset"}) {
       node.arguments.emplace_back(name, newScalar(Argument::Kind::Scalar, c10::kLong));

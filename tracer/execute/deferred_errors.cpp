@@ -17,8 +17,11 @@ std::vector<bool> gradientsOf(const Graph& graph) {
 }
 
 std::exception_ptr badIndexError(const OpInfo& op, SourceLine source) {
-  if (op.badIndexMessage != nullptr)
-    return std::make_exception_ptr(c10::ValueError(c10::str(op.badIndexMessage, ", called at ", source.str())));
+  if (op.badIndexMessage != nullptr) {
+    std::string message = c10::str(op.badIndexMessage, ", called at ", source.str());
+    return op.raisesRuntimeError ? std::make_exception_ptr(c10::Error(message))
+                                 : std::make_exception_ptr(c10::ValueError(message));
+  }
   return std::make_exception_ptr(
       c10::IndexError("index out of range in aten::" + op.name + ", called at " + source.str()));
 }

@@ -37,6 +37,8 @@ std::optional<c10::Scalar> evaluateOnHost(const Graph& graph, const LazyStorage&
     if (!needed[i]) continue;
     const Graph::Node& node = graph.nodes[i];
     if (++ops > kMaxOpsOnHost || node.meta().op->random ||
+        !std::ranges::all_of(node.meta().operands,
+                             [](const auto& operand) { return c10::isIntegralType(operand.layout.dtype, true); }) ||
         !std::ranges::all_of(graph.operandsOf(node),
                              [&](auto operand) { return suits(*graph.buffers[operand.buffer]); }) ||
         !std::ranges::all_of(graph.writtenBy(node), [&](int written) { return suits(*graph.buffers[written]); })) {

@@ -93,7 +93,8 @@ class OpByOpRun {
       const Layout& layout = meta.operands[i].layout;
       const at::Tensor& made = latest_.tensor;
       bool isLatest = buffer == latest_.buffer && made.defined() && made.storage_offset() == offset &&
-                      made.sizes().equals(layout.sizes) && made.strides().equals(layout.strides);
+                      made.scalar_type() == layout.dtype && made.sizes().equals(layout.sizes) &&
+                      made.strides().equals(layout.strides);
       operands.push_back(isLatest ? std::move(latest_.tensor)
                                   : tensorOver(memory_[buffer].get(), bytes, device_, layout, offset));
     }

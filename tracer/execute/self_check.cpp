@@ -1,6 +1,7 @@
 #include "tracer/execute/self_check.h"
 
 #include <ATen/core/Formatting.h>
+#include <ATen/ops/view_as_real.h>
 
 #include "runtime/run.h"
 #include "tracer/cache/to_trace.h"
@@ -29,6 +30,8 @@ Memory copyInputs(const Graph& graph) {
 
 /// Sums in another order differ by a fraction of the tensor's scale, not of each element's.
 std::optional<std::string> compare(const at::Tensor& got, const at::Tensor& want) {
+  if (want.is_complex()) return compare(at::view_as_real(got), at::view_as_real(want));
+  if (c10::isFloat8Type(want.scalar_type())) return compare(got.to(c10::kHalf), want.to(c10::kHalf));
   at::Tensor differs = got.ne(want);
   if (want.is_floating_point()) {
     double tolerance = want.element_size() == 2 ? 5e-2 : 1e-3;

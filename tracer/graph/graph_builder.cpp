@@ -31,12 +31,32 @@ std::vector<std::pair<int, int>> findAliases(const OpMeta& meta, std::span<const
 /// Eager refuses dense tensors whose strides differ at all, even for a size of 1. It does not examine others.
 bool isSameToEager(const Layout& a, const Layout& b) { return a == b || (a.addressesLike(b) && a.span() > a.numel()); }
 
+/// The same bytes, as one-byte elements.
+Layout inBytes(Layout layout) {
+  for (int64_t& stride : layout.strides) stride *= layout.itemSize();
+  layout.sizes.push_back(layout.itemSize());
+  layout.strides.push_back(1);
+  return layout;
+}
+
+/// A kernel stores whole elements of its buffer, and may change the bits of a NaN that has 16 of them.
+bool canView(c10::ScalarType buffer, const OpMeta::Operand& operand) {
+  c10::ScalarType dtype = c10::toRealValueType(operand.layout.dtype);
+  if (dtype == buffer) return true;
+  if (dtype == c10::kBool || buffer == c10::kBool) return false;
+  return !operand.written ||
+         (c10::elementSize(dtype) >= c10::elementSize(buffer) && buffer != c10::kHalf && buffer != c10::kBFloat16);
+}
+
 bool hasHarmfulOverlap(const TrieNode& trieNode, std::span<const Graph::Operand> operands) {
   return std::ranges::any_of(trieNode.aliases, [&](std::pair<int, int> pair) {
     const OpMeta::Operand& a = trieNode.meta->operands[pair.first];
     const OpMeta::Operand& b = trieNode.meta->operands[pair.second];
     int64_t aOffset = operands[pair.first].offset;
     int64_t bOffset = operands[pair.second].offset;
+    if (a.layout.itemSize() != b.layout.itemSize())
+      return mayOverlap(inBytes(a.layout), aOffset * a.layout.itemSize(), inBytes(b.layout),
+                        bOffset * b.layout.itemSize());
     bool inStep = trieNode.meta->op->elementwise && a.written != b.written && a.item == b.item && aOffset == bOffset &&
                   isSameToEager(a.layout, b.layout);
     return !inStep && mayOverlap(a.layout, aOffset, b.layout, bOffset);
@@ -93,7 +113,7 @@ GraphBuilder::Outcome GraphBuilder::append(const OpMeta& meta, std::span<const O
 
 void GraphBuilder::addBuffer(LazyStorage& buffer, c10::ScalarType dtype) {
   buffer.index = static_cast<int>(graph_.buffers.size());
-  buffer.dtype = dtype;
+  buffer.dtype = c10::toRealValueType(dtype);
   graph_.buffers.push_back(&buffer);
   graph_.bytes += buffer.bytes;
 }
@@ -126,9 +146,13 @@ GraphBuilder::Status GraphBuilder::addOperands(const OpMeta& meta, std::span<con
     const OpMeta::Operand& operand = meta.operands[i];
     const LazyStorage* buffer = bufferFor(operands[i], operand.layout.dtype, operandIds);
     if (buffer == nullptr) return Status::Refused;
-    if (buffer->dtype != operand.layout.dtype) return Status::OtherDtype;
+    if (buffer->dtype != operand.layout.dtype && !canView(buffer->dtype, operand)) return Status::OtherDtype;
     int64_t offset = operand.span == 0 ? 0 : operands[i].offset;
-    if ((offset + operand.span) * operand.layout.itemSize() > buffer->bytes) return Status::Refused;
+    int64_t end = (offset + operand.span) * operand.layout.itemSize();
+    if (end > buffer->bytes) return Status::Refused;
+    if (buffer->dtype != operand.layout.dtype &&
+        std::cmp_greater(end, buffer->elements() * c10::elementSize(buffer->dtype)))
+      return Status::OtherDtype;
     graph_.operands.push_back({buffer->index, offset});
   }
   return Status::Appended;

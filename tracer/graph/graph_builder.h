@@ -18,7 +18,7 @@ class GraphBuilder {
     Appended,
     /// An operand's memory is not PyTorch's alone, is too small, or overlaps one that is written.
     Refused,
-    /// The graph sees an operand's storage as another dtype.
+    /// The graph sees an operand's storage as a dtype that cannot stand for the operand's.
     OtherDtype,
   };
   struct Outcome {

@@ -46,6 +46,7 @@ class LazyStorage final : public StorageHook {
   int64_t bytes = 0;
   /// Its number among the pending graph's buffers, or -1 until an op uses it.
   int index = -1;
+  /// As the graph first used it. Complex numbers count as pairs.
   c10::ScalarType dtype = c10::ScalarType::Undefined;
   bool input = false;
   bool written = false;

@@ -10,8 +10,10 @@ namespace {
 constexpr std::array kLimits{127.0,
                              128.0,
                              255.0,
+                             448.0,
                              32767.0,
                              32768.0,
+                             57344.0,
                              65504.0,
                              65535.0,
                              0x1p31 - 1,
@@ -60,15 +62,16 @@ void NumberRange::merge(const NumberRange& other) {
 
 /// One word of the structure. It says what follows it, so different calls never have the same words.
 struct CallKey::Token {
-  enum class Kind : uint8_t { None, Text, List, Constant, WrappedBool, Size, RunTimeNumber, Operand, Device };
+  enum class Kind : uint8_t { None, Text, List, Constant, Wrapped, Size, RunTimeNumber, Operand, Device };
 
   Kind kind;
   c10::ScalarType dtype = c10::ScalarType::Undefined;
   Placeholder::Kind passedAs = Placeholder::Kind::Operand;
-  uint8_t misalignment : 6 = 0;
+  uint8_t misalignment : 5 = 0;
+  bool isConjugate : 1 = false;
   bool isInference : 1 = false;
   bool bumpsVersions : 1 = false;
-  /// A length, a rank, a truth value or a device's index.
+  /// A length, a rank or a device's index.
   int32_t number = 0;
 };
 
@@ -91,10 +94,14 @@ void CallKey::addList(size_t length) {
 
 void CallKey::addConstant(const c10::Scalar& number) {
   add({Token::Kind::Constant, number.type()});
-  structure_.push_back(toWord(number));
+  if (!number.isComplex()) return structure_.push_back(toWord(number));
+  structure_.append({toWord(number.toComplexDouble().real()), toWord(number.toComplexDouble().imag())});
 }
 
-void CallKey::addWrappedBool(bool value) { add({.kind = Token::Kind::WrappedBool, .number = value ? 1 : 0}); }
+void CallKey::addWrappedConstant(const c10::Scalar& number) {
+  add({Token::Kind::Wrapped});
+  addConstant(number);
+}
 
 void CallKey::addSize(int64_t size) {
   add({Token::Kind::Size});
@@ -109,6 +116,7 @@ void CallKey::addOperand(const c10::TensorImpl& tensor, int misalignment) {
   add({.kind = Token::Kind::Operand,
        .dtype = tensor.dtype().toScalarType(),
        .misalignment = static_cast<uint8_t>(misalignment),
+       .isConjugate = tensor.is_conj(),
        .isInference = const_cast<c10::TensorImpl&>(tensor).is_inference(),
        .number = static_cast<int32_t>(tensor.dim())});
   for (int64_t size : tensor.sizes()) extents_.push_back(size);

@@ -39,7 +39,7 @@ class CallKey {
   void addText(std::string_view text);
   void addList(size_t length);
   void addConstant(const c10::Scalar& number);
-  void addWrappedBool(bool value);
+  void addWrappedConstant(const c10::Scalar& number);
   /// A number that decides a result's size.
   void addSize(int64_t size);
   /// A number that each run supplies.

@@ -24,6 +24,12 @@ bool areWithin(const at::Tensor& indices, int64_t first, int64_t end, std::optio
   return areWithin(at::stack({least, greatest}).cpu(), first, end, std::nullopt);
 }
 
+bool areProbabilities(const at::Tensor& values) {
+  CleanDispatch clean;
+  auto [least, greatest] = at::aminmax(values);
+  return least.ge(0).logical_and(greatest.le(1)).item<bool>();
+}
+
 }  // namespace
 
 bool hasBadIndex(const OpMeta& meta, std::span<const at::Tensor* const> operands,
@@ -40,6 +46,11 @@ bool hasBadIndex(const OpMeta& meta, std::span<const at::Tensor* const> operands
     const at::Tensor& self = *operands[operandNamed("self")];
     return self.dim() == 0 ? 1 : self.size(dim);
   };
+  if (baseName == "binary_cross_entropy") {
+    return std::ranges::any_of(operands.first(2), [&](const at::Tensor* values) {
+      return values->numel() != 0 && readable(*values) && !areProbabilities(*values);
+    });
+  }
 
   for (size_t i = 0; i < operands.size(); ++i) {
     const Placeholder& placeholder = op.placeholders[i];
@@ -54,7 +65,7 @@ bool hasBadIndex(const OpMeta& meta, std::span<const at::Tensor* const> operands
     } else if (name == "target") {
       size = sizeOfSelf(operands[operandNamed("self")]->dim() > 1 ? 1 : 0);
     } else if (name == "indices") {
-      size = integer("num_weights");
+      size = schema.argumentIndexWithName("weight") ? operands[0]->size(0) : integer("num_weights");
     } else {
       size = baseName == "take" ? operands[operandNamed("self")]->numel() : sizeOfSelf(integer("dim"));
     }

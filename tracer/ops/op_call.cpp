@@ -21,14 +21,14 @@ bool isConstant(NumberUse use, const c10::Scalar& number) {
          (std::isinf(value) || (std::abs(value) <= kMaxRound && std::fmod(value, 0.5) == 0));
 }
 
-}  // namespace
-
-bool isPlain(const at::Tensor& tensor) {
-  constexpr c10::DispatchKeySet kIrrelevant =
-      c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::default_excluded_set;
-  c10::DispatchKeySet keys = tensor.key_set() - kIrrelevant;
+bool isDense(c10::DispatchKeySet keys) {
+  keys = keys - (c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::default_excluded_set);
   return keys == c10::DispatchKeySet(c10::DispatchKey::CPU) || keys == c10::DispatchKeySet(c10::DispatchKey::CUDA);
 }
+
+}  // namespace
+
+bool isPlain(const at::Tensor& tensor) { return isDense(tensor.key_set()); }
 
 bool isPinned(const at::Tensor& tensor) {
   return !tensor.unsafeGetTensorImpl()->is_wrapped_number() &&
@@ -38,7 +38,7 @@ bool isPinned(const at::Tensor& tensor) {
 OpCall::OpCall(const OpInfo& op, c10::ArrayRef<c10::IValue> arguments, c10::DeviceType scope, const EagerOp* model)
     : op(op),
       arguments(arguments),
-      globalState(GlobalOpState::capture(op.library)),
+      globalState(GlobalOpState::capture(op.library || op.alwaysFallsBack)),
       scope_(scope),
       model_(model),
       key_(op, globalState) {
@@ -59,6 +59,8 @@ bool OpCall::add(const c10::IValue& value, int argument, int item) {
     key_.addNone();
   } else if (value.isInt() || value.isDouble() || value.isBool()) {
     addNumber(value.toScalar(), argument, item);
+  } else if (value.isComplexDouble()) {
+    key_.addConstant(value.toScalar());
   } else if (value.isString()) {
     key_.addText(value.toStringView());
   } else if (value.isList() && item == Placeholder::kWhole) {
@@ -76,14 +78,16 @@ bool OpCall::add(const c10::IValue& value, int argument, int item) {
 bool OpCall::addTensor(const at::Tensor& tensor, int argument, int item) {
   c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
   c10::ScalarType dtype = tensor.scalar_type();
-  if (!isPlain(tensor) || !toCompilerType(dtype)) return false;
+  if (!isDense(impl.key_set().remove(c10::DispatchKey::Conjugate)) || !toCompilerType(dtype)) return false;
+  if (impl.is_conj() && (op.arguments[argument].written || !c10::isComplexType(dtype))) return false;
   if (impl.is_wrapped_number() || (impl.device_type() != scope_ && impl.is_cpu() && impl.dim() == 0)) {
     if (op.arguments[argument].written || dtype == c10::kUInt64 || isPinned(tensor)) return false;
     c10::Scalar value = at::native::_local_scalar_dense_cpu(tensor);
-    if (impl.is_wrapped_number() && dtype == c10::kBool) {
-      key_.addWrappedBool(value.toBool());
+    if (impl.is_wrapped_number() && (value.isBoolean() || value.isComplex())) {
+      key_.addWrappedConstant(value);
       return true;
     }
+    if (value.isComplex() || c10::isFloat8Type(dtype)) return false;
     addScalar({impl.is_wrapped_number() ? Placeholder::Kind::WrappedNumber : Placeholder::Kind::HostTensor, dtype,
                argument, item},
               toWord(value));
@@ -92,7 +96,7 @@ bool OpCall::addTensor(const at::Tensor& tensor, int argument, int item) {
   if (impl.device_type() != scope_ || (!operands.empty() && impl.device() != device)) return false;
   device = impl.device();
   operands.push_back(&tensor);
-  operandPlaceholders.push_back({Placeholder::Kind::Operand, dtype, argument, item});
+  operandPlaceholders.push_back({Placeholder::Kind::Operand, dtype, argument, item, impl.is_conj()});
   // How many numbers a random kernel draws can depend on whether it may use vectors.
   constexpr int64_t kVectorBytes = 16;
   int64_t misalignment = op.random ? impl.storage_offset() * static_cast<int64_t>(impl.itemsize()) % kVectorBytes : 0;
@@ -140,9 +144,9 @@ bool OpCall::mayFailByValue() const {
     bool rounds = op.baseName != "div" || (arguments.size() > 2 && arguments[2].isString());
     if (byTensor && rounds) return true;
   }
-  // With no range, it takes that of the values. Only the CUDA kernel has a rule.
-  if (op.baseName == "histc")
-    return device.is_cpu() || arguments[2].toScalar().toDouble() >= arguments[3].toScalar().toDouble();
+  if (op.checksErrors && arguments[*op.checksErrors].toBool()) return true;
+  // With no range, it takes that of the values.
+  if (op.baseName == "histc") return arguments[2].toScalar().toDouble() >= arguments[3].toScalar().toDouble();
   // A mask among a list of indices selects as many elements as it has set, which is no matter if all get one value.
   if (op.scatters && std::ranges::count(operandPlaceholders, 1, &Placeholder::argument) == 1 &&
       arguments[2].isTensor() && arguments[2].toTensor().dim() == 0) {

@@ -36,13 +36,29 @@ struct Table {
   BaseNames library{
       "mm addmm bmm baddbmm addbmm mv addmv _addmm_activation _int_mm convolution convolution_backward "
       "_scaled_dot_product_flash_attention* _scaled_dot_product_efficient_attention* "
-      "_scaled_dot_product_cudnn_attention* replicate replicate_backward"};
-  /// Eager kernels that can be deferred: the shapes of their results and their errors do not depend on values.
-  BaseNames eagerNodes{
+      "_scaled_dot_product_cudnn_attention* replicate replicate_backward _grouped_mm _scaled_mm* _scaled_grouped_mm* "
+      "_fft_* mkldnn_rnn_layer*"};
+  /// Their errors or their results' shapes depend on values, though no tag says so.
+  BaseNames readValues{
+      "cholesky* _cholesky_solve_helper *linalg_eig* _linalg_svd linalg_pinv linalg_ldl_solve linalg_lu_solve "
+      "lu_unpack "
+      "triangular_solve max_unpool* put masked_scatter* multi_margin_loss* multilabel_margin_loss* *segment_reduce* "
+      "*histogram* embedding_renorm _unique _fused_moving_avg_obs_fq_helper _convert_indices_* _functional_* "
+      "_efficient_attention_backward _flash_attention_backward _ctc_loss_backward"};
+  /// They need their operands' own storages, or are for other kinds of tensor or device.
+  BaseNames needStorage{
+      "as_strided_scatter _lazy_clone _pin_memory _pack_padded_sequence _cudnn_* *sparse* *nested* *jagged* *quantize* "
+      "_cslt_* _spdiags sspaddmm to_mkldnn miopen_* *_overrideable _test_* _foobar"};
+  /// Of the random ops that make a new tensor. The others check their parameters' values, or only call in-place ones.
+  BaseNames randomResults{"native_dropout multinomial"};
+  /// cuFFT keeps its plans in a cache that can drop them, and grouped matmuls may read their offsets on the host.
+  BaseNames uncapturableLibrary{"_fft_* _grouped_mm _scaled_grouped_mm*"};
+  /// Of the eager kernels that have no rule.
+  BaseNames capturable{
       "sort _logcumsumexp renorm logspace _upsample_* adaptive_* avg_pool3d* max_pool3d_with_indices "
       "grid_sampler_2d* grid_sampler_3d* special_* lgamma digamma polygamma erfinv i0 igamma igammac gcd lcm nextafter "
       "frexp _cdist_* _pdist_* _weight_norm_interface* _thnn_fused_* _fused_adam _fused_adamw _fused_sgd "
-      "_foreach_lgamma exponential"};
+      "_foreach_lgamma _embedding_bag _embedding_bag_forward_only max_pool3d_with_indices_backward"};
   /// Composites that reach memory only through other ops, and ops that touch no elements.
   BaseNames transparent{
       "_unsafe_view unsafe_split* resize resize_as set is_same_size is_set_to _has_same_storage_numel dense_dim "
@@ -64,8 +80,12 @@ struct Table {
       "_sobol_engine_* _rowwise_prune _saturate_weight_to_fp16 max_pool1d kaiser_window "
       "_grid_sampler_2d_cpu_fallback_backward"};
   BaseNames computesNothing{"_local_scalar_dense record_stream _pin_memory _assert_async _linalg_check_errors _print"};
-  BaseNames indexing{"index index_select gather take index_fill nll_loss* valid_bins valid_repeats"};
-  BaseNames scattering{"scatter scatter_add index_put _index_put_impl index_add index_copy embedding_dense_backward"};
+  BaseNames indexing{
+      "index index_select gather take index_fill nll_loss* valid_bins valid_repeats _embedding_bag "
+      "_embedding_bag_forward_only binary_cross_entropy"};
+  BaseNames scattering{
+      "scatter scatter_add scatter_reduce index_put _index_put_impl index_add index_copy index_reduce "
+      "embedding_dense_backward _embedding_bag_backward _embedding_bag_dense_backward"};
   BaseNames elementwise{"_foreach_* _fused_* copy fill masked_fill where"};
   /// With the elementwise ops.
   BaseNames anySizes{
@@ -75,8 +95,9 @@ struct Table {
       "native_batch_norm* _native_batch_norm_legit nll_loss* mse_loss* huber_loss* smooth_l1_loss* index index_select "
       "gather scatter scatter_add index_put _index_put_impl index_add index_copy index_fill embedding_dense_backward "
       "replicate replicate_backward valid_bins valid_repeats histc floor_divide elu_backward hard* leaky_relu* "
-      "mish_backward softplus_backward softshrink_backward"};
-  BaseNames sizeArguments{"normalized_shape N C HxW max_q max_k input_size input_sizes output_size num_weights"};
+      "scatter_reduce index_reduce binary_cross_entropy* mish_backward softplus_backward softshrink_backward"};
+  BaseNames sizeArguments{
+      "normalized_shape N C HxW max_q max_k input_size input_sizes output_size num_weights last_dim_size"};
   /// On CUDA, their eager kernels call CUB for long rows.
   BaseNames cub{"sort cumsum cumprod"};
   BaseNames dividing{"div floor_divide fmod remainder _foreach_div"};
@@ -84,7 +105,7 @@ struct Table {
   /// They do not write their arguments, but take hold of their memory.
   BaseNames sharing{"_lazy_clone"};
   BaseNames normalizing{"_softmax* _log_softmax* native_layer_norm_backward _fused_rms_norm_backward"};
-  BaseNames hiddenStatistics{"native_batch_norm cudnn_batch_norm"};
+  BaseNames hiddenStatistics{"native_batch_norm cudnn_batch_norm batch_norm_gather_stats* batch_norm_update_stats"};
   /// Their numbers choose an algorithm, or errors depend on them.
   BaseNames constantNumbers{"arange histc softshrink leaky_relu_backward elu_backward var std var_mean std_mean"};
   BaseNames powers{"pow _foreach_pow norm linalg_vector_norm _foreach_norm"};
@@ -137,6 +158,16 @@ bool returnsView(const c10::FunctionSchema& schema) {
   });
 }
 
+/// Whether all that an op does is to compute tensors whose shapes follow from those of its arguments.
+bool onlyComputesTensors(const c10::OperatorHandle& op, const std::string& baseName) {
+  const c10::FunctionSchema& schema = op.schema();
+  auto isTensor = [](const c10::Argument& result) { return holds(result.type(), c10::TypeKind::TensorType); };
+  return std::ranges::all_of(schema.returns(), isTensor) && (!schema.returns().empty() || schema.is_mutable()) &&
+         !op.hasTag(at::Tag::dynamic_output_shape) && !op.hasTag(at::Tag::data_dependent_output) &&
+         !table().computesNothing.contains(baseName) && !table().readValues.contains(baseName) &&
+         !table().needStorage.contains(baseName);
+}
+
 }  // namespace
 
 OpInfo::OpInfo(const c10::OperatorHandle& handle)
@@ -149,11 +180,14 @@ OpInfo::OpInfo(const c10::OperatorHandle& handle)
     library = table().library.contains(baseName);
     convolves = library && baseName.starts_with("convolution");
     alwaysFallsBack = !library && !compiler::hasRule(name);
-    deferrable = !alwaysFallsBack || table().eagerNodes.contains(baseName);
+    deferrable = !alwaysFallsBack || (isAten(handle) && onlyComputesTensors(handle, baseName));
+    capturable =
+        alwaysFallsBack ? table().capturable.contains(baseName) : !table().uncapturableLibrary.contains(baseName);
+    checksErrors = handle.schema().argumentIndexWithName("check_errors");
     elementwise = handle.hasTag(at::Tag::pointwise) || table().elementwise.contains(baseName);
     random = handle.hasTag(at::Tag::nondeterministic_seeded) && !baseName.ends_with("_for_cpu");
-    // The other forms of random ops check their parameters' values, or only call these.
-    if (random && !library && baseName != "native_dropout") deferrable &= handle.operator_name().name.ends_with('_');
+    if (random && !library && !table().randomResults.contains(baseName))
+      deferrable &= handle.operator_name().name.ends_with('_');
     takesAnySizes = !random && (elementwise || table().anySizes.contains(baseName));
     usesCub = table().cub.contains(baseName);
     scatters = table().scattering.contains(baseName);
@@ -164,6 +198,8 @@ OpInfo::OpInfo(const c10::OperatorHandle& handle)
     readsValue = baseName == "_local_scalar_dense";
     if (baseName == "valid_bins") badIndexMessage = kBadBins;
     if (baseName == "valid_repeats") badIndexMessage = kBadRepeats;
+    raisesRuntimeError = baseName == "binary_cross_entropy";
+    if (raisesRuntimeError) badIndexMessage = kBadProbabilities;
   }
   if (library) {
     counter = &counterOf(Metric::LibraryCalls);
@@ -194,7 +230,11 @@ std::map<std::string, const char*> deferredOps() {
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     std::optional<c10::OperatorHandle> handle = dispatcher.findSchema(name);
-    if (!handle || isTransparent(*handle)) continue;
+    if (!handle || isTransparent(*handle) || readsHostMemory(*handle)) continue;
+    if (std::ranges::none_of(handle->schema().arguments(), [](const c10::Argument& argument) {
+          return holds(argument.type(), c10::TypeKind::TensorType);
+        }))
+      continue;
     OpInfo op(*handle);
     const char* unlessLibrary = op.alwaysFallsBack ? "eager" : "generated";
     if (op.deferrable) kinds[op.baseName] = op.library ? "library" : unlessLibrary;

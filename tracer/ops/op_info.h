@@ -1,4 +1,4 @@
-// How the tracer treats each op. Schemas cannot be trusted to say that, so an op is deferred only if it is listed.
+// How the tracer treats each op. An op is deferred unless its schema, its tags or a list here speak against that.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -23,6 +23,7 @@ enum class NumberUse : uint8_t {
 inline constexpr const char* kBadBins = "replicate: bins must not decrease, nor end past the columns";
 inline constexpr const char* kBadRepeats =
     "repeat_interleave: repeats must not be negative, and must add up to output_size";
+inline constexpr const char* kBadProbabilities = "all elements of input and target should be between 0 and 1";
 
 /// Calls an op on the arguments on a stack.
 using RunKernel = c10::function_ref<void(torch::jit::Stack&)>;
@@ -48,6 +49,8 @@ struct OpInfo {
   std::string baseName;
   std::vector<Argument> arguments;
   std::optional<int> generator;
+  /// The flag that makes it read its own results, to raise an error.
+  std::optional<int> checksErrors;
 
   /// Counts its eager kernel's runs. Null for ops that compute nothing.
   Counter* counter = nullptr;
@@ -59,6 +62,7 @@ struct OpInfo {
   bool library = false;
   bool convolves = false;
   bool alwaysFallsBack = false;
+  bool capturable = true;
   /// On CUDA, its eager kernel is a call of CUB.
   bool usesCub = false;
   /// Each result depends on the same element of each operand, so a result may be an operand.
@@ -79,6 +83,8 @@ struct OpInfo {
   bool readsValue = false;
   /// What an index out of range stands for, in an op that exists only to report something else.
   const char* badIndexMessage = nullptr;
+  /// As eager's kernel does. Otherwise that message is a ValueError.
+  bool raisesRuntimeError = false;
   Decomposition decompose = nullptr;
 };
 

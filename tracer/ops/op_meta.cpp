@@ -33,6 +33,7 @@ EagerOp describeCall(const OpCall& call) {
                 .arguments = copyArguments(call),
                 .globalState = call.globalState,
                 .callsLibrary = call.op.callsLibraryOn(call.device.is_cuda()),
+                .isCapturable = call.op.capturable,
                 .counter = call.op.counterOn(call.device.is_cuda())};
   eager.placeholders.assign(call.operandPlaceholders.begin(), call.operandPlaceholders.end());
   eager.placeholders.insert(eager.placeholders.end(), call.scalarPlaceholders.begin(), call.scalarPlaceholders.end());
@@ -155,6 +156,12 @@ class Dummies {
       Layout layout = layoutFor(call, i);
       tensors.push_back(
           tensorOver(storageOver({block, call.device}, bytesFor(real, layout), grower), layout, offsetFor(real)));
+      tensors.back()._set_conj(real.is_conj());
+    }
+    // Weights that are all zero would end the CUDA context.
+    if (call.op.baseName == "multinomial") {
+      CleanDispatch clean;
+      tensors[0].as_strided({Layout::of(tensors[0]).span()}, {1}).fill_(1);
     }
   }
 

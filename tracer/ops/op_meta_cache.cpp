@@ -7,6 +7,9 @@ namespace {
 /// 64 MB in all.
 constexpr size_t kWordsPerSweep = 2'000'000;
 constexpr size_t kMaxWords = 8'000'000;
+/// The numbers of an op that has no rule are constants of the graph. If they keep changing, no graph with the op would
+/// come again, whereas those on either side of it do.
+constexpr int kMaxClassesOfEagerOp = 256;
 
 size_t weightOf(const OpMeta& meta) {
   constexpr size_t kFixedWords = 200;
@@ -41,6 +44,7 @@ void OpMetaCache::learn(std::unique_ptr<OpMeta> meta, const ShapePattern& patter
   auto [shapeClass, isNew] = shapeClasses_.insert(shapeClassOf(*meta, pattern));
   meta->shapeClass = &*shapeClass;
   if (isNew) lasting_ += weightOf(*meta);
+  if (isNew && meta->op->alwaysFallsBack && ++classCounts_[meta->op] > kMaxClassesOfEagerOp) meta->deferrable = false;
   int& times = timesLearned_[pattern.layoutKey];
   times = std::min(times + 1, 1 << 30);
   if (meta->op->takesAnySizes) {

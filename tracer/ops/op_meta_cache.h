@@ -50,6 +50,8 @@ class OpMetaCache {
   absl::node_hash_set<ShapeClass> shapeClasses_;
   absl::flat_hash_map<ShapeClass, int> timesLearned_;
   absl::flat_hash_map<ShapeClass, Guess> guesses_;
+  /// For each op that has no rule, how many shape classes it has had.
+  absl::flat_hash_map<const OpInfo*, int> classCounts_;
   /// In words of keys, with a share for the rest.
   size_t addedSinceSweep_ = 0;
   size_t survivors_ = 0;

@@ -27,7 +27,14 @@ class RegionCache::Collector {
       complete_ = true;
       const OpMeta& meta = node.meta();
       recording_.nodes.push_back(&meta);
-      for (auto [buffer, offset] : graph_.operandsOf(node)) recording_.uses.push_back({slotOf(buffer), offset});
+      for (const OpMeta::Operand* operand = meta.operands.data(); auto [buffer, offset] : graph_.operandsOf(node)) {
+        recording_.uses.push_back({slotOf(buffer), offset});
+        Slot& slot = recording_.slots[recording_.uses.back().buffer];
+        noteView(slot, operand->layout);
+        // In a replay, the first use may be what gives the buffer its dtype.
+        hasMixedDtypes_ |= slot.input >= 0 && c10::toRealValueType(operand->layout.dtype) != slot.dtype;
+        ++operand;
+      }
       for (int i = 0; i < std::ssize(meta.results); ++i) recording_.uses.push_back({slotOf(node.firstResult + i)});
       std::ranges::copy(std::span(graph_.scalars).subspan(node.firstScalar, givenScalars(meta)),
                         std::back_inserter(recording_.scalars));
@@ -36,7 +43,7 @@ class RegionCache::Collector {
     if (!strays.empty()) return std::nullopt;
     for (const at::Tensor& tensor : outputs.tensors) addOutput(tensor);
     recording_.numbers = outputs.numbers;
-    if (!complete_ || recording_.nodes.empty()) return std::nullopt;
+    if (!complete_ || hasMixedDtypes_ || recording_.nodes.empty()) return std::nullopt;
     return std::move(recording_);
   }
 
@@ -45,6 +52,10 @@ class RegionCache::Collector {
     if (slot.input >= 0) slot.origin = inputs_.tensors[slot.input].storage_offset();
     recording_.slots.push_back(slot);
     return static_cast<int>(recording_.slots.size() - 1);
+  }
+
+  void noteView(Slot& slot, const Layout& layout) const {
+    slot.isReinterpreted |= slot.input >= 0 && inputs_.tensors[slot.input].element_size() != layout.itemSize();
   }
 
   int slotOf(int index) {
@@ -73,6 +84,7 @@ class RegionCache::Collector {
     } else {
       complete_ &= tensor.storage().nbytes() == 0;
     }
+    if (output.slot >= 0) noteView(recording_.slots[output.slot], output.layout);
     recording_.outputs.push_back(std::move(output));
   }
 
@@ -84,6 +96,7 @@ class RegionCache::Collector {
   absl::flat_hash_map<int, int> slots_;
   Recording recording_;
   bool complete_ = true;
+  bool hasMixedDtypes_ = false;
 };
 
 std::optional<RegionCache::Key> RegionCache::keyOf(const Inputs& inputs) {
@@ -115,6 +128,7 @@ const RegionCache::Recording* RegionCache::find(const Key& key) const {
 
 bool RegionCache::canReplay(const Recording& recording, const Inputs& inputs) {
   return std::ranges::all_of(recording.slots, [&](const Slot& slot) BIDE_NEEDS_LOCK {
+    if (slot.isReinterpreted && inputs.tensors[slot.input].storage_offset() != slot.origin) return false;
     if (slot.input < 0 || slot.dtype == c10::ScalarType::Undefined) return true;
     c10::StorageImpl& storage = storageOf(inputs.tensors[slot.input]);
     const LazyStorage* buffer = LazyStorage::of(storage);

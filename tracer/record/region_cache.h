@@ -37,6 +37,8 @@ class RegionCache {
     /// The input's offset when the region was recorded.
     int64_t origin = 0;
     bool isOutput = false;
+    /// The region sees the input as elements of another size, so it serves no other offset.
+    bool isReinterpreted = false;
   };
   struct Output {
     int slot;

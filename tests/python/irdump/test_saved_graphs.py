@@ -47,7 +47,7 @@ def line_of(text, part):
 
 
 DAMAGE = {
-    "newer": (b"format 1", b"format 2", "a newer Bide saved this in format 2"),
+    "newer": (b"format 1", b"format 3", "a newer Bide saved this in format 3"),
     "version": (b"format 1", b"format x", "version is damaged"),
     "syntax": (b"into(", b"into[", "expected"),
     "zero_byte": (b'"tanh_"', b'"ta\0nh_"', "zero byte"),

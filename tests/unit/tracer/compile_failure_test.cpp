@@ -23,8 +23,8 @@ TEST_F(CompileFailure, RunsOpByOpAndWarnsOnceWithASavedGraph) {
   clearEventLog();
   for (int64_t elements : {4, 4, 1}) {
     at::Tensor result = negate(at::ones({elements}));
-    // The compiler refuses a view of another dtype than its buffer's, and the eager kernel looks only at the view.
-    graph().buffers[0]->dtype = c10::kInt;
+    // The compiler refuses a view of bools as numbers, and the eager kernel looks only at the view.
+    graph().buffers[0]->dtype = c10::kBool;
     {
       TracerLock lock;
       executor.execute(graph(), {.policy = Policy::Always}, {"a test"}, errors);

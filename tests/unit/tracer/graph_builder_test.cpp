@@ -31,12 +31,15 @@ TEST_F(GraphBuilding, RefusesAnOverlapAndLeavesNoTrace) {
   EXPECT_TRUE(graph().buffers.at(0)->written);
 }
 
-TEST_F(GraphBuilding, SeesAStorageAsOneDtype) {
+TEST_F(GraphBuilding, ReadsAStorageAsAnyDtypeAndWritesWholeElements) {
   at::Tensor x = at::ones({8});
   negate(x);
-  negate(x.view(c10::kInt));
+  negate(x.view(c10::kShort));
+  record(opNamed("neg_", ""), {x.view(c10::kLong)});
+  EXPECT_EQ(status(), Status::Appended);
+  record(opNamed("neg_", ""), {x.view(c10::kShort)});
   EXPECT_EQ(status(), Status::OtherDtype);
-  EXPECT_EQ(graph().nodes.size(), 1U);
+  EXPECT_EQ(graph().nodes.size(), 3U);
 }
 
 TEST_F(GraphBuilding, CountsOnlyWhatIsHeldAtOneTime) {

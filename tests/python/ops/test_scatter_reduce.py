@@ -1,0 +1,73 @@
+"""Scatters that reduce, and bags of embeddings."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import bide
+from harness import EXACT, LOOSE, SPECIAL_VALUES, over_dtypes, sample, whole, with_gradients
+
+pytestmark = pytest.mark.filterwarnings("ignore:index_reduce")
+
+
+def reductions(kind, include_self):
+    def run(x, places, source):
+        results = [x.scatter_reduce(0, places, source, kind, include_self=include_self)]
+        results.append(x.t().scatter_reduce(1, places.t()[:3], source.t(), kind, include_self=include_self))
+        if kind != "sum":
+            results.append(x.index_reduce(0, places[:, 0], source, kind, include_self=include_self))
+        return *results, x[1:].scatter_reduce_(0, places, source, kind, include_self=include_self)
+
+    return run
+
+
+@pytest.mark.parametrize("include_self", [True, False])
+@pytest.mark.parametrize("kind", ["amax", "amin"])
+@over_dtypes(torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.int8, torch.uint8)
+def test_extremes(backend, kind, include_self, dtype):
+    x, source = sample(9, 8, dtype=dtype), sample(12, 8, dtype=dtype)
+    if dtype.is_floating_point:
+        source[:9, 0] = torch.tensor(SPECIAL_VALUES)
+        source[3, 1] = -torch.nan
+    backend.check(reductions(kind, include_self), x, torch.randint(7, (12, 8)), source, **EXACT)
+
+
+@pytest.mark.parametrize("include_self", [True, False])
+@pytest.mark.parametrize("kind", ["sum", "mean"])
+def test_sums(backend, kind, include_self):
+    backend.check(reductions(kind, include_self), whole(9, 8), torch.randint(7, (12, 8)), whole(12, 8))
+
+
+@pytest.mark.parametrize("kind", ["sum", "mean", "amax"])
+def test_gradients(backend, kind):
+    backend.check_gradients(
+        lambda x, at, source: x.scatter_reduce(0, at, source, kind, include_self=False),
+        *(sample(5, 3), torch.randint(5, (8, 3)), sample(8, 3)),
+        **LOOSE,
+    )
+
+
+def test_a_bad_place_is_reported(backend):
+    x, places = backend.sample(4), torch.tensor([1, 3], device=backend.device)
+    with pytest.raises(IndexError, match="scatter_reduce"), backend.scope():
+        x.scatter_reduce(0, places + 1, x, "amax").tolist()
+
+
+@pytest.mark.parametrize("options", [{}, {"padding_idx": 2}, {"include_last_offset": True}], ids=str)
+@pytest.mark.parametrize("mode", ["sum", "mean", "max", "weighted"])
+def test_bags(backend, mode, options):
+    def bags(table, weights, ids, offsets):
+        scales = weights if mode == "weighted" else None
+        kind = "sum" if mode == "weighted" else mode
+        return F.embedding_bag(ids, table * 2, offsets, mode=kind, per_sample_weights=scales, **options) * weights[0]
+
+    inputs = sample(6, 8), sample(11), torch.randint(6, (11,)), torch.tensor([0, 3, 3, 4, 11])
+    backend.compare(with_gradients(bags), *inputs, sample(40), **LOOSE)
+    assert bide.metrics()["flushes"] == 1
+    assert ("aten::_embedding_bag_backward" in bide.metrics()["fallback_ops"]) == (mode == "max")
+
+
+def test_a_ready_bad_id_of_a_bag_is_reported_at_the_call():
+    table = sample(6, 8)
+    with bide.scope("cpu", compile="always"), pytest.raises(RuntimeError, match="(?i)index|idx"):
+        F.embedding_bag(torch.tensor([1, 6]), table * 2, torch.tensor([0]))
