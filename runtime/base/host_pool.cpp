@@ -93,10 +93,12 @@ class HostPool final : public c10::Allocator {
   void* take(size_t bytes) {
     MutexLock lock(mutex_);
     auto fit = bySize_.lower_bound({bytes, nullptr});
-    bool fits = fit != bySize_.end() && fit->first.first <= bytes + (bytes / kSlackDivisor);
-    if (fits) return remove(fit->second);
-    // Blocks of sizes that are not asked for again must not pile up.
-    trim((2 * std::max(peak_, inUse_ + bytes)) - inUse_ - bytes);
+    // Blocks of sizes that are not asked for again must not pile up. A loose fit is better than trading one for
+    // another.
+    size_t limit = (2 * std::max(peak_, inUse_ + bytes)) - inUse_ - bytes;
+    size_t slack = cached_ > limit ? bytes : bytes / kSlackDivisor;
+    if (fit != bySize_.end() && fit->first.first <= bytes + slack) return remove(fit->second);
+    trim(limit);
     return nullptr;
   }
 

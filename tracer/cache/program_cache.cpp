@@ -96,14 +96,19 @@ bool ProgramCache::compilesSpeculatively(const Graph& graph, const Specializatio
 std::shared_ptr<const Program> ProgramCache::programFor(const Graph& graph,
                                                         const std::shared_ptr<Specialization>& specialization,
                                                         const Settings& settings) {
+  bool isAuto = settings.policy == Policy::Auto;
+  if (isAuto) budget_.earn(graph, *specialization);
   if (settings.policy == Policy::Never || specialization->uncompilable) return nullptr;
   std::shared_ptr<const Program> program = specialization->program.lock();
-  if (!program && (settings.policy == Policy::Always || compile_policy::isWorthCompiling(graph, *specialization) ||
-                   compilesSpeculatively(graph, *specialization))) {
+  if (!program &&
+      (!isAuto ||
+       (compile_policy::isWorthCompiling(graph, *specialization) && budget_.affords(graph, *specialization)) ||
+       compilesSpeculatively(graph, *specialization))) {
     std::vector<int64_t> structure = structureOf(graph, *specialization);
     if (auto known = programs_.find(structure); known != programs_.end()) {
       program = known->second;
-    } else if (settings.policy == Policy::Always || recompileLimit_.allows(specialization)) {
+    } else if (!isAuto || recompileLimit_.allows(specialization)) {
+      if (isAuto) budget_.spend(graph, *specialization);
       program = compile(graph, *specialization, settings);
     }
     if (program) programs_.try_emplace(std::move(structure), program);

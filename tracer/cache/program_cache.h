@@ -3,6 +3,7 @@
 
 #include <absl/container/flat_hash_map.h>
 
+#include "tracer/cache/compile_budget.h"
 #include "tracer/cache/recompile_limit.h"
 #include "tracer/support/settings.h"
 
@@ -14,6 +15,7 @@ class ProgramCache {
   std::shared_ptr<const Program> programFor(const Graph& graph, const std::shared_ptr<Specialization>& specialization,
                                             const Settings& settings);
   void forgetPaths() {
+    budget_ = {};
     recompileLimit_ = {};
     speculativeCompiles_ = 0;
     for (auto& [structure, program] : programs_)
@@ -28,6 +30,7 @@ class ProgramCache {
   /// By structure, which paths that differ only in the classes of their numbers share.
   absl::flat_hash_map<std::vector<int64_t>, std::shared_ptr<const Program>> programs_;
   absl::flat_hash_map<const Program*, int64_t> lastUse_;
+  CompileBudget budget_;
   RecompileLimit recompileLimit_;
   int64_t clock_ = 0;
   /// Since a training loop was last steady.

@@ -25,6 +25,11 @@ struct Specialization {
   /// How many had been flushed in all at its last hit, and at the one before.
   int64_t lastSeen = 0;
   int64_t seenBefore = 0;
+  /// Whether its last three hits were evenly spaced.
+  bool isPeriodic = false;
+  /// The `CompileBudget`'s estimates.
+  double secondsToRun = 0;
+  double secondsCharged = 0;
   int compiles = 0;
   /// Why it differs from the nearest graph that was compiled, where the path does not show that.
   const char* recompileReason = nullptr;

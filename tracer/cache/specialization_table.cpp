@@ -111,6 +111,8 @@ std::shared_ptr<Specialization> SpecializationTable::find(const Graph& graph, co
   size_t stored = set.fixed.size();
   auto noteHit = [&](Specialization& specialization) {
     ++specialization.hitCount;
+    specialization.isPeriodic = specialization.hitCount > 2 &&
+                                clock_ - specialization.lastSeen == specialization.lastSeen - specialization.seenBefore;
     specialization.seenBefore = std::exchange(specialization.lastSeen, clock_);
   };
   ++clock_;

@@ -59,15 +59,16 @@ class _Captures:
         # Set once a call has run lines that the pattern does not allow for.
         self.is_too_narrow = False
 
-    def is_due(self, key: bytes, is_forced: bool) -> bool:
-        """A size or a number that never comes again is not worth a capture."""
+    def is_due(self, key: bytes, module: nn.Module, is_forced: bool) -> bool:
+        """A size or a number that never comes again is not worth a capture, even if the next layer has it too."""
         if key in self.by_key:
             return False
-        if is_forced or not self.by_key or hash(key) in self.seen:
+        sighting = hash((key, id(module)))
+        if is_forced or not self.by_key or sighting in self.seen:
             return self.ops < _MAX_OPS and self.backoff.allows()
         if len(self.seen) == _MAX_KEYS_SEEN:
             self.seen.clear()
-        self.seen.add(hash(key))
+        self.seen.add(sighting)
         return False
 
 
@@ -153,7 +154,7 @@ class Site:
         self._misses += 1
         if self._misses >= _MAX_MISSES and self._misses.bit_count() == 1:
             self.sleep = self._misses
-        is_due = self._backoff.allows() if captures is None else captures.is_due(key, is_forced)
+        is_due = self._backoff.allows() if captures is None else captures.is_due(key, module, is_forced)
         if not (is_due and _can_observe() and _observing.acquire(blocking=False)):
             objects.clear()
             return module._call_impl(*args, **kwargs)

@@ -1,0 +1,71 @@
+#include "tracer/cache/compile_budget.h"
+
+#include <absl/container/flat_hash_set.h>
+
+#include "tracer/cache/compile_policy.h"
+
+namespace bide {
+namespace {
+
+/// A job that ends just after a compile has then lost at most this share of its time.
+constexpr double kShareOfWork = 0.3;
+/// A graph that repeats only after more work than this many of its own runs may have done so by chance.
+constexpr double kRunsOfYoungLoop = 6;
+
+// What eager takes: Python and dispatch, and then memory.
+constexpr double kSecondsPerOp = 8e-6;
+constexpr double kBytesPerSecondOnCpu = 1e10;
+constexpr double kBytesPerSecondOnGpu = 2e12;
+
+// What a compile takes: the passes, and then about a kernel for each distinct call.
+constexpr double kSecondsPerCompile = 0.01;
+constexpr double kSecondsPerOperand = 30e-6;
+constexpr double kSecondsPerDistinctCall = 0.012;
+
+double secondsToRun(const Graph& graph) {
+  int64_t bytes = 0;
+  for (const Graph::Node& node : graph.nodes) bytes += node.meta().bytesMoved;
+  double bandwidth = graph.stream.device_type() == c10::kCPU ? kBytesPerSecondOnCpu : kBytesPerSecondOnGpu;
+  return (kSecondsPerOp * static_cast<double>(graph.nodes.size())) + (static_cast<double>(bytes) / bandwidth);
+}
+
+double secondsToCompile(const Graph& graph) {
+  absl::flat_hash_set<const OpMeta*> distinct;
+  for (const Graph::Node& node : graph.nodes) {
+    if (!node.meta().op->library && !node.meta().op->alwaysFallsBack) distinct.insert(&node.meta());
+  }
+  return kSecondsPerCompile + (kSecondsPerOperand * static_cast<double>(graph.operands.size())) +
+         (kSecondsPerDistinctCall * static_cast<double>(distinct.size()));
+}
+
+/// A loop that keeps its shapes and its rhythm is taken to go on for long.
+bool isSteady(const Specialization& specialization) {
+  return !specialization.sizes.isSymbolic() &&
+         (specialization.isPeriodic || specialization.hitCount >= compile_policy::kSteadyHits);
+}
+
+}  // namespace
+
+void CompileBudget::earn(const Graph& graph, Specialization& specialization) {
+  if (specialization.secondsToRun == 0 || specialization.sizes.isSymbolic())
+    specialization.secondsToRun = secondsToRun(graph);
+  seconds_ += kShareOfWork * specialization.secondsToRun;
+  unsteadySeconds_ = isSteady(specialization) ? 0 : unsteadySeconds_ + specialization.secondsToRun;
+  if (isSteady(specialization)) seconds_ += std::exchange(specialization.secondsCharged, 0);
+}
+
+bool CompileBudget::affords(const Graph& graph, const Specialization& specialization) const {
+  if (isSteady(specialization)) return true;
+  // One graph may borrow, so that a plain loop need not wait until it has shown its rhythm.
+  bool mayBorrow =
+      !specialization.sizes.isSymbolic() && unsteadySeconds_ <= kRunsOfYoungLoop * specialization.secondsToRun;
+  return seconds_ >= (mayBorrow ? 0 : secondsToCompile(graph));
+}
+
+void CompileBudget::spend(const Graph& graph, Specialization& specialization) {
+  if (isSteady(specialization)) return;
+  specialization.secondsCharged = secondsToCompile(graph);
+  seconds_ -= specialization.secondsCharged;
+}
+
+}  // namespace bide
