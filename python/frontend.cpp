@@ -23,6 +23,7 @@ struct Files {
   PyObject* fileAttribute = PyUnicode_InternFromString("co_filename");
   PyObject* callerAttribute = PyUnicode_InternFromString("f_back");
   PyObject* onLateError = nullptr;
+  PyObject* watch = nullptr;
 };
 
 Files& files() {
@@ -138,9 +139,32 @@ void reportLateError(int64_t position) {
   });
 }
 
+/// Calls a function of Bide's own, and returns its result unless that is false.
+PyObject* callHook(PyObject* function) {
+  PyObject* result = PyObject_CallNoArgs(function);
+  if (result == nullptr) PyErr_WriteUnraisable(function);
+  if (result != nullptr && PyObject_IsTrue(result) == 0) Py_DecRef(std::exchange(result, nullptr));
+  return result;
+}
+
+Watched runWatched(c10::function_ref<void()> kernel) {
+  PyObject* finish = nullptr;
+  if (isPythonThread()) withGil([&] { finish = callHook(files().watch); });
+  if (finish == nullptr) return Watched::NotRun;
+  bool hasLeft = false;
+  {
+    auto end =
+        c10::make_scope_exit([&] { withGil([&] { hasLeft = Object(callHook(Object(finish).get())) != nullptr; }); });
+    kernel();
+  }
+  return hasLeft ? Watched::LeftPyTorch : Watched::StayedInPyTorch;
+}
+
 }  // namespace
 
-void connectFrontend(std::vector<std::string> libraryFolders, PyObject* onLateError) {
+void connectFrontend(std::vector<std::string> libraryFolders, PyObject* onLateError, PyObject* watch) {
+  Py_IncRef(watch);
+  files().watch = watch;
   Py_IncRef(onLateError);
   files().onLateError = onLateError;
   files().libraryFolders = std::move(libraryFolders);
@@ -158,6 +182,7 @@ void connectFrontend(std::vector<std::string> libraryFolders, PyObject* onLateEr
           [](void* state) {
             if (state != nullptr) PyEval_RestoreThread(static_cast<PyThreadState*>(state));
           },
+      .runWatched = runWatched,
       .exclusively = withGil,
   };
 }

@@ -16,7 +16,7 @@ struct Decref {
 using Object = std::unique_ptr<PyObject, Decref>;
 
 /// Frames from files under `libraryFolders` are passed over in search of the user's.
-/// `onLateError` is called with a position, as `FrontendHooks` describes.
-void connectFrontend(std::vector<std::string> libraryFolders, PyObject* onLateError);
+/// `onLateError` is called with a position, as `FrontendHooks` describes. `watch` is that of `_custom_ops.py`.
+void connectFrontend(std::vector<std::string> libraryFolders, PyObject* onLateError, PyObject* watch);
 
 }  // namespace bide::python

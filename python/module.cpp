@@ -36,9 +36,10 @@ PyObject* toDict(const std::map<std::string, int64_t>& counts) {
 PyObject* connect(PyObject* /*module*/, PyObject* args) {
   PyObject* list = nullptr;
   PyObject* onLateError = nullptr;
-  if (PyArg_ParseTuple(args, "O!O", &PyList_Type, &list, &onLateError) == 0) return nullptr;
+  PyObject* watch = nullptr;
+  if (PyArg_ParseTuple(args, "O!OO", &PyList_Type, &list, &onLateError, &watch) == 0) return nullptr;
   std::optional<std::vector<std::string>> folders = toStrings(list);
-  if (folders) connectFrontend(*folders, onLateError);
+  if (folders) connectFrontend(*folders, onLateError, watch);
   return noneIf(folders && guardOverwrites());
 }
 
@@ -186,6 +187,7 @@ std::array methods{
     PyMethodDef{"raise_errors", raiseErrors, METH_VARARGS},
     PyMethodDef{"pending_work", pendingWork, METH_NOARGS},
     PyMethodDef{"before_stream_change", withNothing<beforeStreamChange>, METH_NOARGS},
+    PyMethodDef{"launch_collectives", withNothing<launchCollectives>, METH_NOARGS},
     PyMethodDef{"sync", syncPending, METH_VARARGS},
     PyMethodDef{"set_suspended", withFlag<setSuspended>, METH_VARARGS},
     PyMethodDef{"forget_graphs", withNothing<forgetGraphs>, METH_NOARGS},

@@ -37,6 +37,15 @@ void Frame::fill(const Plan::Launch& launch, std::vector<int64_t>& words) const 
   for (size_t i = 0; i < launch.words.size(); ++i) words[i] = valueOf(launch.words[i], *this);
 }
 
+Tensors Frame::operandsOf(const Plan::Call& call) const {
+  Tensors operands;
+  for (const compiler::View& view : call.operands) {
+    operands.push_back(tensorOver(addresses[view.buffer], bytesOf(view.buffer), program->device,
+                                  layoutOf(view, symbols), view.offset.evaluate(symbols)));
+  }
+  return operands;
+}
+
 Memories Frame::call(const Plan::Call& call, const std::optional<gpu::Queue>& queue) const {
   const Program::Node& node = program->nodes[call.node];
   const EagerOp& op = opOf(call);
@@ -48,11 +57,7 @@ Memories Frame::call(const Plan::Call& call, const std::optional<gpu::Queue>& qu
       return memories;
     }
   }
-  Tensors operands;
-  for (const compiler::View& view : call.operands) {
-    operands.push_back(tensorOver(addresses[view.buffer], bytesOf(view.buffer), program->device,
-                                  layoutOf(view, symbols), view.offset.evaluate(symbols)));
-  }
+  Tensors operands = operandsOf(call);
   Tensors results = op.call(operands, scalars.data() + node.firstScalar, program->device);
   for (size_t i = 0; i < call.results.size(); ++i) {
     const compiler::View& view = call.results[i];

@@ -17,6 +17,7 @@ struct Frame {
   }
   /// Writes the kernel's parameter.
   void fill(const compiler::Plan::Launch& launch, std::vector<int64_t>& words) const;
+  Tensors operandsOf(const compiler::Plan::Call& call) const;
   Memories call(const compiler::Plan::Call& call, const std::optional<gpu::Queue>& queue) const;
 
   const Program* program;

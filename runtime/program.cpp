@@ -2,6 +2,7 @@
 
 #include <absl/container/flat_hash_map.h>
 
+#include "runtime/collective.h"
 #include "runtime/cuda/cublaslt.h"
 
 namespace bide {
@@ -102,14 +103,16 @@ std::vector<int> countNodesNeeded(const Trace& trace, const Plan& plan) {
   return needed;
 }
 
-std::vector<std::pair<size_t, int>> findEarlyResults(const Trace& trace, const Plan& plan) {
+std::vector<std::pair<size_t, int>> findEarlyResults(const Trace& trace, const Plan& plan,
+                                                     const std::map<size_t, size_t>& dueSteps) {
   // Each costs a run an event, and a read of it a second stream.
   constexpr int64_t kMaxBytes = 64;
   constexpr size_t kMaxResults = 8;
   constexpr size_t kMinStepsLeft = 8;
   std::vector<size_t> lastWrite(plan.slotBytes.size(), plan.steps.size());
   for (size_t step = 0; step < plan.steps.size(); ++step) {
-    for (int slot : plan.steps[step].writes) lastWrite[slot] = step;
+    auto due = dueSteps.find(step);
+    for (int slot : plan.steps[step].writes) lastWrite[slot] = due != dueSteps.end() ? due->second : step;
   }
   std::vector<std::pair<size_t, int>> results;
   for (int buffer = 0; buffer < std::ssize(plan.results); ++buffer) {
@@ -131,6 +134,7 @@ Program::Program(const Trace& trace, std::span<const std::shared_ptr<const Eager
       device(device),
       plan(compiler::compile(trace, target)),
       scalarCount(trace.scalars.size()),
+      dueSteps(scheduleCollectives(plan, [&](int node) { return ops[node]->isCollective; })),
       checks(trace, plan, backwardChecks),
       firstInputWrite(std::ranges::find_if(checks.steps, &CheckSchedule::Step::writesInput) - checks.steps.begin()),
       nodesNeeded(countNodesNeeded(trace, plan)) {
@@ -138,14 +142,16 @@ Program::Program(const Trace& trace, std::span<const std::shared_ptr<const Eager
     bool isMatmul = device.is_cuda() && !trace.nodes[i].opaque && isPlainMatmul(*ops[i]);
     nodes.push_back({ops[i], trace.nodes[i].firstScalar, isMatmul});
   }
-  for (const Plan::Step& step : plan.steps) {
-    const auto* call = std::get_if<Plan::Call>(&step.action);
-    if (call != nullptr && !ops[call->node]->callsLibrary) fallbacks.push_back(call->node);
+  for (size_t step = 0; step < plan.steps.size(); ++step) {
+    const auto* call = std::get_if<Plan::Call>(&plan.steps[step].action);
+    if (call == nullptr || ops[call->node]->callsLibrary || ops[call->node]->isCollective) continue;
+    fallbacks.push_back(call->node);
+    if (ops[call->node]->isForeign) firstInputWrite = std::min(firstInputWrite, step);
   }
   auto firstLibrary = std::ranges::find_if(ops, [](const auto& op) { return op->globalState.coversLibraries(); });
   const GlobalOpState& usual = (firstLibrary != ops.end() ? *firstLibrary : ops.front())->globalState;
   mixesSettings = std::ranges::any_of(ops, [&](const auto& op) { return !op->globalState.agreesWith(usual); });
-  if (device.is_cuda()) earlyResults = findEarlyResults(trace, plan);
+  if (device.is_cuda()) earlyResults = findEarlyResults(trace, plan, dueSteps);
   if (device.is_cuda()) functions = loadKernels(plan, device.index());
   count(plan.fromDisk ? Metric::DiskCacheHits : Metric::Compiles);
   count(Metric::DiskCacheHits, plan.kernelsFromDisk);
@@ -156,7 +162,8 @@ bool Program::touchesGlobalState(size_t step) const {
   const auto* call = std::get_if<Plan::Call>(&plan.steps[step].action);
   if (call == nullptr) return false;
   const EagerOp& op = *nodes[call->node].op;
-  return op.drawsRandomly || !op.globalState.agreesWith(GlobalOpState::capture(op.globalState.coversLibraries()));
+  return op.drawsRandomly || op.isForeign || op.isCollective ||
+         !op.globalState.agreesWith(GlobalOpState::capture(op.globalState.coversLibraries()));
 }
 
 }  // namespace bide

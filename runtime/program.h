@@ -23,7 +23,7 @@ struct Program {
   Program(const compiler::Trace& trace, std::span<const std::shared_ptr<const EagerOp>> ops,
           const compiler::Target& target, c10::Device device, std::span<const int> backwardChecks = {});
 
-  /// Whether a step borrows a generator, or needs other settings than are in force.
+  /// Whether a step borrows a generator, needs other settings than are in force, or runs code that may do anything.
   bool touchesGlobalState(size_t step) const;
 
   compiler::Target target;
@@ -37,8 +37,10 @@ struct Program {
   bool mixesSettings = false;
   /// For each step, on CUDA: its kernel, if it has one.
   std::vector<std::shared_ptr<gpu::Function>> functions;
+  /// As `scheduleCollectives` returns them.
+  std::map<size_t, size_t> dueSteps;
   CheckSchedule checks;
-  /// The steps before this one leave the inputs as they were.
+  /// The steps before this one leave the inputs as they were, and can be taken again.
   size_t firstInputWrite;
   /// For each step: how many nodes supply what it and the steps before it need.
   std::vector<int> nodesNeeded;

@@ -65,6 +65,14 @@ Run::Run(std::shared_ptr<const Program> program)
 }
 
 Run::~Run() {
+  // Only after a failure are there any left, and that one is reported.
+  while (!started_.empty()) {
+    try {
+      awaitCollectives(SIZE_MAX);
+    } catch (const std::exception&) {
+      continue;
+    }
+  }
   if (replay_ != nullptr) replay_->finish(frame_, next_ == program_->plan.steps.size());
 }
 
@@ -135,6 +143,7 @@ void Run::advance(size_t end, c10::Stream stream) {
     if (isKnown && heedsChecks_ && flags_.any()) throw BadIndex();
     if (program_->target.kind == compiler::Target::Kind::Simulator) simulated::beginLaunch(stream.id());
     auto [begin, stop] = rangeOf(first);
+    awaitCollectives(stop);
     try {
       if (begin != first || stop == first + 1 || stop > end || !takePiece(stop)) {
         stop = first + 1;
@@ -144,6 +153,7 @@ void Run::advance(size_t end, c10::Stream stream) {
       if (replay_ != nullptr) replay_->noteOutOfMemory();
       throw;
     }
+    if (stop == program_->plan.steps.size()) awaitCollectives(SIZE_MAX);
     for (size_t step = first; step < stop; ++step) {
       if (program_->checks.steps[step].isAwaited) flags_.noteLaunched(stream);
       for (int slot : program_->plan.steps[step].release) release(slot);
@@ -156,6 +166,10 @@ void Run::advance(size_t end, c10::Stream stream) {
     }
     next_.store(stop, std::memory_order_release);
   }
+}
+
+void Run::awaitCollectives(size_t end) {
+  while (!started_.empty() && started_.begin()->first < end) started_.extract(started_.begin()).mapped()->wait();
 }
 
 bool Run::takePiece(size_t end) {
@@ -218,6 +232,12 @@ void Run::launchGuarded(const Plan::Launch& launch, const std::optional<gpu::Que
 }
 
 void Run::call(const Plan::Call& call, const std::optional<gpu::Queue>& queue) {
+  if (frame_.opOf(call).isCollective) {
+    const std::shared_ptr<Collective>& collective = collectives_.at(call.node);
+    collective->start(frame_.operandsOf(call));
+    started_.emplace(program_->dueSteps.at(next_), collective);
+    return;
+  }
   count(*frame_.opOf(call).counter);
   Memories results = replay_ != nullptr ? replay_->call(frame_, next_, queue) : frame_.call(call, queue);
   for (size_t i = 0; i < results.size(); ++i) {

@@ -3,6 +3,7 @@
 
 #include <c10/core/Event.h>
 
+#include "runtime/collective.h"
 #include "runtime/frame.h"
 
 namespace bide {
@@ -54,6 +55,9 @@ class Run {
   /// If there are any, they stand in for those of the program's nodes.
   std::vector<const EagerOp*>& ops() { return frame_.ops; }
 
+  /// Needed before the first of them is reached.
+  void setCollectives(Collectives collectives) { collectives_ = std::move(collectives); }
+
   /// From now on, throws `Overrun` if a kernel writes outside its buffers.
   void guardBuffers() { guarded_ = true; }
 
@@ -85,6 +89,8 @@ class Run {
   void provideNewState();
   void own(int slot, c10::DataPtr memory, int64_t bytes);
   void release(int slot);
+  /// Waits for the collectives that are due before step `end`.
+  void awaitCollectives(size_t end);
   /// False if the steps have to be taken one by one.
   bool takePiece(size_t end);
   void takeStep(const std::optional<gpu::Queue>& queue);
@@ -102,6 +108,9 @@ class Run {
   std::vector<int64_t> words_;
   ErrorFlags flags_;
   std::vector<std::shared_ptr<c10::Event>> earlyResultEvents_;
+  Collectives collectives_;
+  /// Those that are under way, by the steps at which they are due.
+  std::multimap<size_t, std::shared_ptr<Collective>> started_;
   bool guarded_ = false;
   bool heedsChecks_ = true;
   alignas(64) std::atomic<size_t> next_ = 0;

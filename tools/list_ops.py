@@ -11,7 +11,11 @@ INTRODUCTION = """\
 
 These are ATen's names; each stands for its in-place and `out=` forms too. An op that PyTorch composes from others,
 such as `linear`, `embedding`, `block_diag` or `logsumexp`, runs as those do, and a view costs nothing. Any other op
-runs eagerly, after the pending work that it needs. So does any op on complex, sparse, nested or 8-bit float tensors.
+runs eagerly, after the pending work that it needs: its errors or its results' shapes depend on values, or it makes a
+new random tensor. So does any op on sparse, nested or quantized tensors.
+
+On complex64 and complex128, arithmetic, sums and copies are generated, and other ops are eager nodes. On
+`float8_e4m3fn` and `float8_e5m2`, casts and copies are generated. A storage may be seen as several dtypes.
 """
 SECTIONS = {
     "generated": (
@@ -26,7 +30,8 @@ SECTIONS = {
         "graph. On CUDA, so do `sort` and long scans, while depthwise convolutions up to 5x5 are generated if "
         "they run with channels last.",
     ),
-    "eager": ("Eager nodes", "These are deferred, and then run their eager kernels."),
+    "eager": ("Eager nodes", "These are deferred, and then run their eager kernels. One that has come with more than 256 kinds of arguments "
+        "runs at once instead."),
 }
 
 

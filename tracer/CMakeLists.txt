@@ -1,8 +1,9 @@
 target_sources(bide_torch PRIVATE
   scope.cpp
   autograd/backward_graph.cpp autograd/backward_replay.cpp autograd/checkpoints.cpp autograd/engine_bridge.cpp
-  cache/compile_policy.cpp cache/program_cache.cpp cache/recompile_limit.cpp cache/specialization_table.cpp
-  cache/symbolic_offsets.cpp cache/symbolic_sizes.cpp cache/to_trace.cpp
+  cache/compile_budget.cpp cache/compile_policy.cpp cache/program_cache.cpp cache/recompile_limit.cpp
+  cache/specialization_table.cpp cache/symbolic_offsets.cpp cache/symbolic_sizes.cpp cache/to_trace.cpp
+  dispatch/collectives.cpp dispatch/custom_ops.cpp
   dispatch/decompose_bins.cpp dispatch/decompose_convolution.cpp dispatch/decompositions.cpp dispatch/factories.cpp
   dispatch/intercept.cpp dispatch/probe_policy.cpp dispatch/region_ops.cpp dispatch/registration.cpp
   dispatch/sdpa_backend.cpp dispatch/transfer.cpp dispatch/unboxed_kernel.cpp
@@ -12,7 +13,7 @@ target_sources(bide_torch PRIVATE
   graph/trie.cpp
   ops/call_key.cpp ops/index_check.cpp ops/kernel_override.cpp ops/op_call.cpp ops/op_info.cpp ops/op_meta.cpp
   ops/op_meta_cache.cpp ops/overlap.cpp ops/shape_pattern.cpp ops/shape_rule.cpp
-  record/backward_history.cpp record/flush_policy.cpp record/region_cache.cpp record/stream_order.cpp
+  record/backward_history.cpp record/collective_order.cpp record/flush_policy.cpp record/region_cache.cpp record/stream_order.cpp
   record/host_waits.cpp record/tracer.cpp
   script/call_modes.cpp script/op_observer.cpp script/op_script.cpp
   support/event_log.cpp support/frontend.cpp support/lock.cpp support/older_ops.cpp support/settings.cpp

@@ -123,6 +123,12 @@ void setSuspended(bool suspended) {
   scopes().apply();
 }
 
+void launchCollectives() {
+  if (isInsideFlush()) return;
+  TracerLock lock;
+  Tracer::get().launchCollectives({"other ranks were waiting for a step's collectives"});
+}
+
 void beforeStreamChange() {
   if (isInsideFlush()) return;
   TracerLock lock;

@@ -35,6 +35,9 @@ void forgetGraphs();
 /// While a CUDA graph is being captured or a memory pool is in use, all ops run eagerly. The calls may nest.
 void setSuspended(bool suspended);
 
+/// Launches the pending graph if it holds a collective.
+void launchCollectives();
+
 /// Says that this thread is about to change its current stream, and that its events have been guarded.
 void beforeStreamChange();
 

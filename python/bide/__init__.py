@@ -7,7 +7,7 @@ import torch
 from bide._compatibility import LIBRARIES
 
 # isort: split
-from bide import _C, _calls, _checkpoints, _guards, _optimizers, ops
+from bide import _C, _calls, _checkpoints, _custom_ops, _guards, _optimizers, ops
 from bide._device import register_device
 from bide._memory import empty_cache, memory_stats
 from bide._notebook import load_ipython_extension, unload_ipython_extension
@@ -36,7 +36,7 @@ __version__ = "0.1.0"
 cmake_prefix_path = str(LIBRARIES / "cmake")
 
 _C.connect(
-    [os.path.join(os.path.dirname(path), "") for path in (torch.__file__, __file__)], _optimizers.undo_steps_after
+    [os.path.join(os.path.dirname(path), "") for path in (torch.__file__, __file__)], _optimizers.undo_steps_after, _custom_ops.watch
 )
 _guards.install()
 _optimizers.install()

@@ -275,6 +275,16 @@ def _guard_graphs_and_pools() -> None:
     _replace(torch._C, _ALLOCATOR_FUNCTIONS, _flushes_first("the allocator was asked to give back or check memory"))
 
 
+def _guard_process_groups() -> None:
+    group = torch.distributed.ProcessGroup
+    _replace(group, "abort shutdown", _flushes_first("a process group was shut down"))
+    # NCCL starts nothing between these two.
+    _replace(group, "_start_coalescing", _suspends)
+    _replace(group, "_end_coalescing", _resumes)
+    # DistributedDataParallel's copies of its buffers would be a graph of their own.
+    _replace(torch.distributed, "_broadcast_coalesced", _runs_eagerly(lambda original: original))
+
+
 def _by_way_of_host(original: _Function) -> _Function:
     def guarded(storage: torch.UntypedStorage, *args: Any) -> Any:
         if storage.device.type != "bide":
@@ -294,6 +304,7 @@ def install() -> None:
     _guard_memory()
     _guard_queues()
     _guard_graphs_and_pools()
+    _guard_process_groups()
     _replace(torch.library.Library, "impl", _registers_kernel)
     _replace(torch._C, "_current_graph_task_execution_order", shows_real_order)
     _replace(torch._C, "_current_autograd_node", shows_real_node)

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import (
     _global_optimizer_post_hooks,
     _global_optimizer_pre_hooks,
+    register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
 
@@ -89,8 +90,8 @@ def _shadow_for(optimizer: Optimizer) -> Optimizer | None:
     if (policy := _C.python_policy()) == NEVER or is_python_watched() or _C.is_intercepted():
         return None
     # Other hooks would be given the shadow, or change what it was made from.
-    hooks = (optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks, _global_optimizer_post_hooks)
-    if len(_global_optimizer_pre_hooks) > 1 or any(hooks):
+    hooks = (optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks)
+    if len(_global_optimizer_pre_hooks) > 1 or len(_global_optimizer_post_hooks) > 1 or any(hooks):
         return None
     return shadow_of(optimizer, 0 if policy == ALWAYS else MIN_PARAMETERS)
 
@@ -110,6 +111,12 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
         return loss
 
     return (args, {**kwargs, "closure": evaluate}) if "closure" in kwargs else ((args[0], evaluate), kwargs)
+
+
+def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Between two steps, a rank may wait for another in a way that Bide cannot see."""
+    if not torch.compiler.is_dynamo_compiling():
+        _C.launch_collectives()
 
 
 def _undo(step: _Step, optimizer: Optimizer) -> None:
@@ -134,3 +141,4 @@ def undo_steps_after(position: int) -> None:
 
 def install() -> None:
     register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)

@@ -59,6 +59,10 @@ struct EagerOp {
   bool callsLibrary = false;
   /// It is known to hand the device nothing but its arguments, so a CUDA graph can stand for it.
   bool isCapturable = true;
+  /// Its kernel is not PyTorch's, so it runs on the caller's thread, and never on a guess.
+  bool isForeign = false;
+  /// It stands for a `Collective`, and is itself never called.
+  bool isCollective = false;
   /// Library calls, or this op's fallbacks.
   Counter* counter = nullptr;
   /// Tells it from any other, also from one that had its address.

@@ -7,6 +7,9 @@
 namespace bide {
 namespace {
 
+/// No tensor has this key, so excluding it changes nothing.
+constexpr c10::DispatchKey kCleanMark = c10::DispatchKey::TESTING_ONLY_GenericWrapper;
+
 constinit thread_local ThreadMode currentMode = ThreadMode::Record;
 constinit thread_local int deviceOps = 0;
 /// Null until the thread makes an `EagerBlock`.
@@ -73,7 +76,10 @@ InDeviceOp::~InDeviceOp() { --deviceOps; }
 bool InDeviceOp::isActive() { return deviceOps != 0; }
 
 CleanDispatch::CleanDispatch()
-    : keys_(c10::DispatchKeySet(c10::DispatchKey::BackendSelect),
-            c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::default_excluded_set | c10::python_ks) {}
+    : keys_(c10::DispatchKeySet(c10::DispatchKey::BackendSelect), c10::autograd_dispatch_keyset_with_ADInplaceOrView |
+                                                                      c10::default_excluded_set | c10::python_ks |
+                                                                      c10::DispatchKeySet(kCleanMark)) {}
+
+bool CleanDispatch::isInherited() { return c10::impl::tls_is_dispatch_key_excluded(kCleanMark); }
 
 }  // namespace bide

@@ -82,6 +82,9 @@ class CleanDispatch {
  public:
   CleanDispatch();
 
+  /// Whether this thread works for one that had it, as gloo's workers do for a collective that a program has started.
+  static bool isInherited();
+
  private:
   ThreadModeGuard mode_{ThreadMode::Bypass};
   c10::impl::ForceDispatchKeyGuard keys_;

@@ -156,7 +156,7 @@ void Replay::planPieces() {
     cut(step, step + 1);
     const auto* call = std::get_if<Plan::Call>(&plan.steps[step].action);
     std::string op = call != nullptr ? program_.nodes[call->node].op->handle.operator_name().name : "a kernel";
-    if (listed.emplace(op, obstacle).second)
+    if (!program_.dueSteps.contains(step) && listed.emplace(op, obstacle).second)
       obstacles_.push_back({call != nullptr ? call->node : -1, op + " " + obstacle});
   }
   cut(plan.steps.size(), plan.steps.size());

@@ -168,10 +168,11 @@ def run_python(*arguments, **options):
     return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, **options)
 
 
-def run_two_ranks(*arguments, **options):
+def run_ranks(count, *arguments, **options):
     """Under torchrun, on loopback."""
-    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    return run_python(*launch, *arguments, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"}, timeout=300, **options)
+    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={count}"]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    return run_python(*launch, *arguments, env=environment, timeout=300, **options)
 
 
 def pytest_addoption(parser):

@@ -6,7 +6,6 @@
 namespace bide {
 
 Decomposition decompositionOf(const OpInfo& op) {
-  if (op.foreign) return nullptr;
   if (op.name == "repeat_interleave.Tensor")
     return [](torch::jit::Stack& stack, RunKernel) { return decomposeRepeatInterleave(stack); };
   if (op.name == "convolution") return decomposeConvolution;

@@ -4,6 +4,8 @@
 #include <c10/util/ScopeExit.h>
 
 #include "runtime/base/simulated_streams.h"
+#include "tracer/dispatch/collectives.h"
+#include "tracer/dispatch/custom_ops.h"
 #include "tracer/dispatch/probe_policy.h"
 #include "tracer/dispatch/transfer.h"
 
@@ -102,9 +104,11 @@ std::optional<EagerReason> defer(const OpInfo& op, Stack& stack, RunKernel run) 
       return std::nullopt;
     }
     auto runForReal = [&](Stack& real) { runEagerly(op, real, run, EagerReason::NewShapes); };
+    // Nothing says that a custom op can stand zeros, or being run once more.
+    probes &= !op.foreign;
     std::unique_ptr<OpMeta> meta = probes ? probe(call, run) : nullptr;
     bool probed = meta != nullptr;
-    if (!probed) meta = learnByRunning(call, stack, runForReal);
+    if (!probed) meta = (op.foreign ? learnCustomOp : learnByRunning)(call, stack, runForReal);
     // What fails on zeros and not on the real values depends on values.
     if (probes && !probed) meta->deferrable = false;
     TracerLock lock;
@@ -125,12 +129,24 @@ bool answerFromHost(Stack& stack) {
   return value.has_value();
 }
 
+void interceptForeign(const OpInfo& op, Stack& stack, RunKernel run) {
+  std::optional<EagerReason> reason = EagerReason::NotDeferrable;
+  if (op.collective)
+    return interceptCollective(op, stack, deferredType(), [&] { runEagerly(op, stack, run, *reason); });
+  if (op.wrapsCollective || hasPythonKernel(op.handle, deferredType())) {
+    if (runInline(op, stack, run)) return;
+  } else if (op.deferrable && !op.staysEager && op.handle.hasKernelForDispatchKey(c10::DispatchKey::Meta)) {
+    reason = defer(op, stack, run);
+  }
+  if (reason) runEagerly(op, stack, run, *reason);
+}
+
 }  // namespace
 
 void runEagerly(const OpInfo& op, Stack& stack, RunKernel run, EagerReason reason) {
   Touched touched;
   for (size_t i = 0; i < op.arguments.size(); ++i) {
-    touched.add(torch::jit::peek(stack, i, op.arguments.size()), op.arguments[i].written);
+    touched.add(torch::jit::peek(stack, i, op.arguments.size()), op.arguments[i].written || op.foreign);
   }
   bool transfers = op.baseName == "copy" && touched.gpu && touched.onHost;
   bool computes = op.counter != nullptr && !transfers;
@@ -149,6 +165,7 @@ void runEagerly(const OpInfo& op, Stack& stack, RunKernel run, EagerReason reaso
     if (simulates) tracer.enterStream(c10::kCPU);
     Cause cause{computes ? describe(reason) : "read a value", &op.handle.operator_name(),
                 reason == EagerReason::NewShapes};
+    if (op.collective) tracer.launchCollectives(cause);
     if (touched.hidden) tracer.materializeAll(cause);
     for (auto [storage, written] : touched.storages) {
       // An update that is being learned must not get ahead of a check that would stop it.
@@ -185,7 +202,7 @@ void runEagerly(const OpInfo& op, Stack& stack, RunKernel run, EagerReason reaso
     ThreadModeGuard eager(ThreadMode::Eager);
     bool served = std::exchange(servesCollective(), op.collective || servesCollective());
     auto restore = c10::make_scope_exit([&] { servesCollective() = served; });
-    transfer.run(stack, run);
+    op.collective ? runCollective(op, stack, touched.gpu ? c10::kCUDA : c10::kCPU, run) : transfer.run(stack, run);
   }
   if (!mayHaveErrors && !transfer.needsFinish()) return;
   inUse.reset();
@@ -207,7 +224,9 @@ bool recordIfKnown(const OpInfo& op, c10::DispatchKeySet keys, std::span<c10::IV
 
 void intercept(const OpInfo& op, c10::DispatchKeySet keys, Stack& stack, RunKernel run) {
   if (threadMode() == ThreadMode::Bypass || !isRelevant(keys) || at::in_parallel_region()) return run(stack);
-  if (!threadMayRecord()) return runEagerly(op, stack, run, EagerReason::NotDeferrable);
+  if (!threadMayRecord())
+    return CleanDispatch::isInherited() ? run(stack) : runEagerly(op, stack, run, EagerReason::NotDeferrable);
+  if (op.foreign) return interceptForeign(op, stack, run);
   auto record = [&](Stack& arguments) {
     if (std::optional<EagerReason> reason = op.deferrable ? defer(op, arguments, run) : EagerReason::NotDeferrable)
       runEagerly(op, arguments, run, *reason);

@@ -24,14 +24,15 @@ using torch::jit::Stack;
 
 class TracingKernel final : public c10::OperatorKernel {
  public:
-  explicit TracingKernel(const c10::OperatorHandle& op) : op_(op) { op_.decompose = decompositionOf(op_); }
+  explicit TracingKernel(const c10::OperatorHandle& op) : op_(*new OpInfo(op)) { op_.decompose = decompositionOf(op_); }
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
     intercept(op_, keys, *stack, [&](Stack& arguments) { op.redispatchBoxed(keys & kBelowTracer, &arguments); });
   }
 
  private:
-  OpInfo op_;
+  /// What has been learned about a custom op points to this, and may outlast the op's library.
+  OpInfo& op_;
 };
 
 /// Stands before the kernel of an op that reads host memory without asking for it.
@@ -48,7 +49,7 @@ class GuardKernel final : public c10::OperatorKernel {
       guarded_ ? guarded_->callBoxed(op, keys, &arguments) : op.redispatchBoxed(keys & kBelowTracer, &arguments);
     };
     bool inScope = Tracer::defersOn(c10::kCPU) || Tracer::defersOn(c10::kCUDA);
-    if (!inScope || threadMode() == ThreadMode::Bypass) return run(*stack);
+    if (!inScope || CleanDispatch::isInherited() || threadMode() == ThreadMode::Bypass) return run(*stack);
     runEagerly(op_, *stack, run, EagerReason::ReadsHostMemory);
   }
 

@@ -55,7 +55,8 @@ std::optional<c10::KernelFunction> makeUnboxedKernel(const c10::OperatorHandle& 
       {"TTS", make<Tensor, Tensor, Scalar>},
       {"TTTSS", make<Tensor, Tensor, Tensor, Scalar, Scalar>}};
   auto maker = kMakers.find(spell(op.schema().arguments()));
-  if (maker == kMakers.end() || spell(op.schema().returns()) != "T" || !OpInfo(op).deferrable) return std::nullopt;
+  if (maker == kMakers.end() || spell(op.schema().returns()) != "T") return std::nullopt;
+  if (OpInfo info(op); info.foreign || !info.deferrable) return std::nullopt;
   return maker->second(op);
 }
 

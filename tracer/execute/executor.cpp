@@ -38,6 +38,7 @@ void runCompiled(const Graph& graph, const Specialization& specialization, std::
   bound->catchUp(graph);
   fitRun(run, graph, specialization);
   donateDropped(graph, specialization.live, run);
+  run.setCollectives(graph.collectives);
   run.allowCapture();
   try {
     if (bound->startedEarly || (run.program().target.isGpu() && convolves(graph))) {
@@ -137,7 +138,7 @@ void Executor::run(const Graph& graph, const std::shared_ptr<Specialization>& sp
   if (settings.policy != Policy::Never && !settings.guard)
     earlyLaunch_.expectAfter(specialization, settings.cudaGraphs);
   if (program) {
-    if (settings.check)
+    if (settings.check && graph.collectives.empty())
       warnIfThrows("check a graph", [&]() BIDE_NEEDS_LOCK { checkProgram(graph, *specialization, program, settings); });
     if (!bound) {
       bound = std::make_unique<BoundRun>(program);

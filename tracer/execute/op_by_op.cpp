@@ -27,7 +27,7 @@ class OpByOpRun {
     }
     for (int node = 0; node < std::ssize(needed); ++node) {
       if (!needed[node]) continue;
-      if (counted) count(*graph_.nodes[node].meta().eager->counter);
+      if (counted && !graph_.collectives.contains(node)) count(*graph_.nodes[node].meta().eager->counter);
       attempt(node);
       for (int buffer : buffersOf(graph_.nodes[node])) {
         bool isHeld = graph_.buffers[buffer]->input && graph_.buffers[buffer]->isLive();
@@ -104,6 +104,10 @@ class OpByOpRun {
       for (const at::Tensor& operand : operands) pointers.push_back(&operand);
       if (hasBadIndex(meta, pointers, [](const at::Tensor&) { return true; }))
         std::rethrow_exception(badIndexError(node));
+    }
+    if (meta.op->standsForCollective) {
+      graph_.collectives.at(index)->start(operands);
+      return graph_.collectives.at(index)->wait();
     }
     Tensors results;
     auto run = [&] { results = meta.eager->call(operands, graph_.scalars.data() + node.firstScalar, device_); };

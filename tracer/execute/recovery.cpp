@@ -148,7 +148,8 @@ void recoverAfterFailure(const Graph& graph, const std::vector<bool>& live, std:
   std::vector<bool> owed = badNodes.empty() ? std::vector<bool>(live.size(), true) : buffersAfter(graph, badNodes);
   for (size_t i = 0; i < owed.size(); ++i) owed[i] = !owed[i] && wanted[i] && graph.buffers[i]->written;
   std::vector<c10::DataPtr> copies;
-  if (std::ranges::count(owed, true) != 0 && needsAny(graph, wanted, damaged))
+  // Other ranks must not be sent what a bad index has spoilt.
+  if (std::ranges::count(owed, true) != 0 && graph.collectives.empty() && needsAny(graph, wanted, damaged))
     copies = finishOnCopies(graph, run, progress);
   for (LazyStorage* buffer : graph.buffers) {
     int index = buffer->index;

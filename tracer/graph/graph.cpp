@@ -77,6 +77,7 @@ void Graph::clear() {
   scalars.clear();
   buffers.clear();
   backwardChecks.clear();
+  collectives.clear();
   bytes = 0;
   hasChecks = hasBackward = false;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "runtime/base/thread_mode.h"
+#include "runtime/collective.h"
 #include "tracer/graph/lazy_storage.h"
 #include "tracer/graph/trie.h"
 
@@ -49,6 +50,7 @@ struct Graph {
   std::vector<LazyStorage*> buffers;
   /// The first node of a backward pass, and those that check indices.
   std::vector<int> backwardChecks;
+  Collectives collectives;
   bool hasChecks = false;
   /// Of all its buffers.
   int64_t bytes = 0;

@@ -40,6 +40,10 @@ class GraphBuilder {
   /// Leaves the graph and the operands as they were unless the node is appended.
   Outcome append(const OpMeta& meta, std::span<const Operand> operands, std::span<const int64_t> scalars,
                  c10::function_ref<at::Generator()> generator, MakeResult makeResult) BIDE_NEEDS_LOCK;
+  /// Says what the latest node stands for.
+  void attach(std::shared_ptr<Collective> collective) {
+    graph_.collectives[static_cast<int>(graph_.nodes.size()) - 1] = std::move(collective);
+  }
   /// After the graph has run: hands each buffer's memory to its storage, and starts an empty graph.
   void finishGraph() BIDE_NEEDS_LOCK;
 

@@ -15,8 +15,17 @@ BIDE_EXPOSE_MEMBER(dispatchTableOf, c10::impl::OperatorEntry, dispatchTable_);
 BIDE_EXPOSE_MEMBER(kernelsOf, c10::impl::OperatorEntry, kernels_);
 BIDE_EXPOSE_MEMBER(functionOf, c10::KernelFunction, unboxed_kernel_func_);
 BIDE_EXPOSE_MEMBER(symbolicFunctionOf, c10::KernelFunction, sym_unboxed_kernel_func_);
+BIDE_EXPOSE_MEMBER(boxedKernelOf, c10::KernelFunction, boxed_kernel_func_);
+BIDE_EXPOSE_MEMBER(functorOf, c10::BoxedKernel, functor_);
 
 c10::impl::OperatorEntry& entryOf(c10::OperatorHandle op) { return definitionOf(op)->op; }
+
+bool hasPythonKernel(const c10::OperatorHandle& op, c10::DeviceType device) {
+  DispatchKey backend = device == c10::kCPU ? DispatchKey::CPU : DispatchKey::CUDA;
+  c10::KernelFunction& kernel = dispatchTableOf(entryOf(op))[c10::getDispatchTableIndexForDispatchKey(backend)];
+  const c10::OperatorKernel* functor = functorOf(boxedKernelOf(kernel)).get();
+  return functor != nullptr && absl::StrContains(typeid(*functor).name(), "PythonKernelHolder");
+}
 
 bool OverrideCheck::isOverridden(const c10::OperatorHandle& op, c10::DeviceType device) const {
   DispatchKey backend = device == c10::kCPU ? DispatchKey::CPU : DispatchKey::CUDA;

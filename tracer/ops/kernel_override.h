@@ -7,6 +7,8 @@ namespace bide {
 
 c10::impl::OperatorEntry& entryOf(c10::OperatorHandle op);
 
+bool hasPythonKernel(const c10::OperatorHandle& op, c10::DeviceType device);
+
 class OverrideCheck {
  public:
   /// Cheap enough for every call, since the dispatcher tells nobody of a new kernel.

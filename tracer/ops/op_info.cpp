@@ -49,6 +49,7 @@ struct Table {
   BaseNames needStorage{
       "as_strided_scatter _lazy_clone _pin_memory _pack_padded_sequence _cudnn_* *sparse* *nested* *jagged* *quantize* "
       "_cslt_* _spdiags sspaddmm to_mkldnn miopen_* *_overrideable _test_* _foobar"};
+  BaseNames communicating{"*c10d*::* symm_mem::* _dtensor::*"};
   /// Of the random ops that make a new tensor. The others check their parameters' values, or only call in-place ones.
   BaseNames randomResults{"native_dropout multinomial"};
   /// cuFFT keeps its plans in a cache that can drop them, and grouped matmuls may read their offsets on the host.
@@ -119,10 +120,15 @@ const Table& table() {
 
 bool isAten(const c10::OperatorHandle& op) { return op.operator_name().name.starts_with("aten::"); }
 
-std::string withoutNamespace(const std::string& name) { return name.substr(name.rfind(':') + 1); }
+bool isForeign(const c10::OperatorHandle& op) { return !isAten(op) && !op.operator_name().name.starts_with("bide::"); }
+
+/// A foreign op keeps its own, so that no rule or list mistakes it for ATen's.
+std::string withoutNamespace(const c10::OperatorHandle& op, const std::string& name) {
+  return isForeign(op) ? name : name.substr(name.rfind(':') + 1);
+}
 
 std::string baseNameOf(const c10::OperatorHandle& op) {
-  std::string name = withoutNamespace(op.operator_name().name);
+  std::string name = withoutNamespace(op, op.operator_name().name);
   if (name.ends_with('_') && !name.ends_with("__")) name.pop_back();
   return name;
 }
@@ -137,6 +143,7 @@ bool holds(const c10::TypePtr& type, c10::TypeKind kind) {
 }
 
 NumberUse numberUse(const OpInfo& op, const c10::Argument& argument) {
+  if (op.foreign) return NumberUse::Constant;
   if (table().sizeArguments.contains(argument.name())) return NumberUse::Size;
   if (op.baseName == "arange" && argument.name() == "end") return NumberUse::Size;
   if (op.baseName == "arange" && argument.name() == "start") return NumberUse::SizeAndRunTime;
@@ -172,15 +179,26 @@ bool onlyComputesTensors(const c10::OperatorHandle& op, const std::string& baseN
 
 OpInfo::OpInfo(const c10::OperatorHandle& handle)
     : handle(handle),
-      name(withoutNamespace(c10::toString(handle.operator_name()))),
+      name(withoutNamespace(handle, c10::toString(handle.operator_name()))),
       baseName(baseNameOf(handle)),
-      foreign(!isAten(handle) && !handle.operator_name().name.starts_with("bide::")),
-      collective(handle.operator_name().name.starts_with("c10d::")) {
-  if (!foreign) {
+      foreign(isForeign(handle)),
+      collective(name.starts_with("c10d::")),
+      wrapsCollective(name.starts_with("_c10d_functional::")),
+      standsForCollective(name == "collective") {
+  if (foreign) {
+    auto isGenerator = [](const c10::Argument& argument) {
+      return holds(argument.type(), c10::TypeKind::GeneratorType);
+    };
+    alwaysFallsBack = true;
+    capturable = false;
+    deferrable = onlyComputesTensors(handle, baseName) && !returnsView(handle.schema()) &&
+                 !table().communicating.contains(baseName) && !handle.hasTag(at::Tag::nondeterministic_seeded) &&
+                 std::ranges::none_of(handle.schema().arguments(), isGenerator);
+  } else {
     library = table().library.contains(baseName);
     convolves = library && baseName.starts_with("convolution");
     alwaysFallsBack = !library && !compiler::hasRule(name);
-    deferrable = !alwaysFallsBack || (isAten(handle) && onlyComputesTensors(handle, baseName));
+    deferrable = !alwaysFallsBack || onlyComputesTensors(handle, baseName);
     capturable =
         alwaysFallsBack ? table().capturable.contains(baseName) : !table().uncapturableLibrary.contains(baseName);
     checksErrors = handle.schema().argumentIndexWithName("check_errors");
@@ -211,7 +229,7 @@ OpInfo::OpInfo(const c10::OperatorHandle& handle)
     written |= argument.name().starts_with("running_") && table().hiddenStatistics.contains(baseName);
     written |= table().sharing.contains(baseName);
     if (holds(argument.type(), c10::TypeKind::GeneratorType)) generator = arguments.size();
-    arguments.push_back({written || foreign, deferrable ? numberUse(*this, argument) : NumberUse::Constant});
+    arguments.push_back({written, deferrable ? numberUse(*this, argument) : NumberUse::Constant});
   }
 }
 
@@ -237,7 +255,8 @@ std::map<std::string, const char*> deferredOps() {
       continue;
     OpInfo op(*handle);
     const char* unlessLibrary = op.alwaysFallsBack ? "eager" : "generated";
-    if (op.deferrable) kinds[op.baseName] = op.library ? "library" : unlessLibrary;
+    if (op.deferrable && !op.foreign && !op.standsForCollective)
+      kinds[op.baseName] = op.library ? "library" : unlessLibrary;
   }
   return kinds;
 }

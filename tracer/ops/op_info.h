@@ -56,9 +56,15 @@ struct OpInfo {
   Counter* counter = nullptr;
 
   bool deferrable = false;
-  /// Neither PyTorch's nor Bide's, so it may write any argument.
+  /// Neither ATen's nor Bide's, so it may write any argument, unless a fake kernel vouches for its schema.
   bool foreign = false;
+  /// A foreign op has been seen to do what a graph cannot hold, and is not tried again.
+  mutable std::atomic<bool> staysEager = false;
   bool collective = false;
+  /// It comes down to ATen's ops and collectives, as torch.distributed's functional ops do.
+  bool wrapsCollective = false;
+  /// The op of a collective's node.
+  bool standsForCollective = false;
   bool library = false;
   bool convolves = false;
   bool alwaysFallsBack = false;

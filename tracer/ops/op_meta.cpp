@@ -12,28 +12,14 @@ namespace {
 using Returned = OpMeta::Returned;
 using torch::jit::Stack;
 
-void setArgument(Stack& arguments, const Placeholder& placeholder, c10::IValue value) {
-  if (placeholder.item == Placeholder::kWhole) {
-    arguments[placeholder.argument] = std::move(value);
-  } else {
-    arguments[placeholder.argument].toList().set(placeholder.item, std::move(value));
-  }
-}
-
-Stack copyArguments(const OpCall& call) {
-  Stack arguments = call.arguments.vec();
-  for (c10::IValue& argument : arguments) {
-    if (argument.isList()) argument = argument.toList().copy();
-  }
-  return arguments;
-}
-
 EagerOp describeCall(const OpCall& call) {
   EagerOp eager{.handle = call.op.handle,
                 .arguments = copyArguments(call),
                 .globalState = call.globalState,
                 .callsLibrary = call.op.callsLibraryOn(call.device.is_cuda()),
                 .isCapturable = call.op.capturable,
+                .isForeign = call.op.foreign,
+                .isCollective = call.op.standsForCollective,
                 .counter = call.op.counterOn(call.device.is_cuda())};
   eager.placeholders.assign(call.operandPlaceholders.begin(), call.operandPlaceholders.end());
   eager.placeholders.insert(eager.placeholders.end(), call.scalarPlaceholders.begin(), call.scalarPlaceholders.end());
@@ -222,6 +208,22 @@ c10::IValue build(const Returned& returned, std::span<c10::IValue> arguments, st
 }
 
 }  // namespace
+
+void setArgument(Stack& arguments, const Placeholder& placeholder, c10::IValue value) {
+  if (placeholder.item == Placeholder::kWhole) {
+    arguments[placeholder.argument] = std::move(value);
+  } else {
+    arguments[placeholder.argument].toList().set(placeholder.item, std::move(value));
+  }
+}
+
+Stack copyArguments(const OpCall& call) {
+  Stack arguments = call.arguments.vec();
+  for (c10::IValue& argument : arguments) {
+    if (argument.isList()) argument = argument.toList().copy();
+  }
+  return arguments;
+}
 
 OpMeta::Values OpMeta::buildReturns(std::span<c10::IValue> arguments, std::span<at::Tensor> made,
                                     PhiloxState draws) const {

@@ -60,6 +60,10 @@ struct OpMeta {
   int64_t bytesMoved = 0;
 };
 
+/// With lists of their own, so that `setArgument` leaves the call's alone.
+torch::jit::Stack copyArguments(const OpCall& call);
+void setArgument(torch::jit::Stack& arguments, const Placeholder& placeholder, c10::IValue value);
+
 /// Learns from the real call, whose arguments on `stack` become its results.
 std::unique_ptr<OpMeta> learnByRunning(const OpCall& call, torch::jit::Stack& stack, RunKernel run);
 /// Learns from a run on zeros, which leaves no trace. Null if that run fails.

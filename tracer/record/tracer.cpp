@@ -3,6 +3,7 @@
 #include <ATen/Parallel.h>
 #include <ATen/ops/_local_scalar_dense_native.h>
 #include <absl/container/flat_hash_map.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include "runtime/base/simulated_streams.h"
 #include "runtime/streams.h"
@@ -280,6 +281,7 @@ void Tracer::flush(Cause cause) {
   readAfterEachOp_.noteFlush(graph().nodes.size());
   builder_.setHasBackward(flushPolicy_.sawBackward());
   executor_->execute(graph(), settings_, cause, errors_);
+  if (!graph().collectives.empty()) collectives_.noteLaunched(stream());
   builder_.finishGraph();
   waits_.noteFlush(stream());
   provenBytes_ = errors_.isUnsettled() ? 0 : std::max(provenBytes_, askedBytes_);
@@ -294,6 +296,7 @@ void Tracer::enterStream(c10::Device device) {
   if (current != graph().stream) {
     materializeAll({"the stream changed"});
     builder_.setStream(current);
+    collectives_.holdBack(current);
   }
   if (!streamOrder_.isCurrent(current)) streamOrder_.enter(current);
 }
@@ -302,6 +305,15 @@ void Tracer::settleStreams() {
   payBackWaits();
   if (streamOrder_.hasLeftStream()) flush({"the stream changed"});
   streamOrder_.settle();
+}
+
+void Tracer::launchCollectives(Cause cause) {
+  if (!graph().collectives.empty()) flush(cause);
+}
+
+bool Tracer::isBeforeEndOfStep() const {
+  bool isInBackward = torch::autograd::get_current_graph_task_id() != -1;
+  return isInBackward || (flushPolicy_.isInTrainingStep() && !flushPolicy_.sawBackward());
 }
 
 void Tracer::noteThread() {

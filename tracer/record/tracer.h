@@ -4,6 +4,7 @@
 #include "tracer/execute/executor.h"
 #include "tracer/record/attention_lengths.h"
 #include "tracer/record/backward_history.h"
+#include "tracer/record/collective_order.h"
 #include "tracer/record/flush_policy.h"
 #include "tracer/record/host_waits.h"
 #include "tracer/record/region_cache.h"
@@ -70,6 +71,14 @@ class Tracer final : public StorageObserver {
   bool hasPendingOpsOfThread() const;
   bool hasPendingChecks() const { return graph().hasChecks; }
 
+  CollectiveOrder& collectives() { return collectives_; }
+  /// Says what the op that has just been recorded stands for.
+  void attach(std::shared_ptr<Collective> collective) { builder_.attach(std::move(collective)); }
+  /// Flushes if any is pending, since other ranks wait for them.
+  void launchCollectives(Cause cause) BIDE_NEEDS_LOCK;
+  /// Whether the pending graph is a training step that has yet to end.
+  bool isBeforeEndOfStep() const;
+
   bool mayHaveErrors() const { return !errors_.empty(); }
   /// Waits for the index checks that a storage's contents depend on, and then does `raiseErrors`.
   void beforeRead(const c10::StorageImpl& storage) override BIDE_NEEDS_LOCK;
@@ -132,6 +141,7 @@ class Tracer final : public StorageObserver {
   BackwardHistories backwardHistories_;
   AttentionLengths attentionLengths_;
   StreamOrder streamOrder_;
+  CollectiveOrder collectives_;
   HostWaits waits_;
   /// The first thread that has used the tracer since deferring began, and whether another has.
   std::optional<ThreadId> firstThread_;

@@ -30,6 +30,9 @@ struct ThreadPosition {
   bool isWaiting;
 };
 
+/// How the interpreter's code has gone under `runWatched`.
+enum class Watched : uint8_t { NotRun, StayedInPyTorch, LeftPyTorch };
+
 struct FrontendHooks {
   /// Whether it calls `beforeFork` and `afterFork` itself.
   bool guardsForks = false;
@@ -45,6 +48,8 @@ struct FrontendHooks {
   /// Lets other threads run the interpreter while this one waits. The result is for `resume`.
   void* (*suspend)() = [] { return static_cast<void*>(nullptr); };
   void (*resume)(void*) = [](void*) {};
+  /// Runs a kernel that is the interpreter's code, and turns eager before that calls compiled code of unknown kind.
+  Watched (*runWatched)(c10::function_ref<void()>) = [](c10::function_ref<void()>) { return Watched::NotRun; };
   /// Runs something while no other thread runs the interpreter.
   void (*exclusively)(c10::function_ref<void()>) = [](c10::function_ref<void()> action) { action(); };
 };

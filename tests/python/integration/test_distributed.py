@@ -1,15 +1,22 @@
-"""Two ranks on loopback."""
+"""Ranks on loopback."""
 
 from pathlib import Path
 
 import pytest
+import torch
 
-from harness import run_two_ranks
+from harness import run_ranks
+
+KINDS = ["ddp", "hook", "fsdp", "tensor", "hand"]
+CASES = [(2, kind, "auto", "cpu", "gloo") for kind in KINDS] + [
+    (2, kind, "always", "cpu", "gloo") for kind in ("ddp", "fsdp")
+]
+if torch.cuda.is_available():
+    CASES += [(2, kind, "auto", "cuda", "gloo") for kind in ("ddp", "hand")]
+    CASES += [(1, kind, "auto", "cuda", "nccl") for kind in KINDS]
 
 
-@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
-@pytest.mark.parametrize("compile", ["auto", "always"])
-def test_training_gives_eagers_parameters(kind, compile):
-    script = Path(__file__).with_name("distributed_rank.py")
-    done = run_two_ranks(script, kind, compile)
+@pytest.mark.parametrize(("ranks", "kind", "compile", "device", "backend"), CASES)
+def test_training_gives_eagers_parameters(ranks, kind, compile, device, backend):
+    done = run_ranks(ranks, Path(__file__).with_name("distributed_rank.py"), kind, compile, device, backend)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import bide
-from harness import ROOT, run_python, run_two_ranks
+from harness import ROOT, run_python, run_ranks
 
 pytestmark = pytest.mark.other_programs
 
@@ -60,7 +60,7 @@ def test_an_example_prints_what_it_prints_eagerly(command, lines, monkeypatch, c
 
 def test_train_ddp():
     script = [ROOT / "examples" / "train_ddp.py", "--steps", 20]
-    got, want = (run_two_ranks(*script, *mode, check=True).stdout for mode in ([], ["--eager"]))
+    got, want = (run_ranks(2, *script, *mode, check=True).stdout for mode in ([], ["--eager"]))
     assert got.startswith("loss ")
     assert_same_output(got, want)
 

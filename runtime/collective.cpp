@@ -1,0 +1,33 @@
+#include "runtime/collective.h"
+
+namespace bide {
+
+using compiler::Plan;
+
+std::map<size_t, size_t> scheduleCollectives(Plan& plan, c10::function_ref<bool(int)> isCollective) {
+  std::map<size_t, size_t> dueSteps;
+  std::vector<size_t> nextUse(plan.slotBytes.size(), plan.steps.size());
+  for (size_t step = plan.steps.size(); step-- > 0;) {
+    const auto* call = std::get_if<Plan::Call>(&plan.steps[step].action);
+    if (call != nullptr && isCollective(call->node)) {
+      size_t due = plan.steps.size();
+      for (const compiler::View& view : std::span(call->operands).subspan(1)) due = std::min(due, nextUse[view.buffer]);
+      dueSteps[step] = due;
+      for (int slot : std::exchange(plan.steps[step].release, {}))
+        plan.steps[std::min(due, plan.steps.size() - 1)].release.push_back(slot);
+    }
+    if (call != nullptr) {
+      for (const compiler::View& view : call->operands) nextUse[view.buffer] = step;
+    } else if (const auto* launch = std::get_if<Plan::Launch>(&plan.steps[step].action)) {
+      for (const Plan::Word& word : launch->words) {
+        if (word.kind == Plan::Word::Kind::Slot) nextUse[word.index] = step;
+      }
+    } else {
+      auto [from, to] = std::get<Plan::Copy>(plan.steps[step].action);
+      nextUse[from] = nextUse[to] = step;
+    }
+  }
+  return dueSteps;
+}
+
+}  // namespace bide
