@@ -152,8 +152,9 @@ struct Decompose : impl::DecomposeBase<Decompose> {
     }
     eraseDeadOps(getOperation().front());
     for (Operation& op : llvm::make_early_inc_range(getOperation().front())) {
-      if (auto write = dyn_cast<InsertOp>(op)) decompose::reinterpret(write);
-      if (auto read = dyn_cast<ExtractOp>(op)) decompose::reinterpret(read);
+      if (auto write = dyn_cast<InsertOp>(op); write && failed(decompose::reinterpret(write)))
+        return signalPassFailure();
+      if (auto read = dyn_cast<ExtractOp>(op); read && failed(decompose::reinterpret(read))) return signalPassFailure();
     }
   }
 };

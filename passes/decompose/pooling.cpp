@@ -62,16 +62,14 @@ Tensor at(const Tensor& x, ExprRange sizes, ExprRange index, double outside) {
 /// Each element's position in its plane, which is what max pooling reports.
 Tensor planePositions(const Tensor& x) {
   auto rank = static_cast<int>(x.rank());
-  return Tensor::index(x.builder(), x.sizes(), Expr::dim(rank - 2) * x.size(-1) + Expr::dim(rank - 1))
-      .to(x.builder().getI32Type());
+  Tensor positions = Tensor::index(x.builder(), x.sizes(), Expr::dim(rank - 2) * x.size(-1) + Expr::dim(rank - 1));
+  return Ranges().isLess(x.size(-2) * x.size(-1), INT32_MAX) ? positions.to(x.builder().getI32Type()) : positions;
 }
-
-bool hasSmallPlanes(const Tensor& x) { return Ranges().isLess(x.size(-2) * x.size(-1), INT32_MAX); }
 
 Results maxPool(const Call& call) {
   Window window(call);
   Tensor x = call["self"].widen();
-  if (!window.isSmall() || !x.isFloat() || !hasSmallPlanes(x) || window.dilation != Pair{1, 1}) return {};
+  if (!window.isSmall() || !x.isFloat() || window.dilation != Pair{1, 1}) return {};
   Tensor positions = planePositions(x);
   SmallVector<std::pair<Tensor, Tensor>> candidates;
   Tensor best = x.constant(-kInfinity);
@@ -80,10 +78,11 @@ Results maxPool(const Call& call) {
     best = maximum(best, candidates.back().first);
   }
   // Eager reports the last NaN, or else the first maximum.
-  Tensor first = positions.constant(INT32_MAX);
+  Tensor none = positions.count(x.size(-2) * x.size(-1));
+  Tensor first = none;
   Tensor lastNan = positions.constant(-1);
   for (const auto& [value, position] : candidates) {
-    first = minimum(first, where(equal(value, best) & (position >= 0), position, INT32_MAX));
+    first = minimum(first, where(equal(value, best) & (position >= 0), position, none));
     lastNan = maximum(lastNan, where(isNan(value), position, -1));
   }
   return {best, where(lastNan >= 0, lastNan, first)};
@@ -92,7 +91,7 @@ Results maxPool(const Call& call) {
 Results maxPoolBackward(const Call& call) {
   Window window(call);
   Tensor x = call["self"];
-  if (!window.isSmall() || !hasSmallPlanes(x) || window.dilation != Pair{1, 1}) return {};
+  if (!window.isSmall() || window.dilation != Pair{1, 1}) return {};
   Tensor grad = call["grad_output"].widen();
   Tensor positions = planePositions(x);
   Tensor chosen = call.get("indices", positions.dtype());

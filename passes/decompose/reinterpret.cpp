@@ -49,11 +49,12 @@ Tensor readWider(ImplicitLocOpBuilder& builder, Value flat, ViewType view) {
 
 }  // namespace
 
-void reinterpret(ExtractOp read) {
+LogicalResult reinterpret(ExtractOp read) {
   ViewType view = read.getLayout();
   Value flat = read.getSource();
   Type element = getElementTypeOrSelf(flat);
-  if (signless(view.getDtype()) == element) return;
+  if (signless(view.getDtype()) == element) return success();
+  if (failed(read.verify())) return failure();
   ImplicitLocOpBuilder builder(read.getLoc(), read);
   int64_t excess = bytesPerElement(view.getDtype()) - bytesPerElement(element);
   Tensor value = excess == 0  ? extract(builder, flat, withDtype(view, element)).bitcast(view.getDtype())
@@ -61,12 +62,14 @@ void reinterpret(ExtractOp read) {
                               : readWider(builder, flat, view);
   read.replaceAllUsesWith(value.value());
   read.erase();
+  return success();
 }
 
-void reinterpret(InsertOp write) {
+LogicalResult reinterpret(InsertOp write) {
   ViewType view = write.getLayout();
   Type element = getElementTypeOrSelf(write.getType());
-  if (signless(view.getDtype()) == element) return;
+  if (signless(view.getDtype()) == element) return success();
+  if (failed(write.verify())) return failure();
   ImplicitLocOpBuilder builder(write.getLoc(), write);
   Tensor value(builder, write.getValue(), view.getDtype());
   if (bytesPerElement(view.getDtype()) == bytesPerElement(element)) {
@@ -79,6 +82,7 @@ void reinterpret(InsertOp write) {
   }
   write.getValueMutable().assign(value.value());
   write.setLayout(view);
+  return success();
 }
 
 }  // namespace bide::decompose

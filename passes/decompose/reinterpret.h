@@ -6,7 +6,7 @@
 namespace bide::decompose {
 
 /// These replace the op if its layout, which is not complex, has other elements than its buffer.
-void reinterpret(ExtractOp read);
-void reinterpret(InsertOp write);
+mlir::LogicalResult reinterpret(ExtractOp read);
+mlir::LogicalResult reinterpret(InsertOp write);
 
 }  // namespace bide::decompose

@@ -7,62 +7,92 @@ using namespace mlir;
 namespace bide::decompose {
 namespace {
 
-constexpr int64_t kMaxTaps = 12;
+/// Up to this many terms are written out, and more become a reduction.
+constexpr int64_t kMaxTerms = 12;
+/// The window of a changing size is that of its small values, where the edges matter most.
+constexpr int64_t kSampledSizes = 33;
 
 struct Tap {
   Tensor source;
   /// Null for 1.
   Tensor weight;
-  /// Null for always.
-  Tensor counts;
+};
+
+struct Sizes {
+  int64_t in;
+  int64_t out;
+};
+
+/// An axis, with the scale that the user gave for it, if any.
+struct Extent {
+  bool isConstant() const { return in.isConstant() && out.isConstant(); }
+
+  Expr in;
+  Expr out;
+  std::optional<double> scale;
+  /// Its sizes or, if those change, some that stand for all.
+  SmallVector<Sizes> samples;
 };
 
 struct Axis {
-  int64_t in;
-  int64_t out;
   /// The inputs that the outputs at some positions read.
   std::function<SmallVector<Tap>(const Tensor& positions)> taps;
   /// Bounds on those, before they are clamped to the input.
-  std::function<std::pair<int64_t, int64_t>(int64_t position)> reach;
+  std::function<std::pair<int64_t, int64_t>(int64_t position, Sizes)> reach;
   /// The one input that the output at d0 copies, where that is all there is to it.
   std::optional<Expr> copies;
-};
-
-/// The sizes of an axis, with the scale that the user gave for it, if any.
-struct Extent {
-  int64_t in;
-  int64_t out;
-  std::optional<double> scale;
+  /// In place of `taps`, for an average: the first input and the last, and how many there are at most.
+  std::function<std::pair<Tensor, Tensor>(const Tensor& positions)> range;
+  int64_t longest = 0;
 };
 
 using MakeAxis = std::optional<Axis> (*)(const Call&, const Extent&);
 
-Tensor clamped(const Tensor& index, int64_t size) { return minimum(maximum(index, 0), index.count(size - 1)); }
+/// Changing sizes have to differ by a power of two, for which eager's floats are exact.
+SmallVector<Sizes> samplesOf(const Expr& in, const Expr& out, std::optional<double> scale) {
+  if (in.isConstant() && out.isConstant()) return {{in.constantPart(), out.constantPart()}};
+  for (bool grows : {true, false}) {
+    std::optional<Expr> ratio = grows ? out.exactDiv(in) : in.exactDiv(out);
+    if (!ratio || !ratio->isConstant() || !llvm::isPowerOf2_64(ratio->constantPart())) continue;
+    Sizes unit = grows ? Sizes{1, ratio->constantPart()} : Sizes{ratio->constantPart(), 1};
+    if (scale && *scale != static_cast<double>(unit.out) / static_cast<double>(unit.in)) return {};
+    return llvm::map_to_vector(llvm::seq<int64_t>(1, kSampledSizes),
+                               [&](int64_t times) { return Sizes{unit.in * times, unit.out * times}; });
+  }
+  return {};
+}
+
+Tensor clamped(const Tensor& index, const Expr& size) { return minimum(maximum(index, 0), index.count(size - 1)); }
 
 /// Eager finds the source with floats, and differently from kernel to kernel. Integers do where all of those agree.
 template <bool Centered>
 std::optional<Axis> nearest(const Call& /*call*/, const Extent& extent) {
-  auto [in, out, given] = extent;
-  auto source = [=](int64_t i) { return ((2 * i) + (Centered ? 1 : 0)) * in / (2 * out); };
+  auto reach = [](int64_t i, Sizes sizes) {
+    int64_t source = ((2 * i) + (Centered ? 1 : 0)) * sizes.in / (2 * sizes.out);
+    return std::pair(source, source);
+  };
+  auto [in, out] = extent.samples.back();
+  std::optional<double> given = extent.scale;
   float shift = Centered ? 0.5F : 0.0F;
   float step = given ? static_cast<float>(1 / *given) : static_cast<float>(in) / static_cast<float>(out);
   double wideStep = given ? 1 / *given : static_cast<double>(in) / static_cast<double>(out);
   float inverse = given ? static_cast<float>(*given) : static_cast<float>(out) / static_cast<float>(in);
   for (int64_t i = 0; i < out; ++i) {
+    int64_t source = reach(i, {in, out}).first;
     float position = static_cast<float>(i) + shift;
     auto firstReader = [&](int64_t j) {
       return static_cast<int64_t>(std::ceil((static_cast<float>(j) * inverse) - shift));
     };
     for (double real : {double{position * step}, double{(position * step) - shift + shift}, position * wideStep}) {
-      if (std::min(static_cast<int64_t>(real), in - 1) != source(i)) return std::nullopt;
+      if (std::min(static_cast<int64_t>(real), in - 1) != source) return std::nullopt;
     }
-    if (i < firstReader(source(i)) || i >= firstReader(source(i) + 1)) return std::nullopt;
+    if (i < firstReader(source) || i >= firstReader(source + 1)) return std::nullopt;
   }
+  Expr copies = Ranges(extent.out).div((Expr::dim(0) * 2 + (Centered ? 1 : 0)) * in, 2 * out);
   auto taps = [=](const Tensor& at) -> SmallVector<Tap> {
     return {{apply<arith::DivUIOp>((at + at + (Centered ? 1 : 0)) * at.count(in), at.count(2 * out))}};
   };
-  Expr copies = Ranges(Expr(out)).div((Expr::dim(0) * 2 + (Centered ? 1 : 0)) * in, 2 * out);
-  return Axis{in, out, taps, [=](int64_t i) { return std::pair(source(i), source(i)); }, copies};
+  return Axis{.taps = taps, .reach = reach, .copies = copies};
 }
 
 SmallVector<Tensor> cubicWeights(const Tensor& t) {
@@ -74,118 +104,163 @@ SmallVector<Tensor> cubicWeights(const Tensor& t) {
 
 template <bool Cubic>
 std::optional<Axis> interpolated(const Call& call, const Extent& extent) {
-  auto [in, out, given] = extent;
   // Only some of eager's kernels copy an axis that keeps its size, whatever its scale.
-  if (in == out && given.value_or(1) != 1) return std::nullopt;
+  if (extent.in == extent.out && extent.scale.value_or(1) != 1) return std::nullopt;
   bool corners = call.flag("align_corners");
-  double step = given ? 1 / *given : static_cast<double>(in) / static_cast<double>(out);
-  if (corners) step = out > 1 ? static_cast<double>(in - 1) / static_cast<double>(out - 1) : 0;
+  auto stepOf = [corners, given = extent.scale](Sizes sizes) {
+    if (corners) return sizes.out > 1 ? static_cast<double>(sizes.in - 1) / static_cast<double>(sizes.out - 1) : 0;
+    return given ? 1 / *given : static_cast<double>(sizes.in) / static_cast<double>(sizes.out);
+  };
   Type dtype = widened(call.dtype());
   auto taps = [=](const Tensor& at) {
     Tensor position = at.to(dtype);
-    Tensor real = corners ? position * step : fma(position + 0.5, position.constant(step), position.constant(-0.5));
+    Tensor step = corners && !extent.isConstant() ? position.count(extent.in - 1) / position.count(extent.out - 1)
+                                                  : position.constant(stepOf(extent.samples.back()));
+    Tensor real = corners ? position * step : fma(position + 0.5, step, position.constant(-0.5));
     if (!Cubic) real = maximum(real, 0);
-    Tensor whole = minimum(floor(real), real.count(in - 1));
+    Tensor whole = minimum(floor(real), real.count(extent.in - 1));
     Tensor t = minimum(real - whole, 1);
     SmallVector<Tap> result;
     for (auto [i, weight] : llvm::enumerate(Cubic ? cubicWeights(t) : SmallVector<Tensor>{1 - t, t})) {
-      result.push_back({clamped(whole.to(at.dtype()) + (static_cast<double>(i) - (Cubic ? 1 : 0)), in), weight});
+      result.push_back({clamped(whole.to(at.dtype()) + (static_cast<double>(i) - (Cubic ? 1 : 0)), extent.in), weight});
     }
     return result;
   };
-  auto reach = [=](int64_t i) {
+  auto reach = [=](int64_t i, Sizes sizes) {
+    double step = stepOf(sizes);
     double real = corners ? static_cast<double>(i) * step : ((static_cast<double>(i) + 0.5) * step) - 0.5;
     if (!Cubic) real = std::max(real, 0.0);
-    double slack = 1e-6 * (std::abs(real) + 1);
+    // With corners aligned, larger sizes come nearer to a whole number than the samples do.
+    double slack = corners && !extent.isConstant() ? 0.25 : 1e-6 * (std::abs(real) + 1);
     return std::pair(static_cast<int64_t>(std::floor(real - slack)) - (Cubic ? 1 : 0),
                      static_cast<int64_t>(std::floor(real + slack)) + (Cubic ? 2 : 1));
   };
-  return Axis{in, out, taps, reach};
+  return Axis{.taps = taps, .reach = reach};
 }
 
-std::optional<Axis> averaged(const Call& call, const Extent& extent) {
-  auto [in, out, given] = extent;
-  auto reach = [=](int64_t i) { return std::pair(i * in / out, (((i + 1) * in) - 1) / out); };
-  int64_t longest = 0;
-  for (int64_t i = 0; i < out; ++i) longest = std::max(longest, reach(i).second - reach(i).first + 1);
-  if (longest > kMaxTaps) return std::nullopt;
-  Type dtype = widened(call.dtype());
-  auto taps = [=](const Tensor& at) {
-    Tensor first = apply<arith::DivUIOp>(at * at.count(in), at.count(out));
-    Tensor last = apply<arith::DivUIOp>((at + 1) * at.count(in) - 1, at.count(out));
-    return llvm::map_to_vector(llvm::seq(longest), [&](int64_t i) {
-      Tensor source = first + first.count(i);
-      return Tap{minimum(source, last), 1 / (last - first + 1).to(dtype), source <= last};
-    });
+std::optional<Axis> averaged(const Call& /*call*/, const Extent& extent) {
+  Sizes sizes = extent.samples.back();
+  Axis axis;
+  axis.reach = [](int64_t i, Sizes of) { return std::pair(i * of.in / of.out, (((i + 1) * of.in) - 1) / of.out); };
+  axis.range = [=](const Tensor& at) {
+    return std::pair(apply<arith::DivUIOp>(at * at.count(sizes.in), at.count(sizes.out)),
+                     apply<arith::DivUIOp>((at + 1) * at.count(sizes.in) - 1, at.count(sizes.out)));
   };
-  return Axis{in, out, taps, reach};
+  for (int64_t i = 0; i < sizes.out; ++i) {
+    auto [first, last] = axis.reach(i, sizes);
+    axis.longest = std::max(axis.longest, last - first + 1);
+  }
+  return axis;
 }
 
 Tensor plus(const Tensor& total, const Tensor& term) { return total ? total + term : term; }
 
-Tensor forward(const Tensor& x, int dim, const Axis& axis) {
-  Exprs sizes = x.sizes();
-  sizes[dim] = axis.out;
-  Exprs index = identityIndex(sizes.size());
-  index[dim] =
-      axis.copies ? Ranges(sizes).substitute(*axis.copies, Expr::dim(dim)) : Expr::dim(static_cast<int>(sizes.size()));
-  if (axis.copies) return x.reindex(sizes, index);
-  Tensor total;
-  for (const Tap& tap : axis.taps(Tensor::index(x.builder(), Expr(axis.out), Expr::dim(0)))) {
-    Tensor term = x.reindex(sizes, index, tap.source.along(dim, x.rank())) * tap.weight.along(dim, x.rank());
-    total = plus(total, tap.counts ? where(tap.counts.along(dim, x.rank()), term, 0) : term);
+/// A term of each result's sum. It is the one at `offset`, or else all of them, along one more dimension.
+struct Terms {
+  /// Of a table that has an entry for each position along the axis.
+  Exprs tableSizes() const { return offset ? Exprs{sizes[dim]} : Exprs{sizes[dim], sizes.back()}; }
+  Expr tableOffset() const { return offset ? Expr(*offset) : Expr::dim(1); }
+  /// Where in such a table each term's entry is.
+  Exprs entry() const {
+    return offset ? Exprs{Expr::dim(dim)} : Exprs{Expr::dim(dim), Expr::dim(static_cast<int>(sizes.size()) - 1)};
   }
+  Tensor spread(const Tensor& table) const { return table.expand(tableSizes()).reindex(sizes, entry()); }
+
+  Exprs sizes;
+  int dim;
+  std::optional<int64_t> offset;
+};
+
+Tensor sumOfTerms(ExprRange sizes, int dim, int64_t count, int64_t mostWrittenOut,
+                  function_ref<Tensor(const Terms&)> term) {
+  Terms terms{Exprs(sizes), dim};
+  if (count > mostWrittenOut) {
+    terms.sizes.push_back(count);
+    return term(terms).sum(std::ssize(sizes)).reshape(sizes);
+  }
+  Tensor total;
+  for (terms.offset = 0; terms.offset < count; ++*terms.offset) total = plus(total, term(terms));
   return total;
 }
 
+Tensor forward(const Tensor& x, int dim, const Extent& extent, const Axis& axis) {
+  Exprs sizes = x.sizes();
+  sizes[dim] = extent.out;
+  Exprs index = identityIndex(sizes.size());
+  if (axis.copies) {
+    index[dim] = Ranges(sizes).substitute(*axis.copies, Expr::dim(dim));
+    return x.reindex(sizes, index);
+  }
+  if (axis.range) {
+    return sumOfTerms(sizes, dim, axis.longest, kMaxTerms, [&](const Terms& terms) {
+      auto [first, last] = axis.range(Tensor::index(x.builder(), terms.tableSizes(), Expr::dim(0)));
+      Tensor source = first + Tensor::index(x.builder(), terms.tableSizes(), terms.tableOffset());
+      index[dim] = Expr::dim(static_cast<int>(terms.sizes.size()));
+      Tensor values = x.reindex(terms.sizes, index, terms.spread(minimum(source, last)));
+      return where(terms.spread(source <= last), values * terms.spread(1 / (last - first + 1).to(x.dtype())), 0);
+    });
+  }
+  index[dim] = Expr::dim(static_cast<int>(sizes.size()));
+  Tensor total;
+  for (const Tap& tap : axis.taps(Tensor::index(x.builder(), extent.out, Expr::dim(0))))
+    total = plus(total, x.reindex(sizes, index, tap.source.along(dim, x.rank())) * tap.weight.along(dim, x.rank()));
+  return total;
+}
+
+/// What the output at `position` takes of the input `own`.
+Tensor weightOf(const Axis& axis, const Tensor& position, const Tensor& own, const Tensor& one) {
+  if (axis.range) {
+    auto [first, last] = axis.range(position);
+    return where((first <= own) & (own <= last), one / (last - first + 1).to(one.dtype()), 0);
+  }
+  Tensor weight;
+  for (const Tap& tap : axis.taps(position))
+    weight = plus(weight, where(equal(tap.source, own), tap.weight ? tap.weight : one, 0));
+  return weight;
+}
+
 /// Each input looks at a fixed window of outputs round its own place, and sums those that read it.
-Tensor backward(const Tensor& grad, int dim, const Axis& axis) {
+Tensor backward(const Tensor& grad, int dim, const Extent& extent, const Axis& axis) {
   int64_t before = 0;
   int64_t after = 0;
-  for (int64_t i = 0; i < axis.out; ++i) {
-    for (int64_t source : {axis.reach(i).first, axis.reach(i).second}) {
-      int64_t place = std::clamp<int64_t>(source, 0, axis.in - 1) * axis.out / axis.in;
-      before = std::max(before, place - i);
-      after = std::max(after, i - place);
+  for (Sizes sample : extent.samples) {
+    for (int64_t i = 0; i < sample.out; ++i) {
+      for (int64_t source : {axis.reach(i, sample).first, axis.reach(i, sample).second}) {
+        int64_t place = std::clamp<int64_t>(source, 0, sample.in - 1) * sample.out / sample.in;
+        before = std::max(before, place - i);
+        after = std::max(after, i - place);
+      }
     }
   }
-  if (before + after >= 2 * kMaxTaps) return {};
   Exprs sizes = grad.sizes();
-  sizes[dim] = axis.in;
-  Tensor own = Tensor::index(grad.builder(), Expr(axis.in), Expr::dim(0));
-  Tensor total;
-  for (int64_t offset = -before; offset <= after; ++offset) {
-    Expr reader = Ranges(Expr(axis.in)).div(Expr::dim(0) * axis.out, axis.in) + offset;
-    Tensor position = Tensor::index(grad.builder(), Expr(axis.in), reader);
-    Tensor weight;
-    for (const Tap& tap : axis.taps(clamped(position, axis.out))) {
-      Tensor reads = tap.counts ? equal(tap.source, own) & tap.counts : equal(tap.source, own);
-      weight = plus(weight, where(reads, tap.weight ? tap.weight : grad.constant(1), 0));
-    }
-    weight = weight.expand(own.sizes()).along(dim, grad.rank());
+  sizes[dim] = extent.in;
+  Expr place = Ranges(extent.in).div(Expr::dim(0) * extent.samples.back().out, extent.samples.back().in);
+  return sumOfTerms(sizes, dim, before + 1 + after, 2 * kMaxTerms, [&](const Terms& terms) {
+    Expr reader = place + terms.tableOffset() - before;
+    Tensor position = clamped(Tensor::index(grad.builder(), terms.tableSizes(), reader), extent.out);
+    Tensor own = Tensor::index(grad.builder(), terms.tableSizes(), Expr::dim(0));
+    Tensor weight = terms.spread(weightOf(axis, position, own, grad.constant(1)));
     Exprs index = identityIndex(sizes.size());
-    index[dim] = Ranges(sizes).substitute(reader, Expr::dim(dim));
-    total = plus(total, where(equal(weight, 0), 0, grad.over(grad.constant(0).expand(sizes), index) * weight));
-  }
-  return total;
+    index[dim] = Ranges(terms.sizes).substitute(reader, terms.entry());
+    return where(equal(weight, 0), 0, grad.over(grad.constant(0).expand(terms.sizes), index) * weight);
+  });
 }
 
 Rule resample(int axes, MakeAxis makeAxis, bool isBackward) {
   return [=](const Call& call) -> Results {
     Tensor x = call[isBackward ? "grad_output" : "self"].widen();
     if (!x.isFloat()) return {};
-    for (int back = 1; back <= axes && x; ++back) {
+    for (int back = 1; back <= axes; ++back) {
       auto dim = static_cast<int>(x.rank() - back);
-      Expr in = isBackward ? call.sizes()[dim] : x.size(dim);
-      Expr out = isBackward ? x.size(dim) : call.sizes()[dim];
-      if (!in.isConstant() || !out.isConstant()) return {};
       std::optional<double> scale = call.constant(axes == 1 ? "scales" : std::string("scales_") + "whd"[back - 1]);
-      std::optional<Axis> axis =
-          makeAxis(call, {in.constantPart(), out.constantPart(), scale > 0 ? scale : std::nullopt});
+      Extent extent{x.size(dim), call.sizes()[dim], scale > 0 ? scale : std::nullopt};
+      if (isBackward) std::swap(extent.in, extent.out);
+      extent.samples = samplesOf(extent.in, extent.out, extent.scale);
+      std::optional<Axis> axis = extent.samples.empty() ? std::nullopt : makeAxis(call, extent);
       if (!axis) return {};
-      if (axis->in != axis->out) x = isBackward ? backward(x, dim, *axis) : forward(x, dim, *axis);
+      if (extent.in != extent.out) x = (isBackward ? backward : forward)(x, dim, extent, *axis);
     }
-    return x ? Results{x} : Results{};
+    return {x};
   };
 }
 

@@ -1,6 +1,7 @@
 #include "tracer/dispatch/intercept.h"
 
 #include <ATen/Parallel.h>
+#include <absl/strings/match.h>
 #include <c10/util/ScopeExit.h>
 
 #include "runtime/base/simulated_streams.h"
@@ -146,7 +147,10 @@ void interceptForeign(const OpInfo& op, Stack& stack, RunKernel run) {
 void runEagerly(const OpInfo& op, Stack& stack, RunKernel run, EagerReason reason) {
   Touched touched;
   for (size_t i = 0; i < op.arguments.size(); ++i) {
-    touched.add(torch::jit::peek(stack, i, op.arguments.size()), op.arguments[i].written || op.foreign);
+    const c10::IValue& argument = torch::jit::peek(stack, i, op.arguments.size());
+    // A process group holds no tensors, but a barrier is taken to follow all work.
+    if (op.collective && argument.isObject() && !absl::StrContains(op.name, "barrier")) continue;
+    touched.add(argument, op.arguments[i].written || op.foreign);
   }
   bool transfers = op.baseName == "copy" && touched.gpu && touched.onHost;
   bool computes = op.counter != nullptr && !transfers;

@@ -7,9 +7,21 @@ func.func @view_past_the_end(%x: !bide.buffer<f32, 8>) {
   return
 }
 // -----
-func.func @view_of_another_dtype(%x: !bide.buffer<f32, 8>) {
-  // expected-error @below {{has elements of 'i32' where it needs 'f32'}}
-  bide.view %x : <f32, 8> as <i32 [8] strides [1] offset 0>
+func.func @view_of_numbers_as_bools(%x: !bide.buffer<f32, 8>) {
+  // expected-error @below {{has elements of 'i1' where it needs 'f32'}}
+  bide.view %x : <f32, 8> as <i1 [8] strides [1] offset 0>
+  return
+}
+// -----
+func.func @wider_view_past_the_end(%x: !bide.buffer<f32, 8>) {
+  // expected-error @below {{reaches element 4}}
+  bide.view %x : <f32, 8> as <i64 [5] strides [1] offset 0>
+  return
+}
+// -----
+func.func @insert_of_half_an_element(%x: tensor<8xf32>, %v: tensor<8xf16>) {
+  // expected-error @below {{cannot write a part of an element}}
+  bide.insert %v into %x at !bide.view<f16 [8] strides [1] offset 0> : tensor<8xf16> into tensor<8xf32>
   return
 }
 // -----

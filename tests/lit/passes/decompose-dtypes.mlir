@@ -8,9 +8,9 @@
 
 // CHECK-LABEL: @complex_numbers_are_pairs
 // CHECK-NOT: complex<
-// CHECK: bide.extract %arg0 at <f32 [3, 2] strides [2, 1] offset 2>
+// CHECK: bide.extract %arg0 at !bide.view<f32 [3, 2] strides [2, 1] offset 2>
 // CHECK-COUNT-2: arith.mulf {{.*}} : tensor<3x2xf32>
-// CHECK: bide.insert {{.*}} into %arg0 at <f32 [3, 2] strides [2, 1] offset 2>
+// CHECK: bide.insert {{.*}} into %arg0 at !bide.view<f32 [3, 2] strides [2, 1] offset 2>
 func.func @complex_numbers_are_pairs(%x: !floats) -> !floats {
   %z = bide.view %x : !floats as !pairs
   bide.run "mul_.Tensor"(%z, %z) into() {self = #self, other = #second, conjugated = [1]}
@@ -29,10 +29,10 @@ func.func @a_call_keeps_them(%x: !floats) -> !floats {
 !longs = !bide.view<i64 [4] strides [1] offset 0>
 
 // CHECK-LABEL: @a_wider_view_is_joined_and_split
-// CHECK: bide.extract %arg0 at <f32 [4, 2] strides [2, 1] offset 0>
+// CHECK: bide.extract %arg0 at !bide.view<f32 [4, 2] strides [2, 1] offset 0>
 // CHECK: arith.shli
 // CHECK: arith.shrui
-// CHECK: bide.insert {{.*}} into %arg0 at <f32 [4, 2] strides [2, 1] offset 0>
+// CHECK: bide.insert {{.*}} into %arg0 at !bide.view<f32 [4, 2] strides [2, 1] offset 0>
 func.func @a_wider_view_is_joined_and_split(%x: !floats) -> !floats {
   %v = bide.view %x : !floats as !longs
   bide.run "neg_"(%v) into() {self = #self} {mutated = array<i32: 0>, node = 0} : (!longs) -> ()
@@ -45,7 +45,7 @@ func.func @a_wider_view_is_joined_and_split(%x: !floats) -> !floats {
 // CHECK-LABEL: @eight_bit_floats_are_bits
 // CHECK-NOT: arith.truncf
 // CHECK: %[[BITS:.*]] = arith.trunci {{.*}} : tensor<8xi32> to tensor<8xi8>
-// CHECK: bide.insert %[[BITS]] into %arg1 at <f8E4M3FN
+// CHECK: bide.insert %[[BITS]] into %arg1 at !bide.view<f8E4M3FN
 func.func @eight_bit_floats_are_bits(%x: !floats, %y: !bytes) -> !bytes {
   %from = bide.view %x : !floats as !reals
   %to = bide.view %y : !bytes as !small

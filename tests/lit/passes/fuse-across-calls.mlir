@@ -1,6 +1,6 @@
 // RUN: bide-opt %s --bide-materialize --bide-form-kernels --bide-fuse | FileCheck %s --check-prefixes=CHECK,CPU
 // RUN: bide-opt %s --bide-materialize --bide-form-kernels --bide-fuse=gpu | FileCheck %s --check-prefixes=CHECK,GPU
-// RUN: bide-opt %s --bide-materialize --bide-form-kernels --bide-fuse="gpu explain" -o /dev/null 2>&1 \
+// RUN: bide-opt %s --bide-materialize --bide-form-kernels --bide-fuse="gpu explain" --mlir-disable-threading -o /dev/null 2>&1 \
 // RUN:   | FileCheck %s --check-prefix=WHY
 
 !t = tensor<262144xf32>

@@ -1,5 +1,5 @@
 // RUN: bide-opt %s --bide-form-kernels --bide-fuse | FileCheck %s --implicit-check-not=bide.kernel
-// RUN: bide-opt %s --bide-form-kernels --bide-fuse="gpu explain" -o /dev/null 2>&1 | FileCheck %s --check-prefix=WHY
+// RUN: bide-opt %s --bide-form-kernels --bide-fuse="gpu explain" --mlir-disable-threading -o /dev/null 2>&1 | FileCheck %s --check-prefix=WHY
 
 !t = tensor<4096xf32>
 !rows = tensor<64xf32>

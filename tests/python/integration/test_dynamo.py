@@ -90,7 +90,8 @@ def test_training_is_one_graph_with_the_optimizer(native, dynamic, python_runs):
     rows = [5 + step % 3 * dynamic for step in range(18)]
     batches = [(native.sample(count, 8), torch.randint(4, (count,), device=native.device)) for count in rows]
     want = train(lambda function: function)
-    with native.scope(compile="auto"):
+    # So short a job would not repay a program for changing sizes.
+    with native.scope(compile="always" if dynamic else "auto"):
         got = train(lambda function: torch.compile(function, backend="bide", dynamic=dynamic))
     assert_generated()
     assert (bide.metrics()["flushes"], programs_built(), python_runs) == (6, 0, [])

@@ -129,13 +129,13 @@ def test_a_graph_that_is_not_there(irdump, graph):
 def test_explain_and_irdump_both_lead_to_a_print_and_an_unsupported_op(irdump, script):
     path = script(
         "for _ in range(3):",
-        "    loss = torch.linalg.qr((x * 2).view(4, 2)).R.square().sum()",
+        "    loss = torch.nonzero(x * 2).square().sum()",
         "    print(loss)",
         "print(bide.explain())",
     )
     _, listing, printed = irdump("--list", path)
     for report in (listing, printed):
-        assert f"aten::linalg_qr is not a deferrable op, at {path}:4" in report
+        assert f"aten::nonzero is not a deferrable op, at {path}:4" in report
         assert f"a tensor was printed, at {path}:5" in report
 
 

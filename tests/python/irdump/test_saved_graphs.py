@@ -47,8 +47,8 @@ def line_of(text, part):
 
 
 DAMAGE = {
-    "newer": (b"format 1", b"format 3", "a newer Bide saved this in format 3"),
-    "version": (b"format 1", b"format x", "version is damaged"),
+    "newer": (b"format 2", b"format 3", "a newer Bide saved this in format 3"),
+    "version": (b"format 2", b"format x", "version is damaged"),
     "syntax": (b"into(", b"into[", "expected"),
     "zero_byte": (b'"tanh_"', b'"ta\0nh_"', "zero byte"),
     "unknown_value": (b"%arg0 : <f32, 2048>", b"%arg9 : <f32, 2048>", "undeclared"),

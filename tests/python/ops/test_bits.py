@@ -51,7 +51,7 @@ def test_moves_and_fills(backend, dtype):
     backend.check(moves, sample(3, 5), **EXACT)
 
 
-@pytest.mark.parametrize("own, other", itertools.permutations(VIEWED, 2), ids=str)
+@pytest.mark.parametrize(("own", "other"), list(itertools.permutations(VIEWED, 2)), ids=str)
 def test_reads_as_another_dtype(backend, own, other):
     def reads(x):
         seen = (x + 1).view(other)
@@ -61,7 +61,7 @@ def test_reads_as_another_dtype(backend, own, other):
     assert bide.metrics()["flushes"] == 1
 
 
-@pytest.mark.parametrize("own, other", itertools.permutations(VIEWED, 2), ids=str)
+@pytest.mark.parametrize(("own", "other"), list(itertools.permutations(VIEWED, 2)), ids=str)
 def test_writes_as_another_dtype(backend, own, other):
     def writes(x, rows, new):
         before = x.clone()

@@ -14,6 +14,10 @@ RESAMPLING = {
     "bilinear_corners": lambda x: F.interpolate(x, (11, 5), mode="bilinear", align_corners=True),
     "bicubic": lambda x: F.interpolate(x, (12, 7), mode="bicubic"),
     "trilinear": lambda x: F.interpolate(x[None], (4, 9, 3), mode="trilinear"),
+    "nearest_by_32": lambda x: F.interpolate(x[:1], scale_factor=32) / 32,
+    "bilinear_by_much": lambda x: F.interpolate(x[:1], (130, 97), mode="bilinear") / 16,
+    "bicubic_corners_by_much": lambda x: F.interpolate(x[:1], (3, 70), mode="bicubic", align_corners=True) / 4,
+    "wide_average": lambda x: F.adaptive_avg_pool2d(x.repeat(1, 1, 4, 9), (2, 3)),
     "adaptive_average": lambda x: F.adaptive_avg_pool2d(x, (3, 5)),
 }
 WINDOWS = {

@@ -49,6 +49,11 @@ CASES = {
     "gather": lambda x, y: x.gather(1, y.argmax(1, keepdim=True)) + y,
     "embedding": lambda x, y: F.embedding(y.argmax(0), x) + y[0],
     "cross_entropy": lambda x, y: F.cross_entropy(x + y, y.argmin(1)),
+    "max_pooling": lambda x, y: F.max_pool2d(images(x).sin() + images(y), 3, 1, 1),
+    "nearest": lambda x, y: F.interpolate((x * y)[None, None], scale_factor=2),
+    "bilinear": lambda x, y: F.interpolate((x * y)[None, None], scale_factor=2, mode="bilinear"),
+    "bicubic_corners": lambda x, y: F.interpolate(x[None, None] + y, None, 2, "bicubic", align_corners=True),
+    "linear_corners": lambda x, y: F.interpolate(x[None] + y, None, 4, "linear", align_corners=True),
     "pooling": lambda x, y: F.avg_pool2d(images(x), 2) + F.avg_pool2d(images(y), 2),
 }
 
@@ -134,11 +139,27 @@ def test_training_on_lengths_that_never_repeat(native):
 
     batches = [torch.randint(50, (3, int(length)), device=native.device) for length in torch.randperm(60)[:24] + 3]
     want = train(batches)
-    with native.scope(compile="auto"):
+    with native.scope(compile="always"):
         got = train(batches)
     assert_generated()
     assert (programs_built(), bide.metrics()["flushes"]) == (0, 16)
     assert_same(got, want, rtol=1e-3, atol=1e-4)
+
+
+def test_changing_sizes_are_compiled_once_the_work_has_paid_for_it(native):
+    ops = [torch.sin, torch.cos, torch.tanh, torch.sigmoid, torch.erf, torch.atan, torch.abs, torch.neg, torch.asinh]
+    inputs, built = native.sample(2000, 4), []
+    with native.scope(compile="auto"):
+        for rows in range(2, 2000):
+            results = [inputs[:rows, :columns].clone() for columns in (2, 3, 4)]
+            for op in ops:
+                results = [op(x) for x in results]
+            bide.sync()
+            built.append(programs_built())
+            if rows == 1990:
+                bide.reset_metrics()
+    assert (built[100], max(built), built[-1]) == (0, 1, 0)
+    assert_generated()
 
 
 def test_one_short_batch_is_not_compiled(native):

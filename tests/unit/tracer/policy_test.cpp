@@ -1,5 +1,6 @@
 // When graphs are flushed, and when they are compiled.
 #include "tests/unit/tracer/recording.h"
+#include "tracer/cache/compile_budget.h"
 #include "tracer/cache/compile_policy.h"
 #include "tracer/cache/specialization_table.h"
 #include "tracer/record/backward_history.h"
@@ -42,6 +43,23 @@ TEST_F(Policies, ALongGraphEndsWhenItsFirstOpComesRound) {
   x = negate(x);
   EXPECT_EQ(reasonBeforeNegating(x), "a loop came round");
   EXPECT_EQ(reasonBeforeNegating(at::ones({4, 4})), "");
+}
+
+TEST_F(Policies, CompilesArePaidForByWorkUnlessTheGraphIsSteady) {
+  CompileBudget budget;
+  std::shared_ptr<Specialization> specialization = find(1 << 20, 100);
+  auto runUnsteady = [&] { budget.earn(graph(), *specialization); };
+  for (int i = 0; i < 10; ++i) runUnsteady();
+  int compiles = 0;
+  for (; budget.affords(graph(), *specialization); ++compiles) budget.spend(graph(), *specialization);
+  EXPECT_GT(compiles, 0);
+  EXPECT_LT(compiles, 30);
+
+  specialization->isPeriodic = true;
+  EXPECT_TRUE(budget.affords(graph(), *specialization));
+  specialization->isPeriodic = false;
+  for (int i = 0; i < 10; ++i) runUnsteady();
+  EXPECT_TRUE(budget.affords(graph(), *specialization));
 }
 
 TEST_F(Policies, AForwardPassWaitsForItsBackward) {
