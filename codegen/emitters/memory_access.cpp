@@ -1,5 +1,7 @@
 #include "codegen/emitters/memory_access.h"
 
+#include "mlir/Dialect/SCF/IR/SCF.h"
+
 using namespace mlir;
 
 namespace bide {
@@ -7,6 +9,7 @@ namespace {
 
 /// PyTorch's allocators align every buffer to at least this.
 constexpr int64_t kWidestAccess = 16;
+constexpr int64_t kMaxShuffledRuns = 4;
 
 }  // namespace
 
@@ -83,6 +86,75 @@ Value MemoryAccess::loadUnaligned(const Access& access, function_ref<Value(Type,
   return LLVM::BitcastOp::create(builder_, lanes_.vectorOf(storedType(access.type)), result);
 }
 
+/// Where the lanes lie close together in a fixed pattern, as in a reversal, a short stride or a repetition, loads the
+/// runs that hold them and shuffles those. That is several times as fast as a gather. Null otherwise.
+Value MemoryAccess::loadShuffled(const Access& access) {
+  auto count = static_cast<int32_t>(lanes_.count());
+  Expr first = lanes_.atLane(access.address, 0);
+  if (lanes_.varies(first)) return {};
+  SmallVector<int64_t> offsets;
+  for (int32_t lane = 0; lane < count; ++lane) {
+    Expr offset = lanes_.atLane(access.address, lane) - first;
+    if (!offset.isConstant()) return {};
+    offsets.push_back(offset.constantPart());
+  }
+  auto [lowest, highest] = std::ranges::minmax(offsets);
+  auto size = static_cast<unsigned>(bytesPerElement(access.type));
+  bool needsMask = access.mask || highest - lowest + 1 < count;
+  if (highest - lowest >= kMaxShuffledRuns * count || (needsMask && size < 4)) return {};
+
+  Type vector = lanes_.vectorOf(storedType(access.type));
+  Value off = lanes_.spread(lanes_.constant(builder_.getI1Type(), 0));
+  Value on = lanes_.spread(access.mask ? access.mask : lanes_.constant(builder_.getI1Type(), 1));
+  Value result = LLVM::ZeroOp::create(builder_, vector);
+  for (int64_t next = lowest; next <= highest; next += count) {
+    int64_t start = std::max(lowest, std::min(next, highest + 1 - count));
+    auto picks = llvm::to_vector(llvm::seq(count));
+    // Each element is needed if any of the lanes that read it is.
+    SmallVector<SmallVector<int32_t>> readers;
+    SmallVector<size_t> readerCounts(count);
+    for (auto [lane, offset] : llvm::enumerate(offsets)) {
+      if (offset < next || offset >= next + count) continue;
+      picks[lane] = count + static_cast<int32_t>(offset - start);
+      size_t round = readerCounts[offset - start]++;
+      if (round == readers.size()) readers.emplace_back(count, count);
+      readers[round][offset - start] = static_cast<int32_t>(lane);
+    }
+    Value address = pointer(access, lanes_.index(first + start));
+    Value needed = off;
+    for (ArrayRef<int32_t> round : needsMask ? ArrayRef(readers) : ArrayRef<SmallVector<int32_t>>())
+      needed = lanes_.apply<arith::OrIOp>(needed, LLVM::ShuffleVectorOp::create(builder_, on, off, round));
+    Value run = needsMask ? Value(LLVM::MaskedLoadOp::create(builder_, vector, address, hostMask(needed),
+                                                             LLVM::ZeroOp::create(builder_, vector), size, false))
+                          : LLVM::LoadOp::create(builder_, vector, address, size);
+    result = LLVM::ShuffleVectorOp::create(builder_, result, run, picks);
+  }
+  return result;
+}
+
+Value MemoryAccess::gather(const Access& access, Value indices) {
+  Type vector = lanes_.vectorOf(storedType(access.type));
+  auto size = static_cast<unsigned>(bytesPerElement(access.type));
+  // With a mask, a processor whose gathers are slow would branch for each lane.
+  indices = lanes_.select(access.mask, indices, lanes_.constant(lanes_.indexType(), 0));
+  // Away from their edges, the lanes of a padding or a rotation follow one another.
+  Value first = lanes_.extract(indices, 0);
+  Value inOrder = lanes_.compare(arith::CmpIPredicate::eq, indices,
+                                 lanes_.apply<arith::AddIOp>(first, lanes_.index(lanes_.lane())));
+  auto choice =
+      scf::IfOp::create(builder_, vector, LLVM::vector_reduce_and::create(builder_, builder_.getI1Type(), inOrder),
+                        /*withElseRegion=*/true);
+  OpBuilder::InsertionGuard guard(builder_);
+  builder_.setInsertionPointToStart(choice.thenBlock());
+  scf::YieldOp::create(builder_, LLVM::LoadOp::create(builder_, vector, pointer(access, first), size).getResult());
+  builder_.setInsertionPointToStart(choice.elseBlock());
+  Value all = lanes_.spread(lanes_.constant(builder_.getI1Type(), 1));
+  scf::YieldOp::create(builder_, LLVM::masked_gather::create(builder_, vector, pointer(access, indices), all,
+                                                             ValueRange(LLVM::ZeroOp::create(builder_, vector)), size)
+                                     .getResult());
+  return choice.getResult(0);
+}
+
 Value MemoryAccess::loadStored(const Access& access, bool invariant) {
   Type element = storedType(access.type);
   Type vector = lanes_.vectorOf(element);
@@ -109,12 +181,9 @@ Value MemoryAccess::loadStored(const Access& access, bool invariant) {
                                         LLVM::ZeroOp::create(builder_, vector), size, false);
     }
   }
+  if (Value shuffled = gpu_ ? Value() : loadShuffled(access)) return shuffled;
   Value indices = lanes_.index(access.address);
-  if (!gpu_ && size >= 4) {
-    Value mask = access.mask ? hostMask(access.mask) : lanes_.spread(lanes_.constant(builder_.getI1Type(), 1));
-    return LLVM::masked_gather::create(builder_, vector, pointer(access, indices), mask,
-                                       ValueRange(LLVM::ZeroOp::create(builder_, vector)), size);
-  }
+  if (!gpu_ && size >= 4) return gather(access, indices);
   return lanes_.assemble([&](int64_t lane) {
     Value index = lanes_.extract(indices, lane);
     return plain(element, index, lanes_.extract(access.mask, lane), size);

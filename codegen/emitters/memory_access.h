@@ -33,6 +33,8 @@ class MemoryAccess {
   unsigned alignment(const Access& access) const;
   mlir::Value hostMask(mlir::Value mask);
   mlir::Value loadUnaligned(const Access& access, llvm::function_ref<mlir::Value(mlir::Type, mlir::Value)> loadAligned);
+  mlir::Value loadShuffled(const Access& access);
+  mlir::Value gather(const Access& access, mlir::Value indices);
   mlir::Value loadStored(const Access& access, bool invariant);
   void forEachLane(const Access& access, llvm::function_ref<void(mlir::Value pointer, int64_t lane)> body);
 

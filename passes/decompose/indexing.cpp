@@ -242,7 +242,9 @@ Results histogram(const Call& call) {
   Tensor x = call["self"].isFloat() ? call["self"] : call.get("self", i64);
   double low = call.constant("min").value_or(0);
   double high = call.constant("max").value_or(0);
-  if (!call.options().cuda || bytesPerElement(call.dtype()) < 4 ||
+  // Past this, the atomics on a few bins are slower than eager's, which are in shared memory.
+  constexpr int64_t kMaxElements = 1 << 16;
+  if (!call.options().cuda || bytesPerElement(call.dtype()) < 4 || x.numel().estimate() > kMaxElements ||
       (!x.isFloat() && std::trunc(low) >= std::trunc(high)))
     return {};
   Tensor least = call.get("min", x.dtype());

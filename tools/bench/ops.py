@@ -22,13 +22,15 @@ import bide
 from kernels import DEVICE, seconds_of
 
 SIDE = 1024
+# A host is noisy, so the two take turns.
+ROUNDS = 1 if DEVICE == "cuda" else 5
 GENERATED = {name for name, kind in bide._C.deferred_ops().items() if kind == "generated"}
 aten = torch.ops.aten
 
-UNARY = """abs acos acosh angle asin asinh atan atanh ceil cos cosh erf erfc exp exp2 expm1 floor frac isinf isnan isneginf
+UNARY = """abs acos angle asin asinh atan atanh ceil cos cosh erf erfc exp exp2 expm1 floor frac isinf isnan isneginf
 isposinf log log10 log1p log2 logical_not logit nan_to_num neg reciprocal relu round rsqrt sgn sigmoid sign signbit sin
-sinc sinh sqrt tan tanh trunc special_entr clone tril triu trace gelu silu mish elu softplus softshrink hardshrink
-hardsigmoid hardswish hardtanh leaky_relu log_sigmoid glu"""
+sinc sinh sqrt tan tanh trunc special_entr clone tril triu trace"""
+ACTIVATIONS = "gelu silu mish elu softplus softshrink hardshrink hardsigmoid hardswish hardtanh leaky_relu log_sigmoid glu"
 BINARY = """add sub rsub mul div floor_divide fmod remainder pow atan2 copysign hypot maximum minimum fmax fmin eq ne lt le gt
 ge logical_and logical_or logical_xor logaddexp logaddexp2 heaviside xlogy special_xlog1py mse_loss huber_loss
 smooth_l1_loss binary_cross_entropy complex polar clamp_min clamp_max"""
@@ -76,6 +78,9 @@ def elementwise_programs(new: Make) -> Programs:
     i, j = indices(1000, SIDE, SIDE), indices(8, SIDE, SIDE)
     mask = j < 4
     yield from (("", partial(getattr(aten, name), x)) for name in UNARY.split())
+    yield "", lambda: torch.acosh(x + 1)
+    # Eager's kernels skip work where all of a vector has one sign.
+    yield from (("", partial(getattr(aten, name), x - 0.5)) for name in ACTIVATIONS.split())
     yield from (("", partial(getattr(aten, name), x, y)) for name in BINARY.split())
     yield from (("", partial(getattr(aten, name), i, j)) for name in BITWISE.split())
     yield from (("", partial(function, x, y, z)) for function in (torch.addcmul, torch.addcdiv, torch.lerp, torch.clamp))
@@ -152,9 +157,9 @@ def calls_of(dtype: torch.dtype) -> dict[tuple[str, str], Call]:
                 seeds = [torch.rand_like(result) for result in results]
                 with Collector() as collector:
                     torch.autograd.backward(results, seeds)
-                seen = {name for name, _ in forward}
-                backward = {(name, variant): c for name, c in collector.calls.items() if name not in seen} | backward
-    return backward | forward
+                backward = {(name, variant): call for name, call in collector.calls.items()} | backward
+    names = {name for name, _ in forward}
+    return forward | {key: call for key, call in backward.items() if key[0] not in names}
 
 
 def main() -> None:
@@ -170,10 +175,12 @@ def main() -> None:
         if args.words and not any(word in name for word in args.words):
             continue
         step = partial(call.op, *call.args, **call.kwargs)
-        eager = seconds_of(step)
         bide.reset_metrics()
-        with bide.scope(compile="always"):
-            ours = seconds_of(step)
+        eager = ours = float("inf")
+        for _ in range(ROUNDS):
+            eager = min(eager, seconds_of(step))
+            with bide.scope(compile="always"):
+                ours = min(ours, seconds_of(step))
         if not bide.metrics()["kernel_launches"]:
             continue
         ratios.append(eager / ours)

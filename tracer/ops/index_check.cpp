@@ -11,8 +11,13 @@ namespace {
 /// Whether all of the indices but `ignored` are in [first, end).
 bool areWithin(const at::Tensor& indices, int64_t first, int64_t end, std::optional<int64_t> ignored) {
   if (indices.is_cpu() && indices.scalar_type() == c10::kLong && indices.is_non_overlapping_and_dense()) {
-    return std::ranges::all_of(std::span(indices.const_data_ptr<int64_t>(), indices.numel()),
-                               [&](int64_t index) { return (index >= first && index < end) || index == ignored; });
+    std::span all(indices.const_data_ptr<int64_t>(), indices.numel());
+    // With no comparison, this loop is vectorized for any processor. The top bit shows an index outside.
+    uint64_t signs = 0;
+    for (uint64_t index : all)
+      signs |= (index - static_cast<uint64_t>(first)) | (static_cast<uint64_t>(end - 1) - index);
+    return static_cast<int64_t>(signs) >= 0 ||
+           std::ranges::all_of(all, [&](int64_t index) { return (index >= first && index < end) || index == ignored; });
   }
   CleanDispatch clean;
   at::Tensor distinct = indices;

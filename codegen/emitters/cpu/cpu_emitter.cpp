@@ -17,6 +17,22 @@ constexpr int64_t kVectorsPerPartialSum = 64;
 constexpr int64_t kElementsPerThread = 32768;
 constexpr int64_t kMaxScratchBytes = int64_t{512} << 10;
 
+/// Whether each row's scattered stores stay in a stretch of memory of its own, so that threads can share the rows out.
+bool scattersWithinRows(const KernelAnalysis& analysis) {
+  auto staysInRow = [&](StoreOp store) {
+    Ranges ranges({analysis.rows, analysis.columns});
+    for (Value index : store.getIndices()) {
+      auto check = index.getDefiningOp<CheckIndexOp>();
+      if (!check) return false;
+      ranges.add(check.getSize()[0]);
+    }
+    const Expr& address = store.getAddress()[0];
+    std::optional<Expr> stride = address.strideOf(0);
+    return store.getIndices().empty() || (stride && ranges.isWithin(address - *stride * Expr::dim(0), *stride));
+  };
+  return analysis.rowStores.empty() && analysis.columnReductions.empty() && llvm::all_of(analysis.stores, staysInRow);
+}
+
 class CpuEmitter {
  public:
   CpuEmitter(const KernelAnalysis& analysis, VectorBuilder& lanes, Value words)
@@ -33,7 +49,8 @@ class CpuEmitter {
                llvm::any_of(analysis.accesses, isTransposed)) {
       rowsPerTask_ = tileColumns_ = kTransposedTile;
     }
-    bool tiled = analysis.stages.empty() && !Ranges().isLess(analysis.columns, tileColumns_ + 1);
+    bool tiled =
+        analysis.stages.empty() && !analysis.hasIndirectStores && !Ranges().isLess(analysis.columns, tileColumns_ + 1);
     tiles_ = tiled ? Ranges().ceilDiv(analysis.columns, tileColumns_) : 1;
     rowBlocks_ = Ranges().ceilDiv(analysis.rows, rowsPerTask_);
     keepExpensiveValues();
@@ -239,7 +256,7 @@ void emitForCpu(const KernelAnalysis& analysis, int64_t vectorBytes, ModuleOp mo
   LLVM::ReturnOp::create(builder, ValueRange());
 
   kernel.tasks = toSize(emitter.tasks());
-  kernel.grain = analysis.hasIndirectStores
+  kernel.grain = analysis.hasIndirectStores && !scattersWithinRows(analysis)
                      ? 0
                      : llvm::divideCeilSigned(kElementsPerThread, std::max<int64_t>(1, emitter.elementsPerTask()));
 }

@@ -131,3 +131,19 @@ def test_one_value_through_a_mask(backend):
         return x.index_put((x[:, 0] > 0,), x.new_ones(()), accumulate=True)
 
     backend.check(assign, sample(6, 9), **EXACT)
+
+
+@over_dtypes(torch.float32, torch.float64, torch.bfloat16, torch.uint8)
+@pytest.mark.parametrize("columns", [7, 32, 67])
+def test_lanes_in_a_fixed_pattern(native, dtype, columns):
+    def moves(x):
+        patterns = [x.flip(1), x[:, ::2], x[:, 1::3], x.repeat_interleave(2, 1), x.roll(3, 1), x[:, ::4].flip(1)]
+        return [t + 1 for pattern in patterns for t in (pattern, F.pad(pattern, (3, 2)))]
+
+    native.check(moves, sample(5, columns, dtype=dtype))
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_large_scatter_loses_no_addition_to_another_thread(native, dim):
+    ones, places = torch.ones(512, 512), torch.randint(3, (512, 512))
+    native.check(lambda x, places: x.scatter_add(dim, places, x), ones, places, **EXACT)
