@@ -137,8 +137,16 @@ struct Decompose : impl::DecomposeBase<Decompose> {
       if (failed(site)) return signalPassFailure();
       ImplicitLocOpBuilder builder(op.getLoc(), op);
       decompose::Results results;
-      // Only irdump enables this, for saved graphs: rules trust eager to have checked the arguments.
-      if (!llvm::CrashRecoveryContext().RunSafely([&] { results = applyRule(builder, *site, options); })) {
+      bool fits = true;
+      auto attempt = [&] {
+        try {
+          results = applyRule(builder, *site, options);
+        } catch (const decompose::BadArguments&) {
+          fits = false;
+        }
+      };
+      // Only irdump enables this, for saved graphs: rules check only the commonest faults themselves.
+      if (!llvm::CrashRecoveryContext().RunSafely(attempt) || !fits) {
         op.emitError("the arguments do not fit ") << op.getCalleeAttr();
         return signalPassFailure();
       }

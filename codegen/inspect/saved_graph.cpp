@@ -12,6 +12,9 @@ namespace {
 constexpr int kFormat = 2;
 constexpr StringLiteral kHeader = "// bide graph, format ";
 constexpr int kMaxNesting = 256;
+constexpr int kMaxAliasDepth = 8;
+constexpr size_t kMaxExpansion = size_t{256} << 20;
+constexpr size_t kMaxQuoted = 40;
 
 [[noreturn]] void refuse(const std::string& name, StringRef text, size_t position, const Twine& cause) {
   throw std::runtime_error((name + ":" + Twine(text.take_front(position).count('\n') + 1) + ": " + cause).str());
@@ -50,6 +53,50 @@ void checkNesting(StringRef text, const std::string& name) {
   }
 }
 
+bool isNamePart(char letter) { return llvm::isAlnum(letter) || StringRef("_.$").contains(letter); }
+
+/// MLIR's other attributes and types have parsers that recurse, or that allocate what the text asks for.
+void checkSyntax(StringRef text, const std::string& name) {
+  for (size_t i = 0; i < text.size();) {
+    StringRef word = text.drop_front(i).take_while(isNamePart);
+    bool isOurs = llvm::is_contained({"", "tensor", "array", "complex", "fused", "fastmath", "overflow"}, word) ||
+                  word.starts_with("bide.") || word.starts_with("arith.") || word.ends_with("xcomplex");
+    bool isForeign = llvm::is_contained({"affine_map", "affine_set", "dense", "dense_resource", "sparse"}, word);
+    StringRef rest = text.drop_front(i + word.size());
+    if (isForeign || (!isOurs && rest.starts_with("<")))
+      refuse(name, text, i, "'" + word.take_front(kMaxQuoted) + "' is not part of a graph's syntax");
+    if (rest.starts_with("{-#")) refuse(name, text, i, "resources are not part of a graph's syntax");
+    i += word.empty() ? tokenLength(rest) : word.size();
+  }
+}
+
+/// Aliases of aliases can stand for more text, and deeper nesting, than a file has room for.
+void checkAliases(StringRef text, const std::string& name) {
+  struct Expansion {
+    size_t bytes = 0;
+    int depth = 0;
+  };
+  llvm::StringMap<Expansion> aliases;
+  Expansion* open = nullptr;
+  size_t total = 0;
+  for (size_t i = 0, length = 0; i < text.size(); i += length) {
+    StringRef rest = text.drop_front(i);
+    length = tokenLength(rest);
+    Expansion used{length};
+    if (rest[0] == '#' || rest[0] == '!') {
+      length += rest.drop_front().take_while([](char letter) { return isNamePart(letter) || letter == '-'; }).size();
+      if (rest.drop_front(length).ltrim().starts_with("=")) open = &aliases[rest.take_front(length)];
+      used = aliases.lookup(rest.take_front(length));
+    } else if (rest.starts_with("module") || rest.starts_with("func.func")) {
+      open = nullptr;
+    }
+    total += used.bytes;
+    if (open != nullptr) *open = {open->bytes + used.bytes, std::max(open->depth, used.depth + 1)};
+    if (total > text.size() + kMaxExpansion || used.depth > kMaxAliasDepth)
+      refuse(name, text, i, "its aliases stand for too much text, or nest too deep");
+  }
+}
+
 }  // namespace
 
 std::string toText(Operation* op, bool withLocations) {
@@ -69,6 +116,8 @@ OwningOpRef<ModuleOp> readSavedGraph(Compilation& compilation, StringRef text, c
     refuse(name, text, zero, "has a zero byte, and so is not UTF-8 text");
   checkFormat(text, name);
   checkNesting(text, name);
+  checkSyntax(text, name);
+  checkAliases(text, name);
   OwningOpRef<ModuleOp> module = parseSourceString<ModuleOp>(text, &compilation.context, name);
   compilation.check(success(static_cast<bool>(module)));
   auto isGraph = [](func::FuncOp function) { return !function.isExternal(); };

@@ -36,6 +36,7 @@ bool Call::isComplex(StringRef name) const {
 
 Tensor Call::toTensor(Attribute attr) const {
   if (auto parts = dyn_cast_if_present<DenseF64ArrayAttr>(attr)) {
+    require(parts.size() == 2);
     Tensor real = Tensor(builder_, {}, builder_.getF64Type()).constant(parts[0]);
     return where(equal(Tensor::index(builder_, Expr(2), Expr::dim(0)), 0), real, parts[1]);
   }
@@ -59,6 +60,7 @@ Tensor Call::toTensor(Attribute attr) const {
 }
 
 SmallVector<Tensor> Call::list(StringRef name) const {
+  require(args_.getAs<ArrayAttr>(name) != nullptr);
   return llvm::map_to_vector(args_.getAs<ArrayAttr>(name), [&](Attribute attr) { return toTensor(attr); });
 }
 
@@ -80,7 +82,11 @@ std::optional<double> Call::constant(StringRef name) const {
   return std::nullopt;
 }
 
-int64_t Call::integer(StringRef name) const { return integers(name).front(); }
+int64_t Call::integer(StringRef name) const {
+  Dims values = integers(name);
+  require(!values.empty());
+  return values.front();
+}
 
 Dims Call::integers(StringRef name) const {
   Dims values;
@@ -118,10 +124,12 @@ Type Call::promote(ArrayRef<StringRef> names) const {
     } else if (isComplex(name)) {
       byRank[2] = defaultFloat();
     } else {
+      require(operand || isa<IntegerAttr, FloatAttr>(args_.get(name)));
       Type type = operand ? op_.getInputs()[operand.getIndex()].getType() : args_.getAs<TypedAttr>(name).getType();
       byRank[2] = promoteTypes(byRank[2], isa<FloatType>(type) ? defaultFloat() : type);
     }
   }
+  require(llvm::any_of(byRank, [](Type type) { return type != nullptr; }));
   return *llvm::max_element(byRank, [](Type a, Type b) { return kindOf(a) < kindOf(b); });
 }
 

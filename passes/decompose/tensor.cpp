@@ -55,6 +55,7 @@ Tensor Tensor::constant(double number) const {
 }
 
 Tensor Tensor::to(Type dtype) const {
+  require(dtype && dtype_);
   if (dtype == dtype_) return *this;
   Type f32 = builder_->getF32Type();
   if (isFloat8(dtype_)) return fromFloat8(*this).to(dtype);
@@ -96,6 +97,7 @@ Tensor Tensor::expand(ExprRange sizes) const {
   if (auto uniform = value_.getDefiningOp<SplatOp>()) {
     return with(SplatOp::create(*builder_, tensorType(sizes, signless(dtype_)), uniform.getValue()));
   }
+  require(own.size() <= sizes.size());
   Exprs index;
   for (auto [i, size] : llvm::enumerate(own)) {
     index.push_back(size == 1 ? 0 : Expr::dim(static_cast<int>(i + sizes.size() - own.size())));
@@ -111,6 +113,7 @@ Tensor Tensor::reshape(ExprRange sizes) const {
 }
 
 Tensor Tensor::along(int64_t dim, int64_t rank) const {
+  require(dim >= 0 && dim < rank);
   Exprs sizes(rank, 1);
   sizes[dim] = numel();
   return reshape(sizes);

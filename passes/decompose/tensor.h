@@ -8,6 +8,13 @@ namespace bide::decompose {
 
 using Dims = llvm::SmallVector<int64_t, 4>;
 
+/// Eager has accepted the arguments of a recorded op, but those in a file may be anything.
+class BadArguments final : public std::exception {};
+
+inline void require(bool condition) {
+  if (!condition) throw BadArguments();
+}
+
 class Tensor {
  public:
   Tensor() = default;
@@ -19,18 +26,31 @@ class Tensor {
   static Tensor index(mlir::ImplicitLocOpBuilder& builder, ExprRange sizes, const Expr& expr);
 
   explicit operator bool() const { return static_cast<bool>(value_); }
-  mlir::ImplicitLocOpBuilder& builder() const { return *builder_; }
-  mlir::Value value() const { return value_; }
-  mlir::Type dtype() const { return dtype_; }
-  bool isFloat() const { return llvm::isa<mlir::FloatType>(dtype_); }
-  bool isBool() const { return dtype_.isInteger(1); }
+  mlir::ImplicitLocOpBuilder& builder() const {
+    require(builder_ != nullptr);
+    return *builder_;
+  }
+  mlir::Value value() const {
+    require(value_ != nullptr);
+    return value_;
+  }
+  mlir::Type dtype() const {
+    require(dtype_ != nullptr);
+    return dtype_;
+  }
+  bool isFloat() const { return llvm::isa<mlir::FloatType>(dtype()); }
+  bool isBool() const { return dtype().isInteger(1); }
   bool isUnsigned() const { return isBool() || dtype_.isUnsignedInteger(); }
-  Exprs sizes() const { return sizesOf(value_); }
-  int64_t rank() const { return llvm::cast<mlir::RankedTensorType>(value_.getType()).getRank(); }
+  Exprs sizes() const { return sizesOf(value()); }
+  int64_t rank() const { return llvm::cast<mlir::RankedTensorType>(value().getType()).getRank(); }
   /// A dimension counted from the front. As in PyTorch, a 0-dim tensor has the dimension 0.
-  int64_t wrap(int64_t dim) const { return dim < 0 ? dim + std::max<int64_t>(rank(), 1) : dim; }
+  int64_t wrap(int64_t dim) const {
+    int64_t dims = std::max<int64_t>(rank(), 1);
+    require(dim >= -dims && dim < dims);
+    return dim < 0 ? dim + dims : dim;
+  }
   Expr size(int64_t dim) const { return rank() == 0 ? 1 : sizes()[wrap(dim)]; }
-  Expr numel() const { return numelOf(value_); }
+  Expr numel() const { return numelOf(value()); }
 
   Tensor with(mlir::Value value) const { return {*builder_, value, dtype_}; }
   /// A 0-dim constant of this dtype.
