@@ -118,6 +118,11 @@ PyObject* standInForRootAt(PyObject* /*module*/, PyObject* args) {
   return PyBool_FromLong(stands ? 1 : 0);
 }
 
+PyObject* noteEngineRunFor(PyObject* /*module*/, PyObject* args) {
+  const char* reason = nullptr;
+  return noneIf(PyArg_ParseTuple(args, "s", &reason) != 0 && callTracer([&] { noteEngineRun(reason); }));
+}
+
 PyObject* runningNode(PyObject* /*module*/, PyObject* /*args*/) {
   return torch::autograd::functionToPyObject(BackwardReplay::runningNode());
 }
@@ -136,8 +141,9 @@ PyObject* metrics(PyObject* /*module*/, PyObject* /*args*/) {
 PyObject* eventLog(PyObject* /*module*/, PyObject* /*args*/) {
   PyObject* list = PyList_New(0);
   for (const EventLogEntry& entry : readEventLog()) {
-    Object row(Py_BuildValue("issnd", static_cast<int>(entry.kind), entry.cause.c_str(), entry.source.str().c_str(),
-                             static_cast<Py_ssize_t>(entry.count), entry.seconds));
+    Object row(Py_BuildValue("issndnd", static_cast<int>(entry.kind), entry.cause.c_str(), entry.source.str().c_str(),
+                             static_cast<Py_ssize_t>(entry.count), entry.seconds,
+                             static_cast<Py_ssize_t>(entry.steadyCount), entry.steadySeconds));
     if (row) PyList_Append(list, row.get());
   }
   return list;
@@ -199,6 +205,7 @@ std::array methods{
     PyMethodDef{"note_owned", withTensor<noteOwned>, METH_O},
     PyMethodDef{"note_lent", withTensor<noteLent>, METH_O},
     PyMethodDef{"stand_in_for_root", standInForRootAt, METH_VARARGS},
+    PyMethodDef{"note_engine_run", noteEngineRunFor, METH_VARARGS},
     PyMethodDef{"running_node", runningNode, METH_NOARGS},
     PyMethodDef{"is_pending", isPendingAt, METH_VARARGS},
 
@@ -211,6 +218,7 @@ std::array methods{
     PyMethodDef{"inspect", inspectGraph, METH_VARARGS},
     PyMethodDef{"deferred_ops", listOps, METH_NOARGS},
     PyMethodDef{"supports_cuda", answer<supportsCuda>, METH_NOARGS},
+    PyMethodDef{"runs_on_gpu", answer<lastRanOnGpu>, METH_NOARGS},
     PyMethodDef{"in_scope", answer<inScope>, METH_NOARGS},
     PyMethodDef{"type_modified", typeModified, METH_VARARGS},
     PyMethodDef{},

@@ -84,6 +84,11 @@ bool inScope() {
   return scopes().open.size() > scopes().open.count(kStanding);
 }
 
+bool lastRanOnGpu() {
+  TracerLock lock;
+  return Tracer::get().stream().device_type() != c10::kCPU;
+}
+
 bool isDeferring() { return Tracer::defersAnything(); }
 
 Policy skipsPython() {
@@ -102,7 +107,11 @@ void sync(bool wait, const char* reason) {
     stream = Tracer::get().stream();
   }
   if (!wait) return;
-  if (stream->device_type() != c10::kCPU) stream->synchronize();
+  if (stream->device_type() != c10::kCPU) {
+    std::optional<TimedEvent> event;
+    if (isDeferring()) event.emplace(EventKind::Wait, reason);
+    stream->synchronize();
+  }
   TracerLock lock;
   Tracer::get().raiseErrors(/*wait=*/true);
 }

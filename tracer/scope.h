@@ -23,7 +23,9 @@ int64_t openScope(Settings settings);
 void closeScope(int64_t scope);
 
 bool inScope();
-/// Whether any device's ops are. It takes no lock.
+/// Whether the latest graph was a GPU's.
+bool lastRanOnGpu();
+/// Whether any device's ops are deferred. It takes no lock.
 bool isDeferring();
 /// Whether a module that this thread calls now may be replayed. It takes no lock.
 Policy skipsPython();

@@ -9,9 +9,10 @@ from bide._compatibility import LIBRARIES
 # isort: split
 from bide import _C, _calls, _checkpoints, _custom_ops, _guards, _optimizers, ops
 from bide._device import register_device
+from bide._explain import explain
 from bide._memory import empty_cache, memory_stats
 from bide._notebook import load_ipython_extension, unload_ipython_extension
-from bide._report import explain, metrics, reset_metrics
+from bide._report import metrics, reset_metrics
 from bide._scope import disable, eager, enable, scope, sync
 
 __all__ = [

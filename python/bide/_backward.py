@@ -21,21 +21,22 @@ class _Running(threading.local):
 _running = _Running()
 
 
-def _is_plain_backward(outputs: Sequence[Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> bool:
-    """Whether it is `loss.backward()` or `autograd.grad(loss, leaves)`, with no `create_graph` or compiled autograd."""
+def _obstacle(outputs: Sequence[Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> str | None:
+    """None for `loss.backward()` and `autograd.grad(loss, leaves)`, with no `create_graph` or compiled autograd."""
     if len(outputs) != 1 or type(outputs[0]) is not torch.Tensor or len(arguments) < 4:
-        return False
+        return "it does not start from one plain tensor"
     _, _, create_graph, inputs = arguments[:4]
     module = sys.modules.get("torch._dynamo.compiled_autograd")
     if create_graph or (module is not None and module.compiled_autograd_enabled):
-        return False
+        return "it has create_graph=True" if create_graph else "compiled autograd is on"
     if options.get("accumulate_grad"):
-        return not inputs
-    return bool(inputs) and all(type(x) in (torch.Tensor, torch.nn.Parameter) and x.is_leaf for x in inputs)
+        return "it has inputs=" if inputs else None
+    are_leaves = bool(inputs) and all(type(x) in (torch.Tensor, torch.nn.Parameter) and x.is_leaf for x in inputs)
+    return None if are_leaves else "not all of its inputs are leaves"
 
 
 def check_engine_call() -> None:
-    """Raises unless `backward()` calls the engine in the way that `_is_plain_backward` reads."""
+    """Raises unless `backward()` calls the engine in the way that `_obstacle` reads."""
     calls: list[tuple[Any, ...]] = []
     engine = vars(torch.autograd)["_engine_run_backward"]
     vars(torch.autograd)["_engine_run_backward"] = lambda *args, **options: calls.append(
@@ -54,7 +55,9 @@ def shortens_backward(original: Callable[..., Any]) -> Callable[..., Any]:
         if torch.compiler.is_dynamo_compiling() or not _C.in_scope():
             return original(outputs, *arguments, **options)
         root = None
-        if _is_plain_backward(outputs, arguments, options):
+        if obstacle := _obstacle(outputs, arguments, options):
+            _C.note_engine_run(obstacle)
+        else:
             stand_in = outputs[0].data
             if _C.stand_in_for_root(outputs[0]._cdata, stand_in._cdata, list(arguments[3])):
                 root, outputs = outputs[0].grad_fn, (stand_in,)

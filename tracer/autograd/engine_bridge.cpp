@@ -72,6 +72,11 @@ bool isWatched() {
          torch::autograd::ForwardADLevel::try_get_by_idx(0) != nullptr;
 }
 
+bool decline(const char* reason) {
+  noteEngineRun(reason);
+  return false;
+}
+
 bool isHookedLeaf(const BackwardGraph::Task& task) { return task.isLeaf && task.runsUsersCode; }
 
 BackwardGraph::NodePointer stagesOfBackward(const std::shared_ptr<BackwardReplay>& pass, const at::Tensor& loss) {
@@ -104,17 +109,23 @@ BackwardGraph::NodePointer stageOfGrad(const std::shared_ptr<BackwardReplay>& pa
 
 }  // namespace
 
+void noteEngineRun(const char* reason) {
+  TimedEvent event(EventKind::Backward, std::string("a backward pass is not replayed, since ") + reason);
+}
+
 bool standInForRoot(c10::TensorImpl& root, c10::TensorImpl& standIn, std::span<c10::TensorImpl* const> wanted) {
   at::Tensor loss = tensorOf(root);
-  if (!isPlain(loss) || !mayDefer(loss.device().type()) || !loss.grad_fn() || isWatched()) return false;
+  if (!mayDefer(loss.device().type()) || !loss.grad_fn()) return false;
+  if (!isPlain(loss)) return decline("its loss is no plain tensor");
+  if (isWatched()) return decline("anomaly detection, a dispatch mode or forward-mode AD is on");
   c10::Stream stream = c10::impl::VirtualGuardImpl(loss.device().type()).getStream(loss.device());
   std::vector<BackwardGraph::NodePointer> leaves;
   for (c10::TensorImpl* leaf : wanted)
     leaves.push_back(torch::autograd::impl::try_get_grad_accumulator(tensorOf(*leaf)));
   std::shared_ptr<BackwardReplay> pass = BackwardReplay::of(torch::autograd::impl::gradient_edge(loss), stream, leaves);
-  if (!pass) return false;
+  if (!pass) return decline("it is too long, changes streams, has tensors that are not plain, or misses an input");
   BackwardGraph::NodePointer first = wanted.empty() ? stagesOfBackward(pass, loss) : stageOfGrad(pass, loss);
-  if (!first) return false;
+  if (!first) return decline("too many leaves have hooks");
   torch::autograd::impl::set_gradient_edge(tensorOf(standIn), {std::move(first), 0});
   return true;
 }

@@ -64,6 +64,22 @@ const char* describe(EagerReason reason) {
   return "reads host memory";
 }
 
+/// Names the first tensor that keeps an op out of graphs, if one does.
+std::string describeSharing(const OpInfo& op, const Stack& stack) BIDE_NEEDS_LOCK {
+  for (size_t i = 0; i < op.arguments.size(); ++i) {
+    for (const at::Tensor& tensor : tensorsIn(torch::jit::peek(stack, i, op.arguments.size()))) {
+      bool isOperand = tensor.defined() && isPlain(tensor) && tensor.device().type() == deferredType() &&
+                       !tensor.unsafeGetTensorImpl()->is_wrapped_number();
+      if (const char* sharer = isOperand ? sharerOf(storageOf(tensor)) : nullptr) {
+        return c10::str(": `", op.handle.schema().arguments()[i].name(), "`, ",
+                        c10::getDtypeNames(tensor.scalar_type()).first, tensor.sizes(), ", shares its memory with ",
+                        sharer);
+      }
+    }
+  }
+  return "";
+}
+
 std::unique_ptr<OpMeta> probe(const OpCall& call, RunKernel run) {
   if (!call.op.convolves) return learnByProbing(call, run);
   return learnByProbing(call, [&](Stack& stack) {
@@ -156,6 +172,7 @@ void runEagerly(const OpInfo& op, Stack& stack, RunKernel run, EagerReason reaso
   bool computes = op.counter != nullptr && !transfers;
   bool isOutermost = modeOfCaller() == ThreadMode::Record;
   bool mayHaveErrors = false;
+  std::string detail;
   Transfer transfer(op, stack, touched.gpu && touched.onHost, isOutermost);
   std::optional<StoragesInUse> inUse(std::in_place);
   {
@@ -169,6 +186,7 @@ void runEagerly(const OpInfo& op, Stack& stack, RunKernel run, EagerReason reaso
     if (simulates) tracer.enterStream(c10::kCPU);
     Cause cause{computes ? describe(reason) : "read a value", &op.handle.operator_name(),
                 reason == EagerReason::NewShapes};
+    if (reason == EagerReason::Operands && !touched.small) detail = describeSharing(op, stack);
     if (op.collective) tracer.launchCollectives(cause);
     if (touched.hidden) tracer.materializeAll(cause);
     for (auto [storage, written] : touched.storages) {
@@ -199,8 +217,11 @@ void runEagerly(const OpInfo& op, Stack& stack, RunKernel run, EagerReason reaso
   if (isOutermost && computes) {
     bool hostWork = !touched.gpu && (op.random || touched.small);
     count(hostWork ? counterOf(Metric::HostOps) : *op.counterOn(touched.gpu.has_value()));
-    if (!hostWork && !op.library)
-      event.emplace(EventKind::Fallback, Cause{describe(reason), &op.handle.operator_name()}.str());
+    if (!hostWork && (!op.library || !detail.empty()))
+      event.emplace(EventKind::Fallback, Cause{describe(reason), &op.handle.operator_name()}.str() + detail);
+  } else if (isOutermost && touched.gpu && (op.readsValue || transfers)) {
+    event.emplace(EventKind::Wait,
+                  op.readsValue ? "a value was read" : "a tensor was copied between the host and the GPU");
   }
   {
     ThreadModeGuard eager(ThreadMode::Eager);
@@ -208,6 +229,7 @@ void runEagerly(const OpInfo& op, Stack& stack, RunKernel run, EagerReason reaso
     auto restore = c10::make_scope_exit([&] { servesCollective() = served; });
     op.collective ? runCollective(op, stack, touched.gpu ? c10::kCUDA : c10::kCPU, run) : transfer.run(stack, run);
   }
+  event.reset();
   if (!mayHaveErrors && !transfer.needsFinish()) return;
   inUse.reset();
   TracerLock lock;

@@ -147,8 +147,12 @@ void Executor::run(const Graph& graph, const std::shared_ptr<Specialization>& sp
     if (settings.guard) bound->run.guardBuffers();
     return runCompiled(graph, *specialization, std::move(bound), errors);
   }
-  TimedEvent event(EventKind::Fallback, specialization->uncompilable ? "a graph that could not be compiled ran op by op"
-                                                                     : "a graph that was not compiled ran op by op");
+  std::string cause = specialization->uncompilable ? "a graph that could not be compiled ran op by op"
+                                                   : "a graph that was not compiled ran op by op";
+  if (specialization->recompileReason != nullptr && settings.policy != Policy::Never)
+    cause += specialization->sizes.isSymbolic() ? ": its sizes keep changing"
+                                                : std::string(": ") + specialization->recompileReason;
+  TimedEvent event(EventKind::Fallback, std::move(cause));
   if (settings.simulateGpu) simulated::beginLaunch(graph.stream.id());
   runWithEagerKernels(graph, live, errors);
 }

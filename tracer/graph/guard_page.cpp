@@ -9,6 +9,8 @@
 #include <csignal>
 #include <string_view>
 
+#include "tracer/support/frontend.h"
+
 namespace bide {
 namespace {
 
@@ -26,10 +28,23 @@ struct Range {
 
 constinit Range range;
 
+/// None of this is safe in a signal handler, but the process is ending. The alarm ends it if the GIL does not come.
+void nameLine() {
+  constexpr unsigned kSeconds = 3;
+  std::ignore = std::signal(SIGALRM, SIG_DFL);
+  alarm(kSeconds);
+  SourceLine line = frontend().currentLine();
+  // A worker of a pool has none, but the thread that it works for is about to fault too.
+  if (line.file == nullptr) return static_cast<void>(sleep(1));
+  std::string text = "bide: the read was at " + line.str() + "\n";
+  std::ignore = write(STDERR_FILENO, text.data(), text.size());
+}
+
 void onFault(int signal, siginfo_t* info, void* context) {
   auto* address = static_cast<char*>(info->si_addr);
   if (address >= range.start && address < range.start + range.bytes) {
     std::ignore = write(STDERR_FILENO, kMessage.data(), kMessage.size());
+    nameLine();
   }
   if ((range.previous.sa_flags & SA_SIGINFO) != 0) return range.previous.sa_sigaction(signal, info, context);
   // The signal comes again once this handler returns, and then meets the earlier one.

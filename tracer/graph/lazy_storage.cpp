@@ -154,6 +154,15 @@ StoragesInUse::~StoragesInUse() {
   }
 }
 
+const char* sharerOf(c10::StorageImpl& storage) {
+  if (LazyStorage::of(storage) != nullptr || registry().isInUse(storage) || LazyStorage::canAdopt(storage) ||
+      isSliceOfPrivateFile(storage))
+    return nullptr;
+  if (registry().isLent(storage)) return "a NumPy array";
+  if (registry().externallyAliased.contains(&storage)) return "a library that was given its pointer";
+  return "a NumPy array, a file or another process";
+}
+
 bool isReady(const at::Tensor& tensor) {
   const LazyStorage* buffer = LazyStorage::of(storageOf(tensor));
   return buffer == nullptr || (buffer->input && !buffer->written);

@@ -77,6 +77,9 @@ class StoragesInUse {
   c10::SmallVector<const c10::StorageImpl*, 8> storages_;
 };
 
+/// Who else can reach a storage's memory, so that it cannot join a graph. Null if nobody is known to.
+const char* sharerOf(c10::StorageImpl& storage) BIDE_NEEDS_LOCK;
+
 /// Whether no pending op writes the tensor, so that its memory has its values.
 bool isReady(const at::Tensor& tensor);
 

@@ -19,7 +19,8 @@ struct Cause {
   bool learning = false;
 };
 
-enum class EventKind : uint8_t { Flush, Compile, Fallback, Uncaptured, Python };
+/// `Between` is the time between the others, which the user's code takes, with the recording of its ops.
+enum class EventKind : uint8_t { Flush, Compile, Fallback, Uncaptured, Python, Backward, Wait, Between };
 
 struct EventLogEntry {
   EventKind kind;
@@ -27,6 +28,9 @@ struct EventLogEntry {
   SourceLine source;
   int64_t count = 0;
   double seconds = 0;
+  /// Since the last graph that needed a compile. The seconds leave out those that another event has counted.
+  int64_t steadyCount = 0;
+  double steadySeconds = 0;
 };
 
 /// Enters an event in the event log, with the time for which this object lived.

@@ -110,6 +110,7 @@ def test_a_stray_read_stops_the_program_with_a_message():
     result = run_python("-c", script)
     assert (result.returncode, result.stdout) == (-signal.SIGSEGV, "")
     assert "belongs in `with bide.eager():`" in result.stderr
+    assert "the read was at <string>:5" in result.stderr
 
 
 @needs_cuda
