@@ -75,6 +75,11 @@ decompose::Results applyRule(ImplicitLocOpBuilder& builder, Site& site, const de
   for (auto [result, output] : llvm::zip(results, outputs)) {
     ExprRange sizes = output.getSizes();
     if (product(sizes) == 0) result = result.constant(0);
+    if (isa<Float8E4M3FNType>(output.getDtype()) && site.op.getArgs().contains("saturates")) {
+      constexpr double kLargest = 448;
+      if (result.dtype() != output.getDtype())
+        result = minimum(maximum(result.to(builder.getF32Type()), -kLargest), kLargest);
+    }
     result = result.to(output.getDtype());
     result = broadcastsTo(result.sizes(), sizes) ? result.expand(sizes) : result.reshape(sizes);
   }

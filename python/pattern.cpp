@@ -6,6 +6,7 @@
 #include <span>
 
 #include "python/torch_python.h"
+#include "tracer/support/named_tensors.h"
 
 namespace bide::python {
 namespace {
@@ -97,7 +98,7 @@ bool appendNumber(PyObject* number, std::vector<int64_t>& key) {
 }
 
 bool appendTensor(const at::Tensor& tensor, std::vector<int64_t>& key) {
-  if (tensor.layout() != c10::kStrided || tensor.is_nested() || tensor.has_names() ||
+  if (tensor.layout() != c10::kStrided || tensor.is_nested() || tensor.key_set().has_any(namedKeys()) ||
       tensor.key_set().has(c10::DispatchKey::Python))
     return false;
   int64_t kind = (tensor.dim() << 32) | (int64_t{tensor.device().index() + 1} << 16) |

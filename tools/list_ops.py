@@ -30,8 +30,11 @@ SECTIONS = {
         "graph. On CUDA, so do `sort` and long scans, while depthwise convolutions up to 5x5 are generated if "
         "they run with channels last.",
     ),
-    "eager": ("Eager nodes", "These are deferred, and then run their eager kernels. One that has come with more than 256 kinds of arguments "
-        "runs at once instead."),
+    "eager": (
+        "Eager nodes",
+        "These are deferred, and then run their eager kernels. One that has come with more than 256 kinds of arguments "
+        "runs at once instead.",
+    ),
 }
 
 

@@ -1,4 +1,5 @@
-#include "passes/decompose/float8.h"
+// Conversions of the 8-bit floats, in integer arithmetic that rounds as PyTorch's does.
+#include "passes/decompose/tensor.h"
 
 using namespace mlir;
 

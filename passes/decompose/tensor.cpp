@@ -1,7 +1,5 @@
 #include "passes/decompose/tensor.h"
 
-#include "passes/decompose/float8.h"
-
 using namespace mlir;
 
 namespace bide::decompose {

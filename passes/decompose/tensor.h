@@ -141,6 +141,10 @@ inline Tensor floor(const Tensor& x) { return apply<mlir::math::FloorOp>(x); }
 inline Tensor pow(const Tensor& a, const Tensor& b) { return apply<mlir::math::PowFOp>(a, b); }
 inline Tensor sigmoid(const Tensor& x) { return 1 / (1 + exp(-x)); }
 
+Tensor fromFloat8(const Tensor& x);
+/// Rounds to nearest even. What is too large becomes infinite, or NaN in a dtype that has no infinity.
+Tensor toFloat8(const Tensor& x, mlir::Type dtype);
+
 inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 }  // namespace bide::decompose

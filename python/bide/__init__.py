@@ -37,7 +37,9 @@ __version__ = "0.1.0"
 cmake_prefix_path = str(LIBRARIES / "cmake")
 
 _C.connect(
-    [os.path.join(os.path.dirname(path), "") for path in (torch.__file__, __file__)], _optimizers.undo_steps_after, _custom_ops.watch
+    [os.path.join(os.path.dirname(path), "") for path in (torch.__file__, __file__)],
+    _optimizers.undo_steps_after,
+    _custom_ops.watch,
 )
 _guards.install()
 _optimizers.install()

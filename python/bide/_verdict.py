@@ -51,7 +51,7 @@ _REMEDIES = (
     (
         Kind.FALLBACK,
         _SIZES,
-        'Changing shapes are compiled only once the work has paid for it. Pad to a few sizes, or pass compile="always".',
+        'Changing shapes are compiled once the work has paid for it. Pad to a few sizes, or pass compile="always".',
     ),
     (
         Kind.FALLBACK,
@@ -76,7 +76,7 @@ _REMEDIES_FOR_PYTHON = (
     (Kind.BACKWARD, "", "Autograd's engine runs each node. Use a plain loss.backward() where you can."),
 )
 _SKIP_PYTHON = (
-    'Put the step\'s ops in a module\'s forward, or in torch.compile(f, backend="bide"), which skips their Python. '
+    "Put the step's ops in a module's forward, or in torch.compile(f, backend=\"bide\"), which skips their Python. "
     "Move other work, such as loading data, to workers."
 )
 

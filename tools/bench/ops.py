@@ -30,12 +30,16 @@ aten = torch.ops.aten
 UNARY = """abs acos angle asin asinh atan atanh ceil cos cosh erf erfc exp exp2 expm1 floor frac isinf isnan isneginf
 isposinf log log10 log1p log2 logical_not logit nan_to_num neg reciprocal relu round rsqrt sgn sigmoid sign signbit sin
 sinc sinh sqrt tan tanh trunc special_entr clone tril triu trace"""
-ACTIVATIONS = "gelu silu mish elu softplus softshrink hardshrink hardsigmoid hardswish hardtanh leaky_relu log_sigmoid glu"
-BINARY = """add sub rsub mul div floor_divide fmod remainder pow atan2 copysign hypot maximum minimum fmax fmin eq ne lt le gt
-ge logical_and logical_or logical_xor logaddexp logaddexp2 heaviside xlogy special_xlog1py mse_loss huber_loss
-smooth_l1_loss binary_cross_entropy complex polar clamp_min clamp_max"""
+ACTIVATIONS = (
+    "gelu silu mish elu softplus softshrink hardshrink hardsigmoid hardswish hardtanh leaky_relu log_sigmoid glu"
+)
+BINARY = """add sub rsub mul div floor_divide fmod remainder pow atan2 copysign hypot maximum minimum fmax fmin eq ne
+lt le gt ge logical_and logical_or logical_xor logaddexp logaddexp2 heaviside xlogy special_xlog1py mse_loss
+huber_loss smooth_l1_loss binary_cross_entropy complex polar clamp_min clamp_max"""
 BITWISE = "bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift __lshift__ __rshift__"
-REDUCTIONS = "sum nansum mean prod amax amin aminmax max min argmax argmin all any count_nonzero var std var_mean std_mean"
+REDUCTIONS = (
+    "sum nansum mean prod amax amin aminmax max min argmax argmin all any count_nonzero var std var_mean std_mean"
+)
 ALONG_DIMENSION = "softmax log_softmax cumsum cumprod"
 
 
@@ -83,7 +87,9 @@ def elementwise_programs(new: Make) -> Programs:
     yield from (("", partial(getattr(aten, name), x - 0.5)) for name in ACTIVATIONS.split())
     yield from (("", partial(getattr(aten, name), x, y)) for name in BINARY.split())
     yield from (("", partial(getattr(aten, name), i, j)) for name in BITWISE.split())
-    yield from (("", partial(function, x, y, z)) for function in (torch.addcmul, torch.addcdiv, torch.lerp, torch.clamp))
+    yield from (
+        ("", partial(function, x, y, z)) for function in (torch.addcmul, torch.addcdiv, torch.lerp, torch.clamp)
+    )
     yield "", lambda: (torch.where(mask, x, y), x.masked_fill(mask, 0), F.threshold(x, 0.5, 0), F.prelu(x, y[0]), ~i)
     yield "", lambda: (x.detach().clone().fill_(2).zero_().copy_(y.detach()), F.dropout(x), torch.isin(i, j[0, :4]))
     yield "", lambda: x.detach().clone().normal_().uniform_().bernoulli_().random_(9)

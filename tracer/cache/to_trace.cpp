@@ -72,6 +72,14 @@ void addArguments(const EagerOp& op, Trace::Node& node, std::vector<DType>& scal
   }
 }
 
+/// Releases of PyTorch differ in whether a number that is too large for `float8_e4m3fn` becomes NaN.
+bool saturates(const OpMeta& meta) {
+  auto narrows = [](const OpMeta::Operand& operand) {
+    return operand.written && operand.layout.dtype == c10::kFloat8_e4m3fn;
+  };
+  return !c10::Float8_e4m3fn(std::numeric_limits<float>::max()).isnan() && std::ranges::any_of(meta.operands, narrows);
+}
+
 bool keepsEagerKernel(const OpMeta& meta, const Settings& settings) {
   const OpInfo& op = *meta.op;
   // Generated scatters use atomics, whose order is not fixed.
@@ -103,6 +111,7 @@ Trace toTrace(const Graph& graph, const std::vector<bool>& live, const Specializ
         !meta.eager->globalState.convolvesOnTensorCores(meta.operands[0].layout.dtype)) {
       node.arguments.emplace_back("no_tensor_cores", Argument{.kind = Argument::Kind::Bool, .integer = 1});
     }
+    if (saturates(meta)) node.arguments.emplace_back("saturates", Argument{.kind = Argument::Kind::Bool, .integer = 1});
     for (int i = 0; i < std::ssize(meta.operands); ++i) {
       int number = recorded.firstOperand + i;
       node.operands.push_back(

@@ -9,12 +9,13 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "tracer/record/tracer.h"
+#include "tracer/support/named_tensors.h"
 
 namespace bide {
 namespace {
 
-/// A backward pass leaves this key out, which matters only to named tensors.
-constexpr c10::DispatchKeySet kNamed(c10::DispatchKey::Named);
+/// A backward pass leaves out the key of named tensors, which matters only to those.
+constexpr c10::DispatchKeySet kNamed = namedKeys();
 
 c10::DispatchKeySet keysOf(uint64_t bits) { return {c10::DispatchKeySet::RAW, bits}; }
 

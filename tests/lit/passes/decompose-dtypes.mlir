@@ -54,6 +54,18 @@ func.func @eight_bit_floats_are_bits(%x: !floats, %y: !bytes) -> !bytes {
   return %y : !bytes
 }
 
+// CHECK-LABEL: @some_releases_saturate
+// CHECK: arith.constant -4.480000e+02
+// CHECK: arith.maximumf
+// CHECK: arith.minimumf
+func.func @some_releases_saturate(%x: !floats, %y: !bytes) -> !bytes {
+  %from = bide.view %x : !floats as !reals
+  %to = bide.view %y : !bytes as !small
+  bide.run "copy_"(%to, %from) into() {self = #self, src = #second, saturates = true}
+      {mutated = array<i32: 0>, node = 0} : (!small, !reals) -> ()
+  return %y : !bytes
+}
+
 !places = !bide.view<i64 [8] strides [1] offset 0>
 
 // CHECK-LABEL: @maxima_are_scattered_as_integers

@@ -54,7 +54,11 @@ DAMAGE = {
     "unknown_value": (b"%arg0 : <f32, 2048>", b"%arg9 : <f32, 2048>", "undeclared"),
     "lost_argument": (b"other = #bide.operand<1>, ", b"", 'do not fit "mul_.Tensor"'),
     "no_dimension": (b'"tanh_"', b'"_softmax"', 'do not fit "_softmax"'),
-    "foreign_syntax": (b"{self = ", b"{x = affine_map<(d0) -> (" + b"- " * 100_000 + b"d0)>, self = ", "'affine_map' is not"),
+    "foreign_syntax": (
+        b"{self = ",
+        b"{x = affine_map<(d0) -> (" + b"- " * 100_000 + b"d0)>, self = ",
+        "'affine_map' is not",
+    ),
     "doubling_aliases": (
         b"module ",
         b"#a0 = [1] " + b"".join(b"#a%d = [#a%d, #a%d] " % (i + 1, i, i) for i in range(40)) + b"module ",

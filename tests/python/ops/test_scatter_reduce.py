@@ -69,5 +69,5 @@ def test_bags(backend, mode, options):
 
 def test_a_ready_bad_id_of_a_bag_is_reported_at_the_call():
     table = sample(6, 8)
-    with bide.scope("cpu", compile="always"), pytest.raises(RuntimeError, match="(?i)index|idx"):
+    with bide.scope("cpu", compile="always"), pytest.raises(RuntimeError, match=r"(?i)index|idx"):
         F.embedding_bag(torch.tensor([1, 6]), table * 2, torch.tensor([0]))
