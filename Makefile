@@ -6,7 +6,7 @@ CXX_SOURCES = $(shell find api codegen device examples ir passes python runtime 
 # Without this, ccache refuses every file that uses a precompiled header.
 export CCACHE_SLOPPINESS := pch_defines,time_macros,include_file_mtime,include_file_ctime
 
-.PHONY: all setup test demo wheel lint format asan tsan clean
+.PHONY: all setup test demo wheel lint format asan tsan fuzz clean
 
 all: build/build.ninja | setup
 	@ninja -C build
@@ -20,16 +20,26 @@ CONFIGURE = cmake -G Ninja \
 build/build.ninja: | setup
 	$(CONFIGURE) -B build -DCMAKE_CXX_FLAGS_RELEASE=-O2 -DBIDE_PACKAGE_DIR="$(CURDIR)/python/bide"
 
+# $(call fuzz,<build folder>,<libFuzzer's options>): mutates the saved graphs of the tests, and reads the results.
+define fuzz
+	mkdir -p $(1)/corpus
+	$(1)/bin/bide_fuzzer -timeout=10 -artifact_prefix=$(1)/ $(2) $(1)/corpus tests/python/irdump/saved
+endef
+
 test: all
 	@tools/setup.sh --tests
 	$(BIN)/lit -sv build/tests/lit
 	build/bin/bide_compiler_tests --gtest_brief=1
 	build/bin/bide_runtime_tests --gtest_brief=1
 	build/bin/bide_tracer_tests --gtest_brief=1
+	$(call fuzz,build,-seed=1 -runs=5000 -verbosity=0)
 	$(BIN)/pytest $(PYTEST_ARGS)
 
 demo: all
 	@$(BIN)/python examples/train_transformer.py
+	@printf '\nSpreading heat over a plate, which waits for memory and not for matmuls\n\n'
+	@$(BIN)/python examples/diffuse_heat.py --time --eager
+	@$(BIN)/python examples/diffuse_heat.py --time
 
 wheel: setup
 	rm -rf dist
@@ -75,6 +85,12 @@ tsan: export TSAN_OPTIONS := ignore_noninstrumented_modules=1:halt_on_error=1:di
 tsan: export OMP_NUM_THREADS := 1
 tsan: setup
 	$(call sanitized_pytest,tsan,thread) -m threads $(PYTEST_ARGS)
+
+FUZZ_SECONDS ?= 1800
+fuzz: setup
+	$(CONFIGURE) -B build/fuzz -DCMAKE_CXX_FLAGS_RELEASE="-O0 -gline-tables-only -fsanitize=fuzzer-no-link"
+	ninja -C build/fuzz bide_fuzzer
+	$(call fuzz,build/fuzz,-max_total_time=$(FUZZ_SECONDS))
 
 # Keeps .venv, which takes minutes to fill.
 clean:

@@ -16,6 +16,11 @@ target_compile_definitions(bide_compiler_tests PRIVATE BIDE_PTXAS="${ptxas}")
 target_compile_options(bide_compiler_tests PRIVATE -O0)
 target_link_libraries(bide_compiler_tests PRIVATE bide_compiler_objects GTest::gtest_main)
 
+# Only `make fuzz` instruments the compiler, so that the search is guided.
+add_executable(bide_fuzzer fuzz/saved_graph_fuzzer.cpp)
+target_compile_options(bide_fuzzer PRIVATE -fsanitize=fuzzer)
+target_link_libraries(bide_fuzzer PRIVATE bide_compiler_objects -fsanitize=fuzzer)
+
 add_executable(bide_runtime_tests unit/runtime/program_test.cpp unit/runtime/schedule_test.cpp)
 target_compile_options(bide_runtime_tests PRIVATE -O0)
 target_link_libraries(bide_runtime_tests PRIVATE bide_torch bide_compiler GTest::gtest_main)

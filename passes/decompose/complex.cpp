@@ -116,7 +116,11 @@ const Rules& complexRules() {
     rules["sub"] = addition("self", "other", true);
     rules["rsub"] = addition("other", "self", true);
     rules["mul"] = arithmetic({"self", "other"}, [](const Call&, Operands z) { return multiply(z[0], z[1]); });
-    rules["div"] = arithmetic({"self", "other"}, [](const Call&, Operands z) { return divide(z[0], z[1]); });
+    rules["div"] = arithmetic({"self", "other"}, [](const Call& call, Operands z) {
+      // As eager's CUDA kernel does.
+      if (!call.options().cuda || !call.isNumber("other")) return divide(z[0], z[1]);
+      return multiply(z[0], divide(join(z[1].constant(1), z[1].constant(0)), z[1]));
+    });
     rules["neg"] = arithmetic({"self"}, [](const Call&, Operands z) { return -z[0]; });
     rules["conj_physical"] = rules["_conj_physical"] =
         arithmetic({"self"}, [](const Call&, Operands z) { return conjugate(z[0]); });

@@ -1,6 +1,7 @@
 """Guards for the parts of PyTorch that reach memory, or the GPU's queue, without calling an op."""
 
 import bisect
+import contextlib
 import functools
 import gc
 import itertools
@@ -30,6 +31,8 @@ _ALLOCATOR_FUNCTIONS = (
 
 # For each file that is mapped privately, the ranges that have been sliced from it, in order.
 _slices: "weakref.WeakKeyDictionary[torch.UntypedStorage, list[tuple[int, int]]]" = weakref.WeakKeyDictionary()
+# For each process group that is gathering collectives into one, what keeps its thread eager.
+_coalescing: dict[Any, contextlib.ExitStack] = {}
 
 
 def never_compiled(guard: _Function) -> _Function:
@@ -275,12 +278,31 @@ def _guard_graphs_and_pools() -> None:
     _replace(torch._C, _ALLOCATOR_FUNCTIONS, _flushes_first("the allocator was asked to give back or check memory"))
 
 
+def _starts_coalescing(original: _Function) -> _Function:
+    """NCCL starts nothing until the end, and needs the collectives between to be called by then."""
+
+    def guarded(group: Any, *args: Any, **kwargs: Any) -> Any:
+        _C.launch_collectives()
+        result = original(group, *args, **kwargs)
+        _coalescing.setdefault(group, contextlib.ExitStack()).enter_context(_C.Eager())
+        return result
+
+    return guarded
+
+
+def _ends_coalescing(original: _Function) -> _Function:
+    def guarded(group: Any, *args: Any, **kwargs: Any) -> Any:
+        with _coalescing.pop(group, contextlib.nullcontext()):
+            return original(group, *args, **kwargs)
+
+    return guarded
+
+
 def _guard_process_groups() -> None:
     group = torch.distributed.ProcessGroup
     _replace(group, "abort shutdown", _flushes_first("a process group was shut down"))
-    # NCCL starts nothing between these two.
-    _replace(group, "_start_coalescing", _suspends)
-    _replace(group, "_end_coalescing", _resumes)
+    _replace(group, "_start_coalescing", _starts_coalescing)
+    _replace(group, "_end_coalescing", _ends_coalescing)
     # DistributedDataParallel's copies of its buffers would be a graph of their own.
     _replace(torch.distributed, "_broadcast_coalesced", _runs_eagerly(lambda original: original))
 

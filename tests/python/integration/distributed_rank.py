@@ -107,6 +107,18 @@ def check_order_and_errors(device, compile):
             assert dist.get_rank() != 0 or ready.item() == (ranks + 6).sum()
 
 
+def check_coalescing():
+    weight = torch.ones(4, device="cuda", requires_grad=True)
+    with bide.scope(compile="always"):
+        for _ in range(3):
+            first, second, third = ((weight * factor).detach() for factor in (1, 2, 3))
+            dist.all_reduce(first)
+            with dist._coalescing_manager(device=weight.device):
+                dist.all_reduce(second)
+                dist.all_reduce(third)
+            assert (first + second + third).tolist() == [6 * dist.get_world_size()] * 4
+
+
 def main(kind, compile, device="cpu", backend="gloo"):
     if device == "cuda":
         torch.cuda.set_device(0)
@@ -123,6 +135,8 @@ def main(kind, compile, device="cpu", backend="gloo"):
     assert kind == "fsdp" or metrics["flushes"] == STEPS - WARM_UP
     if kind == "hand":
         check_order_and_errors(device, compile)
+    if kind == "hand" and backend == "nccl":
+        check_coalescing()
     dist.destroy_process_group()
 
 

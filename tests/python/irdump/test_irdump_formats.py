@@ -86,6 +86,17 @@ def test_the_page_links_lines_ops_kernels_and_code(irdump, hostile, tmp_path):
     assert injected == 0
 
 
+def test_the_page_opens_on_the_steady_graph_with_nothing_cut_off(irdump, script, tmp_path):
+    path = script("for size in (64, 4096):", "    print((x.repeat(size) * 2).sin().sum())", "print(x + 1)")
+    look = """
+        const isCut = (span) => span.scrollWidth > span.clientWidth;
+        return [byId("details").textContent, [...document.querySelectorAll("button span")].filter(isCut).length];
+    """
+    overview, cut = in_browser(tmp_path, irdump(path, "--format", "html")[1], look)
+    assert re.search(r"Graph 1, .*What ended it: a tensor was printed.*Costliest steps.*% ?bide_", overview)
+    assert cut == 0
+
+
 def test_the_page_takes_ten_thousand_ops(irdump, tmp_path):
     def chain(x, w):
         for _ in range(2000):
