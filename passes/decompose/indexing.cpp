@@ -139,7 +139,8 @@ Tensor scatterExtreme(const Call& call, const Selection& selection, const Tensor
   auto keyOf = [&](const Tensor& x) {
     if (!x.isFloat()) return least ? ~x.to(integer) : x.to(integer);
     Tensor wide = least ? -x.widen() : x.widen();
-    return ordered(where(isNan(wide), abs(wide), wide).bitcast(integer));
+    // Not `abs`, which on a GPU leaves a float64 NaN its sign.
+    return ordered(where(isNan(wide), std::numeric_limits<double>::quiet_NaN(), wide).bitcast(integer));
   };
   Tensor keys = selection.scatter(keyOf(base), keyOf(values), Meeting::KeepGreatest, call.outputs()[0]);
   if (!base.isFloat()) return least ? ~keys : keys;

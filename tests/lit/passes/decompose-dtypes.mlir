@@ -69,6 +69,7 @@ func.func @some_releases_saturate(%x: !floats, %y: !bytes) -> !bytes {
 !places = !bide.view<i64 [8] strides [1] offset 0>
 
 // CHECK-LABEL: @maxima_are_scattered_as_integers
+// CHECK-NOT: math.absf
 // CHECK: bide.scatter {{.*}} {accumulate, greatest} : tensor<8xi32>
 func.func @maxima_are_scattered_as_integers(%x: !floats, %y: !floats, %i: !bide.buffer<i64, 8>) -> !floats {
   %v = bide.view %x : !floats as !reals

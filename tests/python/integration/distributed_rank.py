@@ -131,8 +131,9 @@ def main(kind, compile, device="cpu", backend="gloo"):
     assert metrics["kernel_launches"] > 0
     assert metrics["compiles"] == metrics["disk_cache_hits"] == 0
     assert any(op.startswith("c10d::") for op in metrics["fallback_ops"]) or dist.get_world_size() == 1
-    # FSDP resizes storages, which ends a graph.
-    assert kind == "fsdp" or metrics["flushes"] == STEPS - WARM_UP
+    # FSDP resizes storages, which ends a graph. So does the stream on which gloo broadcasts DDP's buffers from a GPU.
+    graphs = 2 if (kind, device, backend) == ("ddp", "cuda", "gloo") else 1
+    assert kind == "fsdp" or metrics["flushes"] == graphs * (STEPS - WARM_UP)
     if kind == "hand":
         check_order_and_errors(device, compile)
     if kind == "hand" and backend == "nccl":
