@@ -139,9 +139,7 @@ class RecordedWork final : public c10d::Work {
 /// The arguments of the collective's node, or none if it cannot have one now.
 Stack nodeFor(const OpInfo& op, c10::ArrayRef<c10::IValue> arguments, c10::DeviceType scope) BIDE_NEEDS_LOCK {
   Tracer& tracer = Tracer::get();
-  if (!canWait(op) || !tracer.isBeforeEndOfStep() || tracer.settings().fallbacks.contains(op.name) ||
-      tracer.collectives().hasEagerUnderWay())
-    return {};
+  if (!canWait(op) || !tracer.isBeforeEndOfStep() || tracer.collectives().hasEagerUnderWay()) return {};
   Tensors written = tensorsIn(arguments.slice(0, 1));
   Tensors read = tensorsIn(arguments.slice(1));
   // On another stream, it would end the graph in any case.
