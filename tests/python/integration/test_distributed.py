@@ -20,3 +20,10 @@ if torch.cuda.is_available():
 def test_training_gives_eagers_parameters(ranks, kind, compile, device, backend):
     done = run_ranks(ranks, Path(__file__).with_name("distributed_rank.py"), kind, compile, device, backend)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("compile", ["auto", "always"])
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_collectives_are_issued_during_backward(kind, compile):
+    done = run_ranks(2, Path(__file__).with_name("overlap_rank.py"), kind, compile)
+    assert done.returncode == 0, done.stdout + done.stderr
