@@ -130,6 +130,8 @@ struct Target {
   int architecture = 90;
   int smCount = 132;
   int threadsPerSm = 2048;
+  /// All that the device has.
+  int64_t memoryBytes = int64_t{80} << 30;
   /// Where kernels are kept between processes, if anywhere.
   std::string cacheFolder;
   /// The path of NVIDIA's assembler. Without it, kernels have no cubin.

@@ -9,7 +9,7 @@ using compiler::Plan;
 
 PlanCache::PlanCache(const compiler::Trace& trace, const compiler::Target& target) : target_(target), disk_(target) {
   Archive key;
-  key.write(target.kind, target.architecture, target.smCount, target.threadsPerSm, trace);
+  key.write(target.kind, target.architecture, target.smCount, target.threadsPerSm, target.memoryBytes, trace);
   key_ = key.bytes();
 }
 

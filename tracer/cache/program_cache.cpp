@@ -74,8 +74,9 @@ std::shared_ptr<const Program> compileGraph(const Graph& graph, const compiler::
                                             const Settings& settings) {
   c10::Device device = graph.stream.device();
   compiler::Target target = device.is_cuda() ? gpu::describe(device.index()) : compiler::Target();
+  target.memoryBytes = capacityOf(device);
   // A small GPU, so that small tensors take the paths that large ones take on a real one.
-  if (settings.simulateGpu) target = {.kind = compiler::Target::Kind::Simulator, .smCount = 4};
+  if (settings.simulateGpu) target = {.kind = compiler::Target::Kind::Simulator, .smCount = 4, .memoryBytes = 64 << 20};
   target.cacheFolder = settings.cacheFolder;
   std::vector<std::shared_ptr<const EagerOp>> ops;
   for (const Graph::Node& node : graph.nodes) ops.push_back(node.meta().eager);
