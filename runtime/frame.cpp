@@ -2,6 +2,7 @@
 
 #include "runtime/base/memory.h"
 #include "runtime/cuda/cublaslt.h"
+#include "runtime/partial_product.h"
 
 namespace bide {
 
@@ -49,6 +50,7 @@ Tensors Frame::operandsOf(const Plan::Call& call) const {
 Memories Frame::call(const Plan::Call& call, const std::optional<gpu::Queue>& queue) const {
   const Program::Node& node = program->nodes[call.node];
   const EagerOp& op = opOf(call);
+  if (isPartialProduct(call, op)) return runPartialProduct(*this, call, queue);
   Memories memories;
   if (node.isMatmul) {
     RECORD_FUNCTION("bide::matmul", c10::ArrayRef<const c10::IValue>());

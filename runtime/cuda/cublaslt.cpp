@@ -64,8 +64,11 @@ struct Problem {
   std::array<Matrix, 3> matrices;
   int64_t batch;
   cudaDataType dtype;
+  cudaDataType resultDtype;
   cublasComputeType_t compute;
   int32_t hasBias;
+  /// The product is added to what the result holds.
+  int32_t adds;
   int32_t device;
 };
 
@@ -90,7 +93,8 @@ std::optional<Matrix> describe(const compiler::View& view, std::span<const int64
 /// cuBLASLt's description of one problem, and the algorithm that it chose for it.
 class LtMatmul {
  public:
-  LtMatmul(const Problem& problem, cublasLtHandle_t context, const void* bias) : context_(context) {
+  LtMatmul(const Problem& problem, cublasLtHandle_t context, const void* bias)
+      : context_(context), beta_(problem.adds != 0 ? 1 : 0) {
     const Library& lt = *library();
     works_ = lt.cublasLtMatmulDescCreate(&description_, problem.compute, CUDA_R_32F) == CUBLAS_STATUS_SUCCESS;
     auto set = [&](auto setter, auto object, auto attribute, auto value) {
@@ -107,8 +111,8 @@ class LtMatmul {
     }
     for (size_t i = 0; i < layouts_.size(); ++i) {
       const Matrix& matrix = problem.matrices.at(i);
-      works_ &= lt.cublasLtMatrixLayoutCreate(&layouts_.at(i), problem.dtype, matrix.rows, matrix.columns,
-                                              matrix.leading) == CUBLAS_STATUS_SUCCESS;
+      works_ &= lt.cublasLtMatrixLayoutCreate(&layouts_.at(i), i == 2 ? problem.resultDtype : problem.dtype,
+                                              matrix.rows, matrix.columns, matrix.leading) == CUBLAS_STATUS_SUCCESS;
       if (problem.batch == 1) continue;
       set(lt.cublasLtMatrixLayoutSetAttribute, layouts_.at(i), CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT,
           static_cast<int32_t>(problem.batch));
@@ -145,14 +149,13 @@ class LtMatmul {
   /// False if cuBLASLt has no algorithm for it.
   bool run(const void* first, const void* second, const void* bias, void* result, const gpu::Queue& queue) {
     constexpr float kOne = 1;
-    constexpr float kZero = 0;
     if (!works_) return false;
     c10::DataPtr workspace;
     if (chosen_.workspaceSize != 0) workspace = allocatorFor(c10::kCUDA)->allocate(chosen_.workspaceSize);
     if (bias != nullptr)
       library()->cublasLtMatmulDescSetAttribute(description_, CUBLASLT_MATMUL_DESC_BIAS_POINTER, &bias, sizeof(bias));
     auto [a, b, c] = layouts_;
-    works_ = library()->cublasLtMatmul(context_, description_, &kOne, second, a, first, b, &kZero, result, c, result, c,
+    works_ = library()->cublasLtMatmul(context_, description_, &kOne, second, a, first, b, &beta_, result, c, result, c,
                                        &chosen_.algo, workspace.get(), chosen_.workspaceSize,
                                        static_cast<cudaStream_t>(queue.stream())) == CUBLAS_STATUS_SUCCESS;
     return works_;
@@ -160,6 +163,7 @@ class LtMatmul {
 
  private:
   cublasLtHandle_t context_;
+  float beta_;
   cublasLtMatmulDesc_t description_ = nullptr;
   std::array<cublasLtMatrixLayout_t, 3> layouts_{};
   cublasLtMatmulHeuristicResult_t chosen_{};
@@ -180,6 +184,49 @@ LtMatmul* matmulFor(const Problem& problem, const void* bias) {
   return &kMatmuls->try_emplace(key, problem, context, bias).first->second;
 }
 
+std::optional<cudaDataType> dataTypeOf(const compiler::View& view) {
+  if (view.dtype == DType::Float32) return CUDA_R_32F;
+  if (view.dtype == DType::Float16) return CUDA_R_16F;
+  return view.dtype == DType::BFloat16 ? std::optional(CUDA_R_16BF) : std::nullopt;
+}
+
+int64_t itemSizeOf(const compiler::View& view) { return view.dtype == DType::Float32 ? 4 : 2; }
+
+/// The views of one matmul, and where they lie.
+struct Operands {
+  const void* addressOf(const compiler::View& view) const {
+    return static_cast<char*>(addresses[view.buffer]) + (view.offset.evaluate(symbols) * itemSizeOf(view));
+  }
+
+  /// For a result that is as aligned as a new block.
+  std::optional<Problem> problem(const GlobalOpState& globalState, const gpu::Queue& queue) const {
+    std::optional<cudaDataType> dtype = dataTypeOf(first);
+    std::optional<cudaDataType> resultDtype = dataTypeOf(result);
+    if (!dtype || !resultDtype) return std::nullopt;
+    std::optional<Matrix> a = describe(second, symbols, addressOf(second));
+    std::optional<Matrix> b = describe(first, symbols, addressOf(first));
+    std::optional<Matrix> c = describe(result, symbols, nullptr);
+    int64_t batch = result.sizes.size() == 3 ? result.sizes[0].evaluate(symbols) : 1;
+    if (!a || !b || !c || c->operation != CUBLAS_OP_N || c->leading != c->rows || batch < 1 || batch > UINT16_MAX)
+      return std::nullopt;
+    bool usesTf32 = dtype == CUDA_R_32F && globalState.allowsTf32Matmuls();
+    return Problem{.matrices = {*a, *b, *c},
+                   .batch = batch,
+                   .dtype = *dtype,
+                   .resultDtype = *resultDtype,
+                   .compute = usesTf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F,
+                   .hasBias = 0,
+                   .adds = 0,
+                   .device = queue.device()};
+  }
+
+  const compiler::View& first;
+  const compiler::View& second;
+  const compiler::View& result;
+  std::span<void* const> addresses;
+  std::span<const int64_t> symbols;
+};
+
 }  // namespace
 
 bool isPlainMatmul(const EagerOp& op) {
@@ -192,41 +239,38 @@ bool isPlainMatmul(const EagerOp& op) {
 
 c10::DataPtr runMatmul(const compiler::Plan::Call& call, const GlobalOpState& globalState,
                        std::span<void* const> addresses, std::span<const int64_t> symbols, const gpu::Queue& queue) {
-  const compiler::View& result = call.results[0];
-  if (result.dtype != DType::Float32 && result.dtype != DType::Float16 && result.dtype != DType::BFloat16) return {};
-  int64_t itemSize = result.dtype == DType::Float32 ? 4 : 2;
-  auto addressOf = [&](const compiler::View& view) {
-    return static_cast<char*>(addresses[view.buffer]) + (view.offset.evaluate(symbols) * itemSize);
-  };
-  const compiler::View& first = call.operands.end()[-2];
-  const compiler::View& second = call.operands.end()[-1];
-  std::optional<Matrix> a = describe(second, symbols, addressOf(second));
-  std::optional<Matrix> b = describe(first, symbols, addressOf(first));
-  std::optional<Matrix> c = describe(result, symbols, nullptr);
-  int64_t batch = result.sizes.size() == 3 ? result.sizes[0].evaluate(symbols) : 1;
-  if (!a || !b || !c || c->operation != CUBLAS_OP_N || c->leading != c->rows || batch < 1 || batch > UINT16_MAX)
-    return {};
+  Operands operands{call.operands.end()[-2], call.operands.end()[-1], call.results[0], addresses, symbols};
+  std::optional<Problem> problem = operands.problem(globalState, queue);
+  if (!problem) return {};
+  Matrix& c = problem->matrices[2];
   const void* bias = nullptr;
   if (call.operands.size() == 3) {
     const compiler::View& view = call.operands[0];
-    if (view.sizes.size() != 1 || view.sizes[0].evaluate(symbols) != c->rows || view.strides[0].evaluate(symbols) != 1)
+    if (view.sizes.size() != 1 || view.sizes[0].evaluate(symbols) != c.rows || view.strides[0].evaluate(symbols) != 1)
       return {};
-    bias = addressOf(view);
-    c->alignment = alignmentOf(bias);
+    bias = operands.addressOf(view);
+    c.alignment = alignmentOf(bias);
+    problem->hasBias = 1;
   }
-  cudaDataType half = result.dtype == DType::Float16 ? CUDA_R_16F : CUDA_R_16BF;
-  LtMatmul* matmul = matmulFor(
-      {.matrices = {*a, *b, *c},
-       .batch = batch,
-       .dtype = itemSize == 4 ? CUDA_R_32F : half,
-       .compute = itemSize == 4 && globalState.allowsTf32Matmuls() ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F,
-       .hasBias = bias != nullptr ? 1 : 0,
-       .device = queue.device()},
-      bias);
+  LtMatmul* matmul = matmulFor(*problem, bias);
   if (matmul == nullptr) return {};
-  c10::DataPtr memory = allocatorFor(c10::kCUDA)->allocate(batch * c->rows * c->columns * itemSize);
-  return matmul->run(addressOf(first), addressOf(second), bias, memory.get(), queue) ? std::move(memory)
-                                                                                     : c10::DataPtr();
+  c10::DataPtr memory =
+      allocatorFor(c10::kCUDA)->allocate(problem->batch * c.rows * c.columns * itemSizeOf(operands.result));
+  bool ran =
+      matmul->run(operands.addressOf(operands.first), operands.addressOf(operands.second), bias, memory.get(), queue);
+  return ran ? std::move(memory) : c10::DataPtr();
+}
+
+bool runMatmulInto(void* sum, const compiler::Plan::Call& call, const GlobalOpState& globalState,
+                   std::span<void* const> addresses, std::span<const int64_t> symbols, const gpu::Queue& queue) {
+  bool adds = call.results.empty();
+  Operands operands{call.operands[0], call.operands[1], adds ? call.operands[2] : call.results[0], addresses, symbols};
+  std::optional<Problem> problem = operands.problem(globalState, queue);
+  if (!problem || library() == nullptr) return false;
+  problem->adds = adds ? 1 : 0;
+  LtMatmul* matmul = matmulFor(*problem, nullptr);
+  return matmul != nullptr &&
+         matmul->run(operands.addressOf(operands.first), operands.addressOf(operands.second), nullptr, sum, queue);
 }
 
 }  // namespace bide

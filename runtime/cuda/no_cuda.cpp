@@ -34,6 +34,11 @@ c10::Stream gpu::createStream(c10::Device) { refuse(); }
 
 bool isPlainMatmul(const EagerOp&) { return false; }
 
+bool runMatmulInto(void*, const compiler::Plan::Call&, const GlobalOpState&, std::span<void* const>,
+                   std::span<const int64_t>, const gpu::Queue&) {
+  refuse();
+}
+
 c10::DataPtr runMatmul(const compiler::Plan::Call&, const GlobalOpState&, std::span<void* const>,
                        std::span<const int64_t>, const gpu::Queue&) {
   refuse();
