@@ -120,6 +120,7 @@ void replaceByCall(ImplicitLocOpBuilder& builder, Site& site) {
   }
   auto call = CallOp::create(builder, types, site.op.getCallee(), llvm::to_vector(inputs.keys()),
                              builder.getTypeArrayAttr(layouts), mutated, site.op.getNode(), sources);
+  if (site.op.getOpaque()) call->setAttr("opaque", builder.getUnitAttr());
   for (auto [write, result] : llvm::zip(site.writes, resultOfWrite)) {
     write.replaceAllUsesWith(call.getResult(result));
     write.erase();

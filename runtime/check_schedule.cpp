@@ -1,6 +1,6 @@
 #include "runtime/check_schedule.h"
 
-#include <absl/container/flat_hash_set.h>
+#include <absl/container/flat_hash_map.h>
 
 #include <algorithm>
 
@@ -12,7 +12,8 @@ CheckSchedule::CheckSchedule(const compiler::Trace& trace, const Plan& plan, std
     : steps(plan.steps.size()), isAwaited(plan.checks.size()) {
   auto isInput = [&](size_t slot) { return slot < trace.buffers.size() && trace.buffers[slot].input; };
   Step* unawaited = nullptr;
-  absl::flat_hash_set<int> checkedNodes;
+  // For each node, the last node of the first step that checks it. The parts of a split step share that.
+  absl::flat_hash_map<int, int> firstCheckers;
   for (size_t i = 0; i < steps.size(); ++i) {
     const Plan::Step& step = plan.steps[i];
     steps[i].writesInput = std::ranges::any_of(step.writes, isInput);
@@ -28,7 +29,8 @@ CheckSchedule::CheckSchedule(const compiler::Trace& trace, const Plan& plan, std
         continue;
       // A backward pass may compute a forward op again. To await that would be to await most of the pass.
       bool isInBackward = !backwardNodes.empty() && step.lastNode >= backwardNodes.front();
-      if (!checkedNodes.insert(plan.checks[word.index]).second && isInBackward) continue;
+      int firstChecker = firstCheckers.try_emplace(plan.checks[word.index], step.lastNode).first->second;
+      if (firstChecker != step.lastNode && isInBackward) continue;
       isAwaited[word.index] = true;
       unawaited = &steps[i];
     }

@@ -111,7 +111,7 @@ std::string kernelName(KernelOp kernel, const Target& target) {
   StringRef shape = "loop";
   if (kernel.getChunk() != 0) shape = "columns";
   if (!kernel.getBody()->getOps<RowReduceOp>().empty()) shape = kernel.getChunk() != 0 ? "rows_columns" : "rows";
-  if (llvm::any_of(kernel.getTies(), [](int64_t tie) { return tie >= 0; })) shape = "scatter";
+  if (shape == "loop" && llvm::any_of(kernel.getTies(), [](int64_t tie) { return tie >= 0; })) shape = "scatter";
   return ("bide_" + shape + "_" + labelOf(kernel) +
           llvm::toHex(llvm::BLAKE3::hash<10>(llvm::arrayRefFromStringRef(text)), /*LowerCase=*/true))
       .str();
