@@ -84,6 +84,34 @@ def Fuse : GraphPass<"bide-fuse"> {
   ];
 }
 
+def SplitTemporaries : GraphPass<"bide-split-temporaries"> {
+  let summary = "Runs the steps round a large temporary on one part of its rows at a time";
+  let description = [{
+    The steps are the kernels and matmuls that make or read it, such as a projection, its loss and their gradients:
+      y = mm(x, w); g = kernel(y); dw = mm(g', x)  ->  for each part: y = mm(x[part], w); g = kernel(y); dw += mm(g', x[part])
+    A product over the rows is summed in float32. Nothing is computed twice, so it declines if a part needs all rows,
+    as it does if sizes are symbolic, or if the graph's peak memory would hardly fall.
+  }];
+  let options = [
+    Option<"partBytes", "part-bytes", "int64_t", "60000000", "the least of a temporary that a part has">,
+    Option<"partRows", "part-rows", "int64_t", "4000", "the fewest rows that a part of a matmul has">,
+    Option<"gpu", "gpu", "bool", "false", "matmuls of 16-bit floats can add to a float32 result">,
+  ];
+}
+
+def LowerPeak : GraphPass<"bide-lower-peak"> {
+  let summary = "Lowers the most memory that is held at once, and changes no bit of any result";
+  let description = [{
+    A kernel whose result would wait across the peak moves to its first reader, and one at the peak overwrites a
+    temporary that it reads last. While the peak is above `limit`, values are dropped and computed again from others
+    that are kept anyway, those that move the fewest bytes for each one saved first.
+  }];
+  let options = [
+    Option<"limit", "limit", "int64_t", "INT64_MAX", "the bytes above which memory counts for more than time">,
+    Option<"largeBytes", "large-bytes", "int64_t", "16777216", "the least that is worth overwriting">,
+  ];
+}
+
 def UpdateInPlace : GraphPass<"bide-update-in-place"> {
   let summary = "Writes results into the memory that they belong in, and copies only where that is unsafe";
   let description = [{

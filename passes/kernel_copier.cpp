@@ -1,0 +1,86 @@
+#include "passes/kernel_copier.h"
+
+#include "mlir/IR/IRMapping.h"
+#include "passes/memory_flow.h"
+
+using namespace mlir;
+
+namespace bide {
+
+KernelCopier::KernelCopier(KernelOp kernel, ExprRange space, ExprRange position)
+    : kernel_(kernel), position_(position), body_(kernel.getLoc(), space) {}
+
+void KernelCopier::loadInstead(Value inner, Value memory, const Expr& address) {
+  copies_[inner] =
+      LoadOp::create(body_.builder(), inner.getType(), body_.input(memory), ExprRange(address), ValueRange(), Value());
+}
+
+void KernelCopier::copyOutput(OpResult result) {
+  OpOperand* tied = tiedOperand(result);
+  copyOutput(result, numelOf(result), 0, tied != nullptr ? tied->get() : Value());
+}
+
+void KernelCopier::copyOutput(OpResult result, const Expr& elements, int64_t start, Value tied) {
+  Value buffer = output(elements, getElementTypeOrSelf(result), tied);
+  for (Operation* writer : kernel_.getOutputBuffer(result.getResultNumber()).getUsers()) {
+    reducesColumns_ |= isa<ColumnReduceOp>(writer);
+    clone(writer, buffer, start);
+  }
+}
+
+void KernelCopier::storeDensely(Value inner) {
+  Value value = copy(inner);
+  StoreOp::create(body_.builder(), inner.getLoc(), value, output(product(body_.space()), inner.getType(), {}),
+                  ExprRange(denseAddress(body_.space())), ValueRange());
+}
+
+KernelOp KernelCopier::finish(OpBuilder& outer) {
+  return body_.finish(outer, reducesColumns_ ? static_cast<int64_t>(kernel_.getChunk()) : 0);
+}
+
+Value KernelCopier::output(const Expr& elements, Type element, Value tied) {
+  return body_.output(results_.addArgument(tensorType(elements, element), kernel_.getLoc()), tied);
+}
+
+Value KernelCopier::copy(Value inner) {
+  if (Value known = copies_.lookup(inner)) return known;
+  Operation* op = inner.getDefiningOp();
+  if (op == nullptr) return body_.input(operandFor(inner));
+  Stretch read;
+  if (auto load = dyn_cast<LoadOp>(op)) {
+    Value operand = operandFor(load.getBuffer());
+    read = redirected_.lookup_or(operand, Stretch{.memory = operand});
+  }
+  Value copied = clone(op, read.memory ? body_.input(read.memory) : Value(), read.start)->getResult(0);
+  return copies_[inner] = copied;
+}
+
+Operation* KernelCopier::clone(Operation* op, Value buffer, int64_t start) {
+  IRMapping mapping;
+  for (Value operand : op->getOperands())
+    mapping.map(operand, isa<BufferType>(operand.getType()) ? buffer : copy(operand));
+  Operation* cloned = body_.builder().clone(*op, mapping);
+  Exprs dims = position_;
+  for (size_t i = 0; i < indexOperands(op).size(); ++i) dims.push_back(Expr::dim(static_cast<int>(2 + i)));
+  Exprs exprs = Ranges(body_.space()).substitute(indexExprs(op), dims);
+  if (isa<LoadOp, StoreOp>(op)) exprs[0] = exprs[0] - start;
+  setIndexExprs(cloned, exprs);
+  return cloned;
+}
+
+SetVector<Operation*> opsBehind(Operation* op, function_ref<bool(Value)> known) {
+  SetVector<Operation*> ops;
+  ops.insert(op);
+  for (size_t i = 0; i < ops.size(); ++i) {
+    for (Value operand : ops[i]->getOperands()) {
+      if (operand.getDefiningOp() != nullptr && !(known && known(operand))) ops.insert(operand.getDefiningOp());
+    }
+  }
+  return ops;
+}
+
+Expr denseAddress(ExprRange space) {
+  return (space[0] == 1 ? 0 : Expr::dim(0) * space[1]) + (space[1] == 1 ? 0 : Expr::dim(1));
+}
+
+}  // namespace bide
