@@ -31,7 +31,7 @@ void addFusionPasses(OpPassManager& passes, const Target& target, bool explain) 
   passes.addPass(createFormKernels());
   passes.addPass(createFuse({.gpu = target.isGpu(), .explain = explain}));
   SplitTemporariesOptions split{.gpu = target.isGpu()};
-  LowerPeakOptions lower{.limit = target.memoryBytes / 3 * 2};
+  LowerPeakOptions lower{.limit = target.memoryBytes / 6 * 5};
   if (target.kind == Target::Kind::Cpu) split = {.partBytes = 16 << 20, .partRows = 1024};
   // So that small tensors take the paths that large ones take on a real GPU.
   if (target.kind == Target::Kind::Simulator) split.partBytes = lower.largeBytes = 512 << 10, split.partRows = 64;

@@ -93,7 +93,7 @@ def SplitTemporaries : GraphPass<"bide-split-temporaries"> {
     as it does if sizes are symbolic, or if the graph's peak memory would hardly fall.
   }];
   let options = [
-    Option<"partBytes", "part-bytes", "int64_t", "60000000", "the least of a temporary that a part has">,
+    Option<"partBytes", "part-bytes", "int64_t", "120000000", "the least of a temporary that a part has">,
     Option<"partRows", "part-rows", "int64_t", "4000", "the fewest rows that a part of a matmul has">,
     Option<"gpu", "gpu", "bool", "false", "matmuls of 16-bit floats can add to a float32 result">,
   ];
