@@ -79,6 +79,18 @@ SetVector<Operation*> opsBehind(Operation* op, function_ref<bool(Value)> known) 
   return ops;
 }
 
+bool takesSamples(KernelOp kernel, Value flat) {
+  constexpr int64_t kElementsPerSample = 16;
+  return llvm::all_of(kernel.getTies(), [](int64_t tie) { return tie < 0; }) &&
+         product(kernel.getSpace()).estimate() * kElementsPerSample <= numelOf(flat).estimate();
+}
+
+SmallVector<LoadOp> loadsFrom(KernelOp kernel, ArrayRef<Value> operands) {
+  return llvm::filter_to_vector(kernel.getBody()->getOps<LoadOp>(), [&](LoadOp load) {
+    return llvm::is_contained(operands, operandFor(load.getBuffer()));
+  });
+}
+
 Expr denseAddress(ExprRange space) {
   return (space[0] == 1 ? 0 : Expr::dim(0) * space[1]) + (space[1] == 1 ? 0 : Expr::dim(1));
 }

@@ -56,6 +56,10 @@ inline mlir::Value operandFor(mlir::Value argument) {
 /// The ops of a kernel's body that `op` needs, and itself. The search does not go past the values that are `known`.
 llvm::SetVector<mlir::Operation*> opsBehind(mlir::Operation* op, llvm::function_ref<bool(mlir::Value)> known = {});
 
+/// Whether a kernel reads only a few of the elements of `flat`, and updates nothing.
+bool takesSamples(KernelOp kernel, mlir::Value flat);
+llvm::SmallVector<LoadOp> loadsFrom(KernelOp kernel, llvm::ArrayRef<mlir::Value> operands);
+
 /// The address of each position of a kernel's space, row by row.
 Expr denseAddress(ExprRange space);
 

@@ -143,41 +143,102 @@ class PeakRound {
   int64_t peak_;
 };
 
-/// For each output of a kernel, a large temporary that it could take over, or -1.
-SmallVector<int64_t> findOverwrites(KernelOp kernel, const HeldMemory& held, int64_t largeBytes) {
-  SmallVector<int64_t> ties(kernel.getNumResults(), -1);
-  // Such a kernel would skip the stores of an element whose index is bad.
-  if (containsAny<CheckIndexOp>(kernel)) return ties;
-  for (OpResult result : kernel->getResults()) {
-    StoreOp store = plainStoreOf(result);
-    if (!store || store.getPerRow() || !held.isTemporary(result) || bytesOf(result) < largeBytes) continue;
-    for (auto [number, operand] : llvm::enumerate(kernel.getOperands())) {
-      if (operand.getType() != result.getType() || !held.isTemporary(operand) ||
-          held.endOf(operand) != held.stepOf(kernel) || llvm::is_contained(ties, number) ||
-          llvm::is_contained(kernel.getTies(), number) || !canOverwrite(kernel, operand, result.getResultNumber())) {
-        continue;
-      }
-      ties[result.getResultNumber()] = static_cast<int64_t>(number);
-      break;
+/// The loads by which a small kernel takes samples of a temporary, as a loss does of its logits, if they could all be
+/// made before `step`.
+SmallVector<LoadOp> earlySamples(Operation* reader, Value temporary, Operation* step) {
+  auto kernel = dyn_cast<KernelOp>(reader);
+  if (!kernel || !takesSamples(kernel, temporary)) return {};
+  auto comesLate = [&](Operation* op) {
+    return isa<RowReduceOp>(op) || llvm::any_of(op->getOperands(), [&](Value operand) {
+             Operation* source = isa<BlockArgument>(operand) ? operandFor(operand).getDefiningOp() : nullptr;
+             return source != nullptr && !source->isBeforeInBlock(step);
+           });
+  };
+  SmallVector<LoadOp> loads = loadsFrom(kernel, temporary);
+  if (llvm::any_of(loads, [&](LoadOp load) { return llvm::any_of(opsBehind(load), comesLate); })) return {};
+  return loads;
+}
+
+/// Makes a reader of samples need the temporary only before `step`.
+void sampleBefore(KernelOp reader, Value temporary, Operation* step) {
+  auto isReady = [&](Value operand) {
+    return operand.getDefiningOp() == nullptr || operand.getDefiningOp()->isBeforeInBlock(step);
+  };
+  if (llvm::all_of(reader.getOperands(), isReady)) return reader->moveBefore(step);
+  SmallVector<LoadOp> loads = loadsFrom(reader, temporary);
+  KernelCopier samples(reader);
+  for (LoadOp load : loads) samples.storeDensely(load);
+  OpBuilder outer(step);
+  KernelOp taker = samples.finish(outer);
+  KernelCopier rest(reader);
+  for (auto [load, taken] : llvm::zip(loads, taker.getOutputs()))
+    rest.loadInstead(load, taken, denseAddress(reader.getSpace()));
+  for (OpResult result : reader->getResults()) rest.copyOutput(result);
+  outer.setInsertionPoint(reader);
+  reader.replaceAllUsesWith(rest.finish(outer).getOutputs());
+  reader.erase();
+}
+
+/// An output of a kernel that could take over the memory of an operand.
+struct Overwrite {
+  OpResult result;
+  unsigned operand;
+  /// The one later reader of the operand, which has to take its samples first.
+  KernelOp sampler;
+};
+
+std::optional<Overwrite> findOverwrite(OpResult result, ArrayRef<int64_t> ties, const HeldMemory& held) {
+  auto kernel = cast<KernelOp>(result.getOwner());
+  for (OpOperand& operand : kernel->getOpOperands()) {
+    Value old = operand.get();
+    if (old.getType() != result.getType() || !held.isTemporary(old) ||
+        llvm::is_contained(ties, operand.getOperandNumber()) || !canOverwrite(kernel, old, result.getResultNumber())) {
+      continue;
     }
+    Overwrite overwrite{.result = result, .operand = operand.getOperandNumber()};
+    Operation* last = held.steps[held.endOf(old)];
+    if (last == kernel) return overwrite;
+    auto isBetween = [&](Operation* user) { return user != last && kernel->isBeforeInBlock(user); };
+    if (llvm::any_of(old.getUsers(), isBetween) || earlySamples(last, old, kernel).empty() ||
+        llvm::any_of(last->getResults(), [&](Value made) { return held.hasDestination(made); })) {
+      continue;
+    }
+    overwrite.sampler = cast<KernelOp>(last);
+    return overwrite;
   }
-  return ties;
+  return std::nullopt;
 }
 
 /// Elsewhere it would save nothing, and make two kernels of one.
 void overwriteAtPeak(func::FuncOp function, int64_t largeBytes) {
   HeldMemory held(function);
-  SmallVector<std::pair<KernelOp, SmallVector<int64_t>>> overwrites;
+  SmallVector<Overwrite> overwrites;
+  SmallPtrSet<Operation*, 4> samplers;
   SmallVector<int64_t> bytes = held.bytes;
   for (KernelOp kernel : function.getOps<KernelOp>()) {
-    overwrites.emplace_back(kernel, findOverwrites(kernel, held, largeBytes));
-    for (auto [tie, result] : llvm::zip(overwrites.back().second, kernel.getOutputs()))
-      bytes[held.stepOf(kernel)] -= tie >= 0 ? bytesOf(result) : 0;
+    // Such a kernel would skip the stores of an element whose index is bad.
+    if (containsAny<CheckIndexOp>(kernel) || samplers.contains(kernel)) continue;
+    SmallVector<int64_t> ties(kernel.getTies());
+    for (OpResult result : kernel->getResults()) {
+      StoreOp store = plainStoreOf(result);
+      if (!store || store.getPerRow() || !held.isTemporary(result) || bytesOf(result) < largeBytes) continue;
+      std::optional<Overwrite> overwrite = findOverwrite(result, ties, held);
+      if (!overwrite || (overwrite->sampler && !samplers.insert(overwrite->sampler).second)) continue;
+      overwrites.push_back(*overwrite);
+      ties[result.getResultNumber()] = overwrite->operand;
+      int64_t end = held.endOf(kernel.getOperand(overwrite->operand));
+      for (int64_t step = held.stepOf(kernel); step <= end; ++step) bytes[step] -= bytesOf(result);
+    }
   }
   int64_t enough = *llvm::max_element(bytes);
-  for (auto& [kernel, ties] : overwrites) {
-    if (held.bytes[held.stepOf(kernel)] <= enough) continue;
-    for (auto [tie, old] : llvm::zip(ties, kernel.getTies())) tie = std::max(tie, old);
+  for (auto [result, operand, sampler] : overwrites) {
+    auto kernel = cast<KernelOp>(result.getOwner());
+    int64_t first = held.stepOf(kernel);
+    int64_t last = sampler ? held.stepOf(sampler) : first;
+    if (*llvm::max_element(ArrayRef(held.bytes).slice(first, last - first + 1)) <= enough) continue;
+    if (sampler) sampleBefore(sampler, kernel.getOperand(operand), kernel);
+    SmallVector<int64_t> ties(kernel.getTies());
+    ties[result.getResultNumber()] = operand;
     kernel.setTies(ties);
   }
 }

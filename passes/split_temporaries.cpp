@@ -17,8 +17,6 @@ namespace {
 constexpr int64_t kMaxSpan = 64;
 constexpr size_t kMaxMembers = 24;
 constexpr int64_t kMaxParts = 32;
-/// A kernel that reads at most one in this many of a temporary's elements only takes samples of it.
-constexpr int64_t kSampleDivisor = 16;
 /// At most one byte is copied for this many of the temporaries.
 constexpr int64_t kCopyDivisor = 8;
 /// The peak has to fall by one part in this many.
@@ -35,7 +33,7 @@ class Sampler {
     KernelCopier early(kernel);
     KernelCopier samples(kernel);
     KernelCopier late(kernel);
-    SmallVector<LoadOp> loads = samplesOf(kernel, large);
+    SmallVector<LoadOp> loads = loadsFrom(kernel, large);
     for (LoadOp load : loads) samples.storeDensely(load);
     taker_ = samples.finish(outer);
     pieces_.push_back(taker_);
@@ -63,13 +61,6 @@ class Sampler {
     }
   }
 
-  static bool suits(Operation* op, Value temporary) {
-    auto kernel = dyn_cast<KernelOp>(op);
-    if (!kernel || llvm::any_of(kernel.getTies(), [](int64_t tie) { return tie >= 0; })) return false;
-    Expr positions = product(kernel.getSpace());
-    return positions.isConstant() && positions.constantPart() * kSampleDivisor <= numelOf(temporary).estimate();
-  }
-
   KernelOp kernel() const { return kernel_; }
   KernelOp taker() const { return taker_; }
 
@@ -79,11 +70,6 @@ class Sampler {
   }
 
  private:
-  static SmallVector<LoadOp> samplesOf(KernelOp kernel, ArrayRef<Value> large) {
-    return llvm::filter_to_vector(kernel.getBody()->getOps<LoadOp>(),
-                                  [&](LoadOp load) { return llvm::is_contained(large, operandFor(load.getBuffer())); });
-  }
-
   KernelOp kernel_;
   KernelOp taker_;
   SmallVector<KernelOp, 3> pieces_;
@@ -122,9 +108,14 @@ class Group {
   }
 
  private:
-  /// Finds the steps that make or read the seed, and the temporaries like it that those make.
+  /// Finds the steps that make or read the seed, and the temporaries like it that those make or read.
   bool gather() {
-    int64_t least = numelOf(large_[0]).estimate() / 2;
+    auto isLarge = [&](Value value) { return 2 * numelOf(value).estimate() >= numelOf(large_[0]).estimate(); };
+    auto isNearby = [&](Value value) {
+      return held_.isTemporary(value) && RowParts::hasRows(value.getDefiningOp()) &&
+             held_.stepOf(value.getDefiningOp()) >= earliest_ &&
+             held_.endOf(value) - held_.stepOf(value.getDefiningOp()) <= kMaxSpan;
+    };
     for (size_t i = 0; i < large_.size(); ++i) {
       Value temporary = large_[i];
       if (!held_.isTemporary(temporary) || !RowParts::hasRows(temporary.getDefiningOp())) return false;
@@ -135,15 +126,16 @@ class Group {
         last_ = std::max(last_, held_.stepOf(op));
         if (first_ < earliest_ || last_ - first_ > kMaxSpan) return false;
         if (!RowParts::hasRows(op)) {
-          if (!Sampler::suits(op, temporary)) return false;
+          if (!isa<KernelOp>(op) || !takesSamples(cast<KernelOp>(op), temporary)) return false;
           sampling_.insert(op);
           continue;
         }
         steps_.members.insert(op);
         for (Value result : op->getResults()) {
-          if (numelOf(result).estimate() < least || steps_.sumsParts(op)) continue;
-          large_.insert(result);
-          if (OpOperand* tied = tiedOperand(result)) large_.insert(tied->get());
+          if (isLarge(result) && !steps_.sumsParts(op)) large_.insert(result);
+        }
+        for (Value operand : op->getOperands()) {
+          if (isa<KernelOp>(op) && isNearby(operand) && isLarge(operand)) large_.insert(operand);
         }
       }
     }
