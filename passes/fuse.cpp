@@ -1,7 +1,9 @@
 // Rewrites each group that fusion_groups.h has planned as one kernel.
 #include "mlir/IR/IRMapping.h"
 #include "passes/fusion_groups.h"
-#include "passes/kernel_body.h"
+#include "passes/kernel_copier.h"
+#include "passes/layout_analysis.h"
+#include "passes/memory_flow.h"
 #include "passes/passes.h"
 
 using namespace mlir;
@@ -119,6 +121,55 @@ class Merger {
   SmallVector<Value> replaced_;
 };
 
+/// The position in a loop's space, at each of the space of `rows`, at which it reads what that computes there. Nothing
+/// unless the rows run down the columns of the loop's matrices.
+std::optional<Exprs> walkDownColumns(KernelOp loop, KernelOp rows) {
+  ExprRange space = rows.getSpace();
+  Ranges ranges(space);
+  for (LoadOp first : rows.getBody()->getOps<LoadOp>()) {
+    Expr width = first.getAddress()[0].strideOf(1).value_or(0);
+    if (!width.isConstant() || width.constantPart() <= 1 || !space[0].exactDiv(width)) continue;
+    Expr flat = (ranges.div(Expr::dim(0), width) * space[1] + Expr::dim(1)) * width + ranges.mod(Expr::dim(0), width);
+    Exprs position{ranges.div(flat, loop.getSpace()[1]), ranges.mod(flat, loop.getSpace()[1])};
+    auto readsInPlace = [&](LoadOp load) {
+      Value buffer = rows.getOutputBuffer(cast<OpResult>(operandFor(load.getBuffer())).getResultNumber());
+      return load.getIndices().empty() && moveExprs(load, position, space)[0] == indexExprs(*buffer.user_begin())[0];
+    };
+    if (llvm::all_of(loadsFrom(loop, llvm::to_vector_of<Value>(rows.getOutputs())), readsInPlace)) return position;
+  }
+  return std::nullopt;
+}
+
+/// A loop that comes just after a reduction down the columns of its own elements, as the end of a softmax does, takes
+/// that order and joins it. Its outputs are then no longer made in the order of memory, so this comes last.
+void joinColumnLoops(func::FuncOp function) {
+  DenseMap<Value, BlockArgument> destinations = findDestinations(function);
+  auto isPlain = [&](KernelOp kernel) {
+    return !containsAny<ColumnReduceOp>(kernel) && llvm::none_of(kernel.getOutputs(), [&](Value result) {
+      return tiedOperand(result) != nullptr || destinations.contains(result);
+    });
+  };
+  for (KernelOp loop : llvm::to_vector(function.getOps<KernelOp>())) {
+    auto rows = dyn_cast_if_present<KernelOp>(loop->getPrevNode());
+    if (!rows || product(rows.getSpace()) != product(loop.getSpace()) || !containsAny<RowReduceOp>(rows) ||
+        containsAny<RowReduceOp>(loop) || !isPlain(rows) || !isPlain(loop) ||
+        !normalizesInOneKernel(rows.getSpace()[0], rows.getSpace()[1]) ||
+        llvm::none_of(loop.getOperands(), [&](Value operand) { return operand.getDefiningOp() == rows; })) {
+      continue;
+    }
+    std::optional<Exprs> position = walkDownColumns(loop, rows);
+    if (!position) continue;
+    KernelCopier copier(loop, rows.getSpace(), *position);
+    for (OpResult result : loop->getResults()) copier.copyOutput(result);
+    OpBuilder outer(loop);
+    KernelOp turned = copier.finish(outer);
+    loop.replaceAllUsesWith(turned.getOutputs());
+    FusionGroup group{.members = {{.op = rows}, {.op = turned}}};
+    Merger(group, rows.getSpace()).merge(outer);
+    loop.erase();
+  }
+}
+
 struct Fuse : impl::FuseBase<Fuse> {
   using FuseBase::FuseBase;
 
@@ -135,6 +186,7 @@ struct Fuse : impl::FuseBase<Fuse> {
         first->moveBefore(terminator);
       }
     }
+    if (gpu) joinColumnLoops(getOperation());
   }
 };
 

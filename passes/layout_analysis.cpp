@@ -110,4 +110,12 @@ Exprs LayoutAnalysis::denseStrides(Value value) const {
   return strides;
 }
 
+bool normalizesInOneKernel(const Expr& columns, const Expr& length) {
+  constexpr int64_t kSmallElements = 1 << 21;
+  constexpr int64_t kLongest = 2048;
+  // The threads of such a column hold it in registers, so that it is read once.
+  constexpr int64_t kShort = 64;
+  return length.estimate() <= ((columns * length).estimate() <= kSmallElements ? kLongest : kShort);
+}
+
 }  // namespace bide

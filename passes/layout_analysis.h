@@ -36,4 +36,8 @@ class LayoutAnalysis {
   int64_t clock_ = 0;
 };
 
+/// Whether a GPU is faster with one kernel that reduces each of so many columns of this length and uses the result, as
+/// in a softmax, than with several that follow the order of memory.
+bool normalizesInOneKernel(const Expr& columns, const Expr& length);
+
 }  // namespace bide

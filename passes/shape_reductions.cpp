@@ -68,6 +68,10 @@ class Shaper {
     return reduce(reindex(partial, sizes, first + Expr::dim(1) * columns), false);
   }
 
+  Value reduceRows(Value matrix) {
+    return ReduceOp::create(builder_, tensorType(sizesOf(matrix)[0], getElementTypeOrSelf(matrix)), kind_, matrix, 1);
+  }
+
  private:
   Value identity(ExprRange sizes, Type element) {
     Value number = arith::ConstantOp::create(builder_, identityOf(kind_, element));
@@ -82,10 +86,6 @@ class Shaper {
       result = combine(builder_, kind_, result, reindex(matrix, sizes[0], {Expr::dim(0), column}));
     }
     return result;
-  }
-
-  Value reduceRows(Value matrix) {
-    return ReduceOp::create(builder_, tensorType(sizesOf(matrix)[0], getElementTypeOrSelf(matrix)), kind_, matrix, 1);
   }
 
   /// How many of `rows` adjacent rows each partial result of a column reduction covers; 0 for no partial results.
@@ -187,6 +187,20 @@ struct Flattening {
   Exprs index;
 };
 
+/// Whether the result is soon spread over the elements that it came from, as in a softmax or a norm.
+bool normalizes(ReduceOp op) {
+  constexpr size_t kMaxVisited = 12;
+  SmallVector<Value> derived{op};
+  for (size_t i = 0; i < std::min(derived.size(), kMaxVisited); ++i) {
+    for (Operation* user : derived[i].getUsers()) {
+      if (!isa<ReindexOp>(user) && !isElementwise(user)) continue;
+      if (sizesOf(user->getResult(0)) == sizesOf(op.getSource())) return true;
+      derived.push_back(user->getResult(0));
+    }
+  }
+  return false;
+}
+
 Value reshape(ImplicitLocOpBuilder& builder, ReduceOp op, ArrayRef<int64_t> order, int64_t smCount);
 
 /// Where a short segment of reduced elements lies inside a long one, as in a channels-last group norm, the outer one
@@ -221,12 +235,15 @@ Value reshape(ImplicitLocOpBuilder& builder, ReduceOp op, ArrayRef<int64_t> orde
     return reduceInTwo(builder, op, order, segments[1].dims, smCount);
   }
   // A few kept elements, such as a point's coordinates, would leave a column reduction's lanes idle.
-  adjacentInRow |= smCount != 0 && count == 3 && segments[1].extent.estimate() >= kShortestRun &&
+  adjacentInRow |= count == 3 && segments[1].extent.estimate() >= kShortestRun &&
                    Ranges().isLess(segments[2].extent, kLongestUnrolled + 1);
   Shaper shaper(builder, op.getKind(), smCount);
   Flattening matrix(sizes, order, op.getDims());
   Value reduced;
-  if (!adjacentInRow && count == 3 && segments[1].extent.isConstant()) {
+  if (smCount != 0 && !adjacentInRow && count <= 3 && matrix.extents[1].estimate() > kLongestUnrolled &&
+      normalizesInOneKernel(matrix.extents[0], matrix.extents[1]) && normalizes(op)) {
+    reduced = shaper.reduceRows(shaper.reindex(op.getSource(), matrix.extents, matrix.index));
+  } else if (!adjacentInRow && count == 3 && segments[1].extent.isConstant()) {
     Flattening inMemory(sizes, order, segments[2].dims);
     reduced = shaper.reduceRuns([&] { return shaper.reindex(op.getSource(), inMemory.extents, inMemory.index); },
                                 segments[0].extent, segments[1].extent.constantPart(), segments[2].extent);

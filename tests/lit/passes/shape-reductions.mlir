@@ -73,3 +73,14 @@ func.func @three_coordinates_are_three_rows(%flat: tensor<12582912xf32>) -> tens
   %y = bide.reduce sum %x over [1] : tensor<4096x1024x3xf32> -> tensor<4096x3xf32>
   return %y : tensor<4096x3xf32>
 }
+
+// One kernel can then hold each column, and use its sum.
+// CHECK-LABEL: @short_columns_that_are_normalized_stay_whole
+// GPU: bide.reduce sum %{{.*}} over [1] : tensor<2048x320xf32>
+func.func @short_columns_that_are_normalized_stay_whole(%flat: tensor<655360xf32>) -> tensor<32x320x64xf32> {
+  %x = bide.reindex %flat[d0 * 20480 + d1 * 64 + d2] : tensor<655360xf32> -> tensor<32x320x64xf32>
+  %sum = bide.reduce sum %x over [1] : tensor<32x320x64xf32> -> tensor<32x64xf32>
+  %spread = bide.reindex %sum[d0, d2] : tensor<32x64xf32> -> tensor<32x320x64xf32>
+  %y = arith.divf %x, %spread : tensor<32x320x64xf32>
+  return %y : tensor<32x320x64xf32>
+}

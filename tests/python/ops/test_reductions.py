@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import bide
 from harness import EXACT, FLOATS, INTEGERS, LOOSE, over_cases, over_dtypes, sample, whole
 
 
@@ -143,3 +144,18 @@ def test_a_long_reduction_of_a_math_function(backend, dtype, function):
     """On the CPU such a loop takes several registers at a time."""
     backend.check(lambda x: function(x).amax(1), sample(40, 301, dtype=dtype), **LOOSE)
     backend.check(lambda x: function(x).mean(1), sample(3, 1001, dtype=dtype), **LOOSE)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dim"), [((40, 24), 0), ((1100, 9), 0), ((3, 300, 16), 1), ((2, 19, 12, 12), 1)], ids=str
+)
+@pytest.mark.parametrize("function", [F.softmax, F.log_softmax], ids=lambda function: function.__name__)
+def test_a_softmax_down_the_columns_of_a_small_matrix_is_one_launch(gpu, function, shape, dim):
+    x = 10 * sample(*shape)
+    gpu.check(lambda x: 2 * function(x + 1, dim), x, **LOOSE)
+    assert bide.metrics()["kernel_launches"] == 1
+    gpu.check_gradients(lambda x: function(x, dim), x, **LOOSE)
+
+
+def test_a_loop_that_reads_other_columns_results_stays_apart(gpu):
+    gpu.check(lambda x: (x - x.amax(0).flip(0), x / x.square().sum(0)[:, None]), sample(24, 24), **LOOSE)
