@@ -62,12 +62,59 @@ Results generate(const Call& call, ArrayRef<Stored> operands) {
   return results;
 }
 
-Results convolveChannelsLast(const Call& call) {
+/// Whether cuDNN is faster with channels first, even if each operand and result has to be transposed. With channels
+/// last it has direct kernels only for groups whose width is a power of two, and takes twice as long for others.
+bool prefersChannelsFirst(const Call& call) {
+  constexpr int64_t kNarrowest = 4;
+  if (!call.has("groups") || call.integer("groups") == 1 || call.flag("transposed") || !usesTensorCores(call.op()))
+    return false;
+  Exprs weight = call["weight"].sizes();
+  Expr elements = call["input"].numel();
+  if (weight.size() != kLowestRank || weight[2] * weight[3] == 1 || !elements.isConstant() ||
+      elements.constantPart() < kMinElements) {
+    return false;
+  }
+  int64_t width = weight[1].estimate();
+  if (width == 1 || weight[0] != width * call.integer("groups")) return false;
+  if (width < kNarrowest || !llvm::isPowerOf2_64(width)) return true;
+  if (width != kNarrowest || bytesPerElement(call["input"].dtype()) != 2 || !call.has("output_mask") ||
+      call.integers("output_mask")[1] == 0) {
+    return false;
+  }
+  // The kernel for that weight's gradient takes its time by the position, whatever the channels. In nanoseconds:
+  constexpr double kPerPosition = 4;
+  constexpr double kPerElement = 0.017;
+  constexpr double kForLaunches = 60'000;
+  auto gradients = static_cast<double>(call["grad_output"].numel().estimate());
+  return kPerPosition * gradients / static_cast<double>(weight[0].estimate()) >
+         (kPerElement * static_cast<double>(elements.constantPart())) + kForLaunches;
+}
+
+Results convolveChannelsFirst(const Call& call) {
+  auto planar = [](ViewType view, const Expr& offset = 0) {
+    return ViewType::get(view.getContext(), view.getDtype(), view.getSizes(), contiguousStrides(view.getSizes()),
+                         offset);
+  };
+  SmallVector<Stored> operands;
+  for (Value input : call.op().getInputs()) {
+    auto read = input.getDefiningOp<ExtractOp>();
+    if (!read) continue;
+    ViewType layout = read.getLayout();
+    ViewType wanted = planar(layout, layout.getOffset());
+    operands.push_back(wanted.getAddress() == layout.getAddress()
+                           ? Stored{.flat = read.getSource(), .layout = wanted}
+                           : store({call.builder(), input, layout.getDtype()}, wanted.getStrides()));
+  }
+  return call.callLibrary(operands, llvm::map_to_vector(call.outputs(), [&](ViewType view) { return planar(view); }));
+}
+
+Results convolve(const Call& call) {
   bool generated = call.options().gpu && isSmallDepthwise(call);
   bool wanted = (call.options().channelsLast && usesTensorCores(call.op())) ||
                 llvm::any_of(call.outputs(), showsChannelsLast) ||
                 (generated && showsChannelsLast(call.layout("input")));
   if (!call.op().getMutated().empty() || !wanted) return {};
+  if (call.options().gpu && prefersChannelsFirst(call)) return convolveChannelsFirst(call);
   SmallVector<Stored> operands;
   bool changes = !llvm::all_of(call.outputs(), isChannelsLast);
   for (Value input : call.op().getInputs()) {
@@ -121,6 +168,6 @@ bool prefersChannelsLast(func::FuncOp function, bool gpu) {
   return hasWindows && free >= std::max(kMinElements, kFreeForEachFixed * fixed);
 }
 
-void addConvolutionRules(Rules& rules) { rules["convolution"] = rules["convolution_backward"] = convolveChannelsLast; }
+void addConvolutionRules(Rules& rules) { rules["convolution"] = rules["convolution_backward"] = convolve; }
 
 }  // namespace bide::decompose

@@ -1,6 +1,6 @@
 // Convolutions stay library calls, but the fast kernels of cuDNN and oneDNN take channels last, and those would reorder
 // each operand and result by themselves. Asked for in that layout, the tensors between two convolutions are made in it
-// too, at no cost.
+// too, at no cost. Some grouped convolutions are faster with channels first, and on a GPU are asked for in that.
 #pragma once
 
 #include "ir/dialect.h"

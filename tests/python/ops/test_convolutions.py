@@ -187,3 +187,18 @@ def test_the_weight_gradient_of_few_channels_on_large_images(backend, weights):
     inputs = whole(2, weights[1], 64, 64), whole(*weights, 1, 1), whole(2, weights[0], 64, 64)
     backend.compare(gradients, *inputs, **EXACT)
     assert bide.metrics()["library_calls"] == (2 if backend.runs_gpu_kernels else 1)
+
+
+@pytest.mark.parametrize("width", [2, 4, 6, 8])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_grouped_convolution_takes_the_layout_that_suits_its_width(gpu, width, stride):
+    torch.backends.cudnn.allow_tf32 = True
+
+    def run(x, weight):
+        return F.conv2d(x, weight, stride=stride, padding=1, groups=24 // width)
+
+    x = whole(3, 24, 64, 64).to(memory_format=torch.channels_last)
+    gpu.compare(with_gradients(run), x, whole(24, width, 3, 3), whole(x.numel()), rtol=1e-3, atol=1e-2)
+    assert bide.metrics()["fallback_ops"] == {}
+    gpu.compare(run, x, whole(24, width, 3, 3).to(memory_format=torch.channels_last), rtol=1e-3, atol=1e-2)
+    assert (bide.metrics()["kernel_launches"] > 0) == (width in (2, 6))
