@@ -39,6 +39,10 @@ struct MemoryPlan {
   std::vector<std::vector<CallAllocation>> allocations;
   std::vector<int64_t> workspaces;
   int64_t bytes = 0;
+
+ private:
+  /// Lays out the temporaries that live for at most so many steps.
+  void place(const compiler::Plan& plan, size_t longestLife);
 };
 
 }  // namespace bide
