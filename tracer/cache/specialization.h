@@ -37,7 +37,8 @@ struct Specialization {
   /// It cannot be compiled, or its offsets or sizes keep changing in new ways.
   bool uncompilable = false;
   std::string savedIn;
-  /// What was flushed after it the last time, and whether that was so the time before too.
+  /// How often it came in a row the last time, what came after that, and whether both were so the time before too.
+  int64_t streak = 0;
   std::weak_ptr<Specialization> successor;
   bool successorIsSteady = false;
 };

@@ -9,6 +9,8 @@ constexpr size_t kMinNodes = 32;
 constexpr size_t kNodesPerVisit = 8;
 /// An op on a longer list takes Python long enough for the GPU to run dry.
 constexpr size_t kLongList = 16;
+/// A graph that has come this often in a row is expected again.
+constexpr int64_t kSteadyStreak = 3;
 
 }  // namespace
 
@@ -68,13 +70,19 @@ std::unique_ptr<BoundRun> EarlyLaunch::claim(const Specialization& specializatio
 
 void EarlyLaunch::expectAfter(const std::shared_ptr<Specialization>& flushed, bool replays) {
   replays_ = replays;
-  if (std::shared_ptr<Specialization> last = last_.lock()) {
-    last->successorIsSteady = last->successor.lock() == flushed;
+  std::shared_ptr<Specialization> last = last_.lock();
+  if (last && last != flushed) {
+    last->successorIsSteady = last->successor.lock() == flushed && last->streak == streak_;
     last->successor = flushed;
+    last->streak = streak_;
   }
+  streak_ = last == flushed ? streak_ + 1 : 1;
   last_ = flushed;
-  std::shared_ptr<Specialization> next = flushed->successor.lock();
-  if (!next || !flushed->successorIsSteady || next->path.size() < kMinNodes) return;
+  // The last round of an inner loop begins like the others, so a guess that it is one of them would be run in vain.
+  std::shared_ptr<Specialization> next = streak_ >= kSteadyStreak ? flushed : nullptr;
+  if (flushed->successorIsSteady && streak_ <= flushed->streak)
+    next = streak_ < flushed->streak ? flushed : flushed->successor.lock();
+  if (!next || next->path.size() < kMinNodes) return;
   std::shared_ptr<const Program> program = next->program.lock();
   if (program && program->target.isGpu()) expected_ = std::move(next);
 }

@@ -43,6 +43,8 @@ class EarlyLaunch {
   void bindSizes(const Graph& graph, size_t depth);
 
   std::weak_ptr<Specialization> last_;
+  /// How often that one has come in a row.
+  int64_t streak_ = 0;
   std::shared_ptr<Specialization> expected_;
   std::unique_ptr<BoundRun> bound_;
   /// Has the run while it is not null.
