@@ -91,9 +91,11 @@ bool joinsManyReadyPieces(const OpCall& call) {
 const char* FlushPolicy::reasonBefore(const Graph& graph, c10::Device device, const OpMeta* meta,
                                       Question buildsAutogradGraph) {
   if (graph.nodes.empty()) return nullptr;
-  if (sawBackward_ && buildsAutogradGraph() && !inBackward()) return "a training step ended";
-  Lengths lengths = tracksGradients_ ? kTraining : kInference;
   const OpMeta& first = graph.nodes.front().meta();
+  bool beginsStep = sawFinalBackward_ ? buildsAutogradGraph()
+                                      : sawBackward_ && meta != nullptr && meta->shapeClass == first.shapeClass;
+  if (beginsStep && !inBackward()) return "a training step ended";
+  Lengths lengths = tracksGradients_ ? kTraining : kInference;
   if (meta == &first) {
     bool hasTwo = !tracksGradients_ && isTwoRounds(graph, device);
     if (hasTwo) graph.nodes[(graph.nodes.size() / 2) - 1].trieNode->endsRound = true;
@@ -133,6 +135,7 @@ bool FlushPolicy::mayCutAmong(const Graph& graph, std::span<const OpMeta* const>
 
 void FlushPolicy::note(Question buildsAutogradGraph, int64_t inputBytes) {
   sawBackward_ = sawBackward_ || inBackward();
+  sawFinalBackward_ = sawFinalBackward_ || (inBackward() && !c10::GradMode::is_enabled());
   tracksGradients_ = tracksGradients_ || sawBackward_ || buildsAutogradGraph();
   unscannedBytes_ += inputBytes;
 }

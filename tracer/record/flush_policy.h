@@ -58,6 +58,8 @@ class FlushPolicy {
  private:
   bool tracksGradients_ = false;
   bool sawBackward_ = false;
+  /// One without `create_graph`. The results of the other kind go on into a loss.
+  bool sawFinalBackward_ = false;
   int64_t unscannedBytes_ = 0;
 };
 
