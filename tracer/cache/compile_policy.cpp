@@ -19,6 +19,8 @@ constexpr double kBytesPerCompileOnGpu = 1e11;
 /// process's peak.
 constexpr int64_t kPeakShareDivisor = 16;
 constexpr int64_t kAlwaysLargeBytes = int64_t{2} << 30;
+/// One temporary counts for this many of its size.
+constexpr int64_t kTemporariesAtOnce = 4;
 
 /// Kernels for fixed sizes are faster, but only by enough to notice if the graph moves this much.
 constexpr double kHeavyBytes = 16 << 20;
@@ -43,6 +45,14 @@ double bytesMovedBy(const Graph& graph) {
   return bytes;
 }
 
+/// Op by op it would be whole, where a program never stores it, or only a part at a time.
+int64_t largestTemporary(const Graph& graph, const std::vector<bool>& live) {
+  int64_t largest = 0;
+  for (const LazyStorage* buffer : graph.buffers)
+    largest = std::max(largest, buffer->input || live[buffer->index] ? 0 : buffer->bytes);
+  return largest;
+}
+
 }  // namespace
 
 int hitsToCompile(const Graph& graph) {
@@ -65,13 +75,16 @@ bool wouldSetPeakMemory(const Graph& graph, const Specialization& specialization
   // A compiled training step needs about half the memory, which is no use if the first steps need all of it.
   // The capacity is rounded so that cards of one kind agree, whatever their drivers keep back.
   auto threshold = static_cast<int64_t>(std::bit_floor<uint64_t>(capacity)) / kPeakShareDivisor;
+  threshold = std::min(threshold, kAlwaysLargeBytes);
   return graph.hasBackward && specialization.recompileReason == nullptr &&
-         graph.peakBytes(specialization.live) >= std::min(threshold, kAlwaysLargeBytes);
+         (graph.peakBytes(specialization.live) >= threshold ||
+          largestTemporary(graph, specialization.live) * kTemporariesAtOnce >= threshold);
 }
 
 bool mayFitOnlyIfCompiled(const Graph& graph, const Specialization& specialization, int64_t capacity) {
   auto threshold = static_cast<int64_t>(std::bit_floor<uint64_t>(capacity)) / 2;
-  return graph.hasBackward && graph.bytes >= threshold && graph.peakBytes(specialization.live) >= threshold;
+  return graph.bytes >= threshold && graph.peakBytes(specialization.live) >= threshold &&
+         (graph.hasBackward || largestTemporary(graph, specialization.live) * kTemporariesAtOnce >= threshold);
 }
 
 bool wantsSymbolicSizes(const Graph& graph, const ShapeHistory& history, Policy policy) {

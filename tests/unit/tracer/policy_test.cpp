@@ -124,9 +124,12 @@ TEST_F(Policies, TheMemoryThatHastensACompileFollowsTheDevice) {
   std::shared_ptr<Specialization> step = find(512, 2);
   Graph training = graph();
   training.hasBackward = true;
-  // It holds 4 KiB.
+  // It holds 4 KiB, and half of that is one temporary.
   EXPECT_TRUE(compile_policy::wouldSetPeakMemory(training, *step, 80 << 10));
-  EXPECT_FALSE(compile_policy::wouldSetPeakMemory(training, *step, 140 << 10));
+  EXPECT_TRUE(compile_policy::wouldSetPeakMemory(training, *step, 140 << 10));
+  EXPECT_FALSE(compile_policy::wouldSetPeakMemory(training, *step, 280 << 10));
+  EXPECT_TRUE(compile_policy::mayFitOnlyIfCompiled(graph(), *step, 8 << 10));
+  EXPECT_FALSE(compile_policy::mayFitOnlyIfCompiled(graph(), *step, 16 << 10));
   EXPECT_FALSE(compile_policy::wouldSetPeakMemory(graph(), *step, 80 << 10));
 }
 
