@@ -2,7 +2,7 @@
 // a probe, which is an extra run on zeros.
 #pragma once
 
-#include "tracer/ops/op_call.h"
+#include "tracer/ops/shape_pattern.h"
 
 namespace bide {
 
@@ -14,5 +14,11 @@ struct ProbeContext {
 };
 
 bool needsProbe(const OpCall& call, const ProbeContext& context);
+
+/// Two samples confirm a `ShapeRule`.
+inline constexpr int kSmallProbes = 2;
+/// For a call whose probe would take much memory: the arguments of a small call of its pattern, with tensors that have
+/// none. Empty for any other call.
+torch::jit::Stack smallArguments(const OpCall& call, const ShapePattern& pattern, int sample);
 
 }  // namespace bide

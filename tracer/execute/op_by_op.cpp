@@ -8,6 +8,10 @@ namespace bide {
 namespace {
 
 constexpr const char* kReadsFailure = "bide: an op has used the result of another thread's op, which failed";
+/// Up to these, running ops twice costs less than storing a graph of the least size.
+constexpr int kMaxOpsAside = 16;
+constexpr int64_t kMaxBytesAside = int64_t{2} << 20;
+constexpr int64_t kLeastGraphForAside = int64_t{16} << 20;
 
 class OpByOpRun {
  public:
@@ -144,6 +148,37 @@ class OpByOpRun {
 OpByOpOutcome runOpByOp(const Graph& graph, const std::vector<bool>& wanted, c10::Device device,
                         std::vector<c10::DataPtr>& memory, bool counted, Damage damage) {
   return OpByOpRun(graph, device, memory, std::move(damage)).run(wanted, counted);
+}
+
+at::Tensor runAside(const Graph& graph, const LazyStorage& buffer, const at::Tensor& tensor,
+                    c10::function_ref<bool(const LazyStorage&)> sound) {
+  if (buffer.index < 0 || !buffer.written || graph.bytes < kLeastGraphForAside || !graph.collectives.empty()) return {};
+  std::vector<bool> wanted(graph.buffers.size());
+  wanted[buffer.index] = true;
+  std::vector<bool> needed = graph.nodesFor(wanted);
+  if (std::ranges::count(needed, true) > kMaxOpsAside) return {};
+  c10::Device device = graph.stream.device();
+  std::vector<c10::DataPtr> memory(wanted.size());
+  auto suits = [&](int index) {
+    const LazyStorage& used = *graph.buffers[index];
+    if (used.input) memory[index] = {used.memory.get(), device};
+    return used.bytes <= kMaxBytesAside && (!used.input || (!used.written && used.memory && sound(used)));
+  };
+  // Integers, because those come out the same in any kernel.
+  auto isIntegral = [](const auto& view) { return c10::isIntegralType(view.layout.dtype, /*includeBool=*/true); };
+  for (size_t i = 0; i < needed.size(); ++i) {
+    if (!needed[i]) continue;
+    const Graph::Node& node = graph.nodes[i];
+    const OpMeta& meta = node.meta();
+    if (meta.op->random || meta.op->foreign || meta.op->indexes || !std::ranges::all_of(meta.operands, isIntegral) ||
+        !std::ranges::all_of(meta.results, isIntegral) || !std::ranges::all_of(graph.writtenBy(node), suits) ||
+        !std::ranges::all_of(graph.operandsOf(node), suits, &Graph::Operand::buffer)) {
+      return {};
+    }
+  }
+  if (!runOpByOp(graph, wanted, device, memory, /*counted=*/false).failures.empty()) return {};
+  return tensorOver(storageOver(std::move(memory[buffer.index]), buffer.bytes), Layout::of(tensor),
+                    tensor.storage_offset());
 }
 
 }  // namespace bide

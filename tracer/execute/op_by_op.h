@@ -30,4 +30,9 @@ struct OpByOpOutcome {
 OpByOpOutcome runOpByOp(const Graph& graph, const std::vector<bool>& wanted, c10::Device device,
                         std::vector<c10::DataPtr>& memory, bool counted, Damage damage = {}) BIDE_NEEDS_LOCK;
 
+/// A copy of a pending tensor, if a few small integer ops of a large graph make it from inputs that are `sound`.
+/// Undefined if not. The graph stays pending, and will compute the same values again.
+at::Tensor runAside(const Graph& graph, const LazyStorage& buffer, const at::Tensor& tensor,
+                    c10::function_ref<bool(const LazyStorage&)> sound) BIDE_NEEDS_LOCK;
+
 }  // namespace bide
