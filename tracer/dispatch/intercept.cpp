@@ -90,6 +90,19 @@ std::unique_ptr<OpMeta> probe(const OpCall& call, RunKernel run) {
   });
 }
 
+/// Learns the rule for a large call from small ones.
+void probeSmall(const OpCall& call, const ShapePattern& pattern, RunKernel run) {
+  for (int sample = 0; sample < kSmallProbes; ++sample) {
+    Stack arguments = smallArguments(call, pattern, sample);
+    if (arguments.empty()) return;
+    OpCall small(call.op, arguments, deferredType());
+    if (!small.deferrable || ShapePattern(small).orderKey != pattern.orderKey) return;
+    std::unique_ptr<OpMeta> meta = learnByProbing(small, run);
+    TracerLock lock;
+    if (meta) Tracer::get().learn(std::move(meta), ShapePattern(small));
+  }
+}
+
 std::optional<EagerReason> reasonOf(Tracer::Verdict verdict) {
   if (verdict == Tracer::Verdict::RunEagerly) return EagerReason::Operands;
   if (verdict == Tracer::Verdict::ReadAfterEachOp) return EagerReason::ReadAfterEachOp;
@@ -138,6 +151,11 @@ std::optional<EagerReason> defer(const OpInfo& op, Stack& stack, RunKernel run) 
     auto runForReal = [&](Stack& real) { runEagerly(op, real, run, EagerReason::NewShapes); };
     // Nothing says that a custom op can stand zeros, or being run once more.
     probes &= !op.foreign;
+    if (probes) {
+      probeSmall(call, *pattern, run);
+      TracerLock lock;
+      if (Tracer::get().metas().infer(call, *pattern)) continue;
+    }
     std::unique_ptr<OpMeta> meta = probes ? probe(call, run) : nullptr;
     bool probed = meta != nullptr;
     if (!probed) meta = (op.foreign ? learnCustomOp : learnByRunning)(call, stack, runForReal);
@@ -176,6 +194,11 @@ void interceptForeign(const OpInfo& op, Stack& stack, RunKernel run) {
 }  // namespace
 
 void runEagerly(const OpInfo& op, Stack& stack, RunKernel run, EagerReason reason) {
+  // As on a mask of the labels, between a forward pass and its backward.
+  if (op.baseName == "nonzero" && op.arguments.size() == 1 && threadMayRecord()) {
+    TracerLock lock;
+    if (at::Tensor mask = Tracer::get().computeAside(stack.back().toTensor()); mask.defined()) stack.back() = mask;
+  }
   Touched touched;
   for (size_t i = 0; i < op.arguments.size(); ++i) {
     const c10::IValue& argument = torch::jit::peek(stack, i, op.arguments.size());

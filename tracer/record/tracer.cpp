@@ -8,6 +8,7 @@
 #include "runtime/base/simulated_streams.h"
 #include "runtime/streams.h"
 #include "tracer/execute/host_evaluation.h"
+#include "tracer/execute/op_by_op.h"
 #include "tracer/ops/index_check.h"
 #include "tracer/support/older_ops.h"
 
@@ -213,6 +214,20 @@ std::optional<c10::Scalar> Tracer::peek(const at::Tensor& tensor) {
   if (errors_.hasErrors()) return std::nullopt;
   if (value) waits_.awaitAsyncWork();
   return value;
+}
+
+at::Tensor Tracer::computeAside(const at::Tensor& tensor) {
+  const LazyStorage* buffer = isPlain(tensor) ? LazyStorage::of(storageOf(tensor)) : nullptr;
+  if (buffer == nullptr || !isBeforeEndOfStep() || isSharedByThreads_ || currentStream(stream().device()) != stream())
+    return {};
+  CleanDispatch clean;
+  if (settings_.simulateGpu) simulated::beginLaunch(stream().id());
+  at::Tensor copy = runAside(graph(), *buffer, tensor, [&](const LazyStorage& input) BIDE_NEEDS_LOCK {
+    if (!errors_.empty()) errors_.awaitChecksOf(input.storage()._unsafe_get_target(), graph());
+    return !errors_.hasErrors();
+  });
+  if (copy.defined() && settings_.runsGpuKernels()) waits_.skip(stream(), /*hasPendingOps=*/true);
+  return copy;
 }
 
 void Tracer::fetch(std::span<LazyStorage* const> inputs) {

@@ -47,6 +47,8 @@ class Tracer final : public StorageObserver {
   /// Defers the allocation of a storage's memory, which fusion may make needless.
   LazyStorage& allocateLazily(c10::StorageImpl& storage, int64_t bytes) BIDE_NEEDS_LOCK;
   std::optional<c10::Scalar> peek(const at::Tensor& tensor) BIDE_NEEDS_LOCK;
+  /// A copy of a pending tensor that a few small ops make, if a flush would store what autograd has saved.
+  at::Tensor computeAside(const at::Tensor& tensor) BIDE_NEEDS_LOCK;
 
   /// Makes the buffer's storage an ordinary one, with its contents.
   void materialize(LazyStorage& buffer, Cause cause) BIDE_NEEDS_LOCK;
