@@ -24,33 +24,41 @@ constexpr int64_t kGainDivisor = 32;
 
 using OpSet = SmallPtrSet<Operation*, 16>;
 
-/// A kernel that reduces samples of a temporary over all its rows, as the mean of a loss does, taken apart into the
-/// outputs that do not depend on the group, the samples, and the rest. The kernel stays, unused, until that is final.
+/// The results of a kernel that do not depend on any of these steps.
+SmallVector<OpResult> independentResults(KernelOp kernel, const OpSet& steps) {
+  auto readsSteps = [&](Operation* op) {
+    auto load = dyn_cast<LoadOp>(op);
+    return load && steps.contains(operandFor(load.getBuffer()).getDefiningOp());
+  };
+  return llvm::filter_to_vector(kernel->getResults(), [&](OpResult result) {
+    return llvm::none_of(kernel.getOutputBuffer(result.getResultNumber()).getUsers(),
+                         [&](Operation* writer) { return llvm::any_of(opsBehind(writer), readsSteps); });
+  });
+}
+
+/// A small kernel that needs all rows of the group, as the mean of a loss does, taken apart into the samples that it
+/// takes of the temporaries, the `early` results, which the group may need, and the rest. The kernel stays, unused,
+/// until that is final.
 class Sampler {
  public:
-  Sampler(KernelOp kernel, ArrayRef<Value> large, const OpSet& dependents) : kernel_(kernel) {
+  Sampler(KernelOp kernel, ArrayRef<Value> large, ArrayRef<OpResult> early) : kernel_(kernel) {
     OpBuilder outer(kernel);
-    KernelCopier early(kernel);
-    KernelCopier samples(kernel);
-    KernelCopier late(kernel);
-    SmallVector<LoadOp> loads = loadsFrom(kernel, large);
-    for (LoadOp load : loads) samples.storeDensely(load);
-    taker_ = samples.finish(outer);
-    pieces_.push_back(taker_);
-    for (auto [load, taken] : llvm::zip(loads, taker_.getOutputs()))
-      late.loadInstead(load, taken, denseAddress(kernel.getSpace()));
-
-    auto readsGroup = [&](Operation* op) {
-      auto load = dyn_cast<LoadOp>(op);
-      return load && dependents.contains(operandFor(load.getBuffer()).getDefiningOp());
-    };
-    auto isLate = [&](OpResult result) {
-      return llvm::any_of(kernel.getOutputBuffer(result.getResultNumber()).getUsers(),
-                          [&](Operation* writer) { return llvm::any_of(opsBehind(writer), readsGroup); });
-    };
-    for (KernelCopier* copier : {&early, &late}) {
-      auto results = llvm::filter_to_vector(kernel->getResults(),
-                                            [&](OpResult result) { return isLate(result) == (copier == &late); });
+    KernelCopier first(kernel);
+    KernelCopier rest(kernel);
+    if (SmallVector<LoadOp> loads = loadsFrom(kernel, large); !loads.empty()) {
+      // With no rows of its own, it can be cut wherever the temporaries are.
+      ExprRange space = kernel.getSpace();
+      Exprs flat{1, product(space)};
+      KernelCopier samples(kernel, flat, Ranges(flat).delinearize(Expr::dim(1), space, contiguousStrides(space)));
+      for (LoadOp load : loads) samples.storeDensely(load);
+      taker_ = pieces_.emplace_back(samples.finish(outer));
+      for (auto [load, taken] : llvm::zip(loads, taker_.getOutputs()))
+        rest.loadInstead(load, taken, denseAddress(space));
+    }
+    for (KernelCopier* copier : {&first, &rest}) {
+      auto results = llvm::filter_to_vector(kernel->getResults(), [&](OpResult result) {
+        return llvm::is_contained(early, result) == (copier == &first);
+      });
       if (results.empty()) continue;
       for (OpResult result : results) copier->copyOutput(result);
       pieces_.push_back(copier->finish(outer));
@@ -62,6 +70,7 @@ class Sampler {
   }
 
   KernelOp kernel() const { return kernel_; }
+  /// Null if it takes no samples.
   KernelOp taker() const { return taker_; }
 
   void undo() {
@@ -125,28 +134,28 @@ class Group {
         first_ = std::min(first_, held_.stepOf(op));
         last_ = std::max(last_, held_.stepOf(op));
         if (first_ < earliest_ || last_ - first_ > kMaxSpan) return false;
-        if (!RowParts::hasRows(op)) {
-          if (!isa<KernelOp>(op) || !takesSamples(cast<KernelOp>(op), temporary)) return false;
-          sampling_.insert(op);
-          continue;
-        }
+        auto kernel = dyn_cast<KernelOp>(op);
+        if (kernel && takesSamples(kernel, temporary) && containsAny<RowReduceOp, ColumnReduceOp>(kernel)) continue;
+        if (!RowParts::hasRows(op)) return false;
         steps_.members.insert(op);
         for (Value result : op->getResults()) {
           if (isLarge(result) && !steps_.sumsParts(op)) large_.insert(result);
         }
         for (Value operand : op->getOperands()) {
-          if (isa<KernelOp>(op) && isNearby(operand) && isLarge(operand)) large_.insert(operand);
+          if (kernel && isNearby(operand) && isLarge(operand)) large_.insert(operand);
         }
       }
     }
     return true;
   }
 
+  bool isTakenApart(Operation* op) const {
+    return llvm::any_of(samplers_, [&](const Sampler& sampler) { return sampler.kernel() == op; });
+  }
+
   SmallVector<Operation*> span() const {
     auto ops = llvm::make_range(held_.steps[first_]->getIterator(), ++held_.steps[last_]->getIterator());
-    return llvm::filter_to_vector(llvm::make_pointer_range(ops), [&](Operation* op) {
-      return llvm::none_of(samplers_, [&](const Sampler& sampler) { return sampler.kernel() == op; });
-    });
+    return llvm::filter_to_vector(llvm::make_pointer_range(ops), [&](Operation* op) { return !isTakenApart(op); });
   }
 
   /// The members, and all that waits for one. So does an update of an argument, which a failed check has to stop.
@@ -160,12 +169,25 @@ class Group {
     return found;
   }
 
+  void takeSmallKernelsApart() {
+    auto isNeededSoon = [&](OpResult result) {
+      return llvm::any_of(result.getUsers(),
+                          [&](Operation* user) { return !held_.steps[last_]->isBeforeInBlock(user); });
+    };
+    for (Operation* op : span()) {
+      auto kernel = dyn_cast<KernelOp>(op);
+      if (!kernel || steps_.members.contains(op) || !takesSamples(kernel, large_[0]) || updatesArgument(op)) continue;
+      SmallVector<OpResult> early = independentResults(kernel, dependents());
+      bool isMixed = early.size() < kernel.getNumResults() && llvm::any_of(early, isNeededSoon);
+      if (!isMixed && loadsFrom(kernel, large_.getArrayRef()).empty()) continue;
+      if (KernelOp taker = samplers_.emplace_back(kernel, large_.getArrayRef(), early).taker())
+        steps_.members.insert(taker);
+    }
+  }
+
   /// Adds the steps that lie between two members. The others that wait for a member follow the whole group.
   bool close() {
-    for (Operation* op : span()) {
-      if (!sampling_.contains(op)) continue;
-      steps_.members.insert(samplers_.emplace_back(cast<KernelOp>(op), large_.getArrayRef(), dependents()).taker());
-    }
+    takeSmallKernelsApart();
     OpSet waiting = dependents();
     SetVector<Operation*> reversed;
     SmallVector<Operation*> ops = span();
@@ -219,7 +241,11 @@ class Group {
       for (Value result : held_.steps[step]->getResults())
         wholeBytes += steps_.isInner(result) || !isInMemory(result) ? 0 : bytesOf(result);
     }
-    if (copiedBytes * kCopyDivisor > largeBytes) return;
+    auto isWhole = [&](Value temporary) {
+      return llvm::any_of(temporary.getUsers(),
+                          [&](Operation* user) { return !steps_.members.contains(user) && !isTakenApart(user); });
+    };
+    if (llvm::any_of(large_, isWhole) || copiedBytes * kCopyDivisor > largeBytes) return;
     while (most > 1 && !steps_.canSplit(most)) --most;
     if (most <= 1) return;
     int64_t madeFirst = llvm::sum_of(llvm::map_range(held_.steps[first_]->getResults(), bytesOf), int64_t{0});
@@ -232,7 +258,6 @@ class Group {
   int64_t first_;
   int64_t last_;
   llvm::SmallSetVector<Value, 4> large_;
-  OpSet sampling_;
   SmallVector<Sampler, 1> samplers_;
   RowParts steps_;
   SmallVector<Operation*> followers_;

@@ -78,6 +78,13 @@ def test_a_bias_is_summed_over_the_parts(backend):
     assert logits_held(backend) < 1
 
 
+def test_a_loss_of_so_many_rows_that_it_is_summed_in_pieces(native):
+    rows, words = 9 * 4096, 4096 if native.device == "cuda" else 512
+    inputs = sample(rows, WIDTH) / 4, sample(words, WIDTH) / 4, sample(words), torch.randint(words, (rows,))
+    native.check(training(LOSSES["mean"]), *inputs, rtol=1e-4, atol=1e-6)
+    assert planned_bytes(native) < rows * words * 2
+
+
 def test_logits_are_never_whole_with_no_gradients(backend):
     def evaluate(x, weight, bias, labels):
         logits = F.linear(x, weight, bias)
