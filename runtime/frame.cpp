@@ -50,8 +50,12 @@ Tensors Frame::operandsOf(const Plan::Call& call) const {
 Memories Frame::call(const Plan::Call& call, const std::optional<gpu::Queue>& queue) const {
   const Program::Node& node = program->nodes[call.node];
   const EagerOp& op = opOf(call);
-  if (isPartialProduct(call, op)) return runPartialProduct(*this, call, queue);
   Memories memories;
+  if (isPartialProduct(call, op)) {
+    c10::DataPtr sum = runPartialProduct(call, node, operandsOf(call), addresses, symbols, queue);
+    if (sum) memories.push_back(std::move(sum));
+    return memories;
+  }
   if (node.isMatmul) {
     RECORD_FUNCTION("bide::matmul", c10::ArrayRef<const c10::IValue>());
     if (c10::DataPtr product = runMatmul(call, op.globalState, addresses, symbols, *queue)) {

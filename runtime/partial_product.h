@@ -4,12 +4,14 @@
 // far as a third operand, to which it adds.
 #pragma once
 
-#include "runtime/frame.h"
+#include "runtime/program.h"
 
 namespace bide {
 
 bool isPartialProduct(const compiler::Plan::Call& call, const EagerOp& op);
-Memories runPartialProduct(const Frame& frame, const compiler::Plan::Call& call,
-                           const std::optional<gpu::Queue>& queue);
+/// `operands` are the call's, whose slots have these addresses. Returns the first term's result, and null for others.
+c10::DataPtr runPartialProduct(const compiler::Plan::Call& call, const Program::Node& node, Tensors operands,
+                               std::span<void* const> addresses, std::span<const int64_t> symbols,
+                               const std::optional<gpu::Queue>& queue);
 
 }  // namespace bide
