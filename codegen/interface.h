@@ -1,6 +1,7 @@
 // Where the two libraries meet: a Trace goes in and a Plan comes out, both as plain data.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <span>
@@ -132,12 +133,30 @@ struct Target {
   int threadsPerSm = 2048;
   /// All that the device has.
   int64_t memoryBytes = int64_t{80} << 30;
+  /// Which matmuls become kernels for a GPU's tensor cores: those that gain by it, all that can, or none.
+  enum class Matmuls : uint8_t { ByCost, All, None };
+  Matmuls matmuls = Matmuls::ByCost;
+  bool allowsWgmma = true;
   /// Where kernels are kept between processes, if anywhere.
   std::string cacheFolder;
   /// The path of NVIDIA's assembler. Without it, kernels have no cubin.
   std::string ptxas;
 
   bool isGpu() const { return kind != Kind::Cpu; }
+  bool hasWgmma() const { return allowsWgmma && architecture == 90; }
+};
+
+/// A batch of matrices that TMA copies to shared memory, in boxes whose rows are 128 bytes long and swizzled.
+struct TensorMap {
+  /// The word that has the address of its buffer.
+  int word;
+  int64_t offsetBytes;
+  DType dtype;
+  /// The innermost first.
+  std::array<int64_t, 3> sizes;
+  /// Of all but the innermost.
+  std::array<int64_t, 2> strideBytes;
+  std::array<int64_t, 2> box;
 };
 
 /// Compiled code. It takes an array of 8-byte words, and divides its work into tasks: blocks, on a GPU.
@@ -148,6 +167,10 @@ struct Kernel {
   std::string name;
   Size tasks;
   int threadsPerBlock = 0;
+  /// The dynamic shared memory of a block.
+  int sharedBytes = 0;
+  /// If there are any, their descriptors are a second parameter.
+  std::vector<TensorMap> tensorMaps;
   /// The fewest tasks that are worth a CPU thread; 0 if the tasks must run in order.
   int64_t grain = 0;
   /// The launches that can share one grid, each with its own run of words.

@@ -25,6 +25,11 @@ void addFunctionalPasses(OpPassManager& passes, const Target& target) {
 }
 
 void addFusionPasses(OpPassManager& passes, const Target& target, bool explain) {
+  bool usesTensorCores = target.isGpu() && target.architecture >= 80 && target.matmuls != Target::Matmuls::None;
+  bool always = target.matmuls == Target::Matmuls::All;
+  if (usesTensorCores)
+    passes.addPass(
+        createFuseAttention({.smCount = target.smCount, .architecture = target.architecture, .always = always}));
   passes.addPass(createShapeReductions({.smCount = target.isGpu() ? target.smCount : 0}));
   passes.addPass(createSimplify());
   passes.addPass(createMaterialize());
@@ -34,9 +39,22 @@ void addFusionPasses(OpPassManager& passes, const Target& target, bool explain) 
   LowerPeakOptions lower{.limit = target.memoryBytes / 6 * 5};
   if (target.kind == Target::Kind::Cpu) split = {.partBytes = 16 << 20, .partRows = 1024};
   // So that small tensors take the paths that large ones take on a real GPU.
-  if (target.kind == Target::Kind::Simulator) split.partBytes = lower.largeBytes = 512 << 10, split.partRows = 64;
+  if (target.kind == Target::Kind::Simulator) {
+    split.partBytes = lower.largeBytes = 512 << 10;
+    split.partRows = 64;
+  }
   passes.addPass(createSplitTemporaries(split));
   passes.addPass(createLowerPeak(lower));
+  if (usesTensorCores) {
+    passes.addPass(createFuseMatmuls({.smCount = target.smCount,
+                                      .architecture = target.architecture,
+                                      .always = always,
+                                      .wgmma = target.hasWgmma()}));
+  }
+  if (target.isGpu()) {
+    passes.addPass(createRepeatNorms());
+    passes.addPass(createBinRows());
+  }
   passes.addPass(createUpdateInPlace({.gpu = target.isGpu()}));
 }
 

@@ -63,6 +63,7 @@ int64_t bytesPerElement(mlir::Type type);
 /// An estimate, where sizes are symbolic.
 int64_t bytesOf(mlir::Value tensor);
 bool isInMemory(mlir::Value value);
+inline bool hasContraction(KernelOp kernel) { return !kernel.getBody()->getOps<ContractOp>().empty(); }
 /// Whether each element of the result depends only on the same element of the tensor operands.
 bool isElementwise(mlir::Operation* op);
 /// The value that leaves a reduction unchanged.

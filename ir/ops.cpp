@@ -67,6 +67,13 @@ LogicalResult verifyFits(Operation* op, ViewType view, Value flat) {
   return verifyFits(op, view, getElementTypeOrSelf(flat), numelOf(flat));
 }
 
+LogicalResult verifyMatrices(Operation* op, ViewType view, TypedValue<BufferType> buffer, Type element) {
+  if (view.getSizes().size() != 3 || !view.isConstant())
+    return op->emitOpError("needs a batch of matrices whose layout is constant");
+  if (failed(verifyElement(op, view.getDtype(), element))) return failure();
+  return verifyFits(op, view, buffer.getType().getElementType(), buffer.getType().getSize());
+}
+
 LogicalResult verifyMutated(Operation* op, ArrayRef<int32_t> mutated, ValueRange inputs) {
   for (int32_t index : mutated) {
     if (index < 0 || std::cmp_greater_equal(index, inputs.size()) || inputs[index].getType().isIntOrFloat()) {
@@ -230,6 +237,8 @@ LogicalResult KernelOp::verify() {
                               : BufferType::get(getContext(), getElementTypeOrSelf(value), numelOf(value)));
   }
   if (getBody()->getArgumentTypes() != TypeRange(wanted)) return emitOpError("needs block arguments ") << wanted;
+  if (getTile() && (getTile()->size() != kKernelRank || !llvm::hasSingleElement(getBody()->getOps<ContractOp>())))
+    return emitOpError("needs two sizes and one contraction for its tile");
   if (getTies().size() != getNumResults() || (getDestinations() && getDestinations()->size() != getNumResults())) {
     return emitOpError("needs one tie, and one destination or none, for each output");
   }
@@ -251,6 +260,28 @@ LogicalResult StoreOp::verify() {
   if (failed(verifyElement(*this, getValue().getType(), getBuffer().getType().getElementType()))) return failure();
   if (failed(verifyExprs(*this, getAddress(), 1, kKernelRank + getIndices().size()))) return failure();
   return getPerRow() && getAddress()[0].uses(1) ? emitOpError("is per row, but depends on the column") : success();
+}
+
+LogicalResult ContractOp::verify() {
+  if (failed(verifyMatrices(*this, getLhsLayout(), getLhs(), getType())) ||
+      failed(verifyMatrices(*this, getRhsLayout(), getRhs(), getType())))
+    return failure();
+  ExprRange lhs = getLhsLayout().getSizes();
+  ExprRange rhs = getRhsLayout().getSizes();
+  if (lhs[0] != rhs[0] || lhs[2] != rhs[1] || getParentOp().getSpace() != ExprRange{lhs[0] * lhs[1], rhs[2]})
+    return emitOpError("needs factors whose product fills the kernel's space");
+  return getBias() ? verifyElement(*this, getBias().getType().getElementType(), getType()) : success();
+}
+
+LogicalResult ProjectOp::verify() {
+  if (failed(verifyMatrices(*this, getRhsLayout(), getRhs(), getValue().getType()))) return failure();
+  ExprRange rhs = getRhsLayout().getSizes();
+  ExprRange space = getParentOp().getSpace();
+  Expr results = getTransposed() ? rhs[0] * space[1] : space[0];
+  bool fits = getTransposed() ? rhs[0] * rhs[1] == space[0] : rhs[1] == space[1];
+  if (!fits) return emitOpError("needs a factor that fits the kernel's space");
+  return verifyType(*this, getBuffer().getType(),
+                    BufferType::get(getContext(), getValue().getType(), results * rhs[2]));
 }
 
 LogicalResult InRangeOp::verify() { return verifyExprs(*this, getIndex(), 2, kKernelRank + getIndices().size()); }

@@ -87,11 +87,12 @@ def CallOp : Bide_Op<"call", [Pure, InMemory]> {
   let description = [{
     `layouts` has a view for each of the kernel's operands, then one for each new output. Operand i is a view of input
     `sources[i]`, or of input i if there are no `sources`. The results are the new outputs, then the new contents of
-    the inputs listed in `mutated`, which the kernel updates in place.
+    the inputs listed in `mutated`, which the kernel updates in place. A `product` is a matmul that tensor cores may do:
+    its last two operands are the factors, and any before them is a bias for each column.
   }];
   let arguments = (ins StrAttr:$callee, Variadic<FlatTensor>:$inputs, LayoutsAttr:$layouts,
                    DefaultValuedAttr<DenseI32ArrayAttr, "{}">:$mutated, I64Attr:$node,
-                   DefaultValuedAttr<DenseI32ArrayAttr, "{}">:$sources);
+                   DefaultValuedAttr<DenseI32ArrayAttr, "{}">:$sources, UnitAttr:$product);
   let results = (outs Variadic<FlatTensor>:$outputs);
   let assemblyFormat = "$callee `(` $inputs `)` attr-dict `:` functional-type($inputs, $outputs)";
   let extraClassDeclaration = [{
@@ -208,9 +209,11 @@ def KernelOp : Bide_Op<"kernel", [InMemory, IsolatedFromAbove, NoTerminator, Sin
     The block has an argument for each input, then a buffer for each output. In the body, dimensions past d1 are
     the `indices` of the op that uses them. An output takes over the memory of input `ties[i]`, or of the function
     argument `destinations[i]`, where these are not -1. `chunk` is the number of rows in each partial column reduction.
+    A kernel with a `tile` of rows and columns is one matmul and its epilogue.
   }];
   let arguments = (ins ExprsAttr:$space, Variadic<AnyTypeOf<[FlatTensor, Number]>>:$inputs, DenseI64ArrayAttr:$ties,
-                   OptionalAttr<DenseI64ArrayAttr>:$destinations, DefaultValuedAttr<I64Attr, "0">:$chunk);
+                   OptionalAttr<DenseI64ArrayAttr>:$destinations, DefaultValuedAttr<I64Attr, "0">:$chunk,
+                   OptionalAttr<DenseI64ArrayAttr>:$tile);
   let results = (outs Variadic<FlatTensor>:$outputs);
   let regions = (region SizedRegion<1>:$region);
   let assemblyFormat = [{
@@ -239,6 +242,32 @@ def StoreOp : Bide_Op<"store", [InKernel]> {
   let assemblyFormat = [{
     $value `,` $buffer `` custom<ExprList>($address) (`(` $indices^ `)`)? attr-dict `:` type($value) `,` type($buffer)
   }];
+}
+
+def ContractOp : Bide_Op<"contract", [InKernel]> {
+  let summary = "This position's element of a batch of matrix products, summed in float32";
+  let description = [{
+    `lhs` is [batch, rows, terms] and `rhs` is [batch, terms, columns]. The kernel's rows are those of all the batch.
+    A `bias` has a number for each column, from `bias_offset` on, which is added before the sum is rounded.
+  }];
+  let arguments = (ins Arg<BufferType, "", [MemRead]>:$lhs, LayoutAttr:$lhs_layout,
+                   Arg<BufferType, "", [MemRead]>:$rhs, LayoutAttr:$rhs_layout,
+                   Arg<Optional<BufferType>, "", [MemRead]>:$bias, DefaultValuedAttr<I64Attr, "0">:$bias_offset);
+  let results = (outs AnyFloat:$result);
+  let assemblyFormat = [{
+    $lhs `at` $lhs_layout `,` $rhs `at` $rhs_layout (`plus` $bias^)? attr-dict `:` functional-type(operands, results)
+  }];
+}
+
+def ProjectOp : Bide_Op<"project", [InKernel]> {
+  let summary = "Stores the product of the matrices that `value` fills with those of `rhs`";
+  let description = [{
+    `rhs` is [batch, columns, width], and the dense result [batch, rows, width]. If `transposed`, the rows and the
+    columns of `value` change places.
+  }];
+  let arguments = (ins AnyFloat:$value, Arg<BufferType, "", [MemWrite]>:$buffer, Arg<BufferType, "", [MemRead]>:$rhs,
+                   LayoutAttr:$rhs_layout, UnitAttr:$transposed);
+  let assemblyFormat = "$value `by` $rhs `at` $rhs_layout `into` $buffer attr-dict `:` type(operands)";
 }
 
 def InRangeOp : Bide_Op<"in_range", [Pure, InKernel]> {

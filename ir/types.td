@@ -70,6 +70,21 @@ def ViewType : TypeDef<Bide_Dialect, "View"> {
     /// Whether the view addresses each of `size` elements exactly once.
     bool covers(const Expr& size) const;
     ::mlir::RankedTensorType getValueType() const;
+    bool isConstant() const {
+      return getOffset().isConstant() &&
+             ::llvm::all_of(::llvm::concat<const Expr>(getSizes(), getStrides()), std::mem_fn(&Expr::isConstant));
+    }
+    // These three are for a view that is constant.
+    int64_t size(size_t dim) const { return getSizes()[dim].constantPart(); }
+    int64_t stride(size_t dim) const { return getStrides()[dim].constantPart(); }
+    int64_t offset() const { return getOffset().constantPart(); }
+    /// The last two dimensions change places.
+    ViewType transposed() const {
+      Exprs sizes(getSizes());
+      Exprs strides(getStrides());
+      for (Exprs* dims : {&sizes, &strides}) std::swap(dims->end()[-1], dims->end()[-2]);
+      return get(getContext(), getDtype(), sizes, strides, getOffset());
+    }
     /// The same bytes, with one more dimension for the parts of each element.
     ViewType splitInto(::mlir::Type part) const;
     /// Splits complex numbers, as `torch.view_as_real` does.

@@ -119,7 +119,8 @@ void replaceByCall(ImplicitLocOpBuilder& builder, Site& site) {
     types.push_back(flat.getType());
   }
   auto call = CallOp::create(builder, types, site.op.getCallee(), llvm::to_vector(inputs.keys()),
-                             builder.getTypeArrayAttr(layouts), mutated, site.op.getNode(), sources);
+                             builder.getTypeArrayAttr(layouts), mutated, site.op.getNode(), sources,
+                             decompose::multipliesOnTensorCores(site.op));
   if (site.op.getOpaque()) call->setAttr("opaque", builder.getUnitAttr());
   for (auto [write, result] : llvm::zip(site.writes, resultOfWrite)) {
     write.replaceAllUsesWith(call.getResult(result));

@@ -108,12 +108,6 @@ class Merger {
     return true;
   }
 
-  static Value outerValue(KernelOp kernel, Value argument) {
-    unsigned number = cast<BlockArgument>(argument).getArgNumber();
-    return number < kernel.getNumOperands() ? kernel.getOperand(number)
-                                            : kernel.getResult(number - kernel.getNumOperands());
-  }
-
   const FusionGroup& group_;
   KernelBody body_;
   SmallPtrSet<Operation*, 8> members_;
@@ -145,7 +139,7 @@ std::optional<Exprs> walkDownColumns(KernelOp loop, KernelOp rows) {
 void joinColumnLoops(func::FuncOp function) {
   DenseMap<Value, BlockArgument> destinations = findDestinations(function);
   auto isPlain = [&](KernelOp kernel) {
-    return !containsAny<ColumnReduceOp>(kernel) && llvm::none_of(kernel.getOutputs(), [&](Value result) {
+    return !containsAny<ColumnReduceOp, ContractOp>(kernel) && llvm::none_of(kernel.getOutputs(), [&](Value result) {
       return tiedOperand(result) != nullptr || destinations.contains(result);
     });
   };
@@ -180,7 +174,7 @@ struct Fuse : impl::FuseBase<Fuse> {
     OpBuilder outer(terminator);
     for (FusionGroup* group : planner.plan()) {
       Operation* first = group->members.front().op;
-      if (isa<KernelOp>(first)) {
+      if (isa<KernelOp>(first) && !hasContraction(cast<KernelOp>(first))) {
         Merger(*group, group->isFlat() && group->space[0] == 1 ? chooseRows(*group) : group->space).merge(outer);
       } else {
         first->moveBefore(terminator);

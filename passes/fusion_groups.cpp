@@ -130,8 +130,8 @@ FusionGroup& FusionPlanner::addGroup(Operation* op) {
   for (Value operand : group.operands) readers_[operand].push_back(op);
 
   auto kernel = dyn_cast<KernelOp>(op);
-  group.closed |= !kernel;
-  if (!kernel) return group;
+  group.closed |= !kernel || hasContraction(kernel);
+  if (!kernel || hasContraction(kernel)) return group;
   group.space = Exprs(kernel.getSpace());
   group.weighsWindow = weighsWindow(kernel);
   group.chunk = static_cast<int64_t>(kernel.getChunk());

@@ -11,21 +11,24 @@ KernelBody::KernelBody(Location location, ExprRange space) : space_(space), buil
   builder_.setInsertionPointToEnd(&block_);
 }
 
-BlockArgument KernelBody::addArgument(Value outer) {
-  Type type = outer.getType();
-  if (!type.isIntOrFloat()) type = BufferType::get(type.getContext(), getElementTypeOrSelf(type), numelOf(outer));
+BlockArgument KernelBody::addArgument(Type outer) {
+  Type type = outer;
+  if (!type.isIntOrFloat())
+    type = BufferType::get(type.getContext(), getElementTypeOrSelf(type), product(sizesOf(outer)));
   return block_.addArgument(type, builder_.getUnknownLoc());
 }
 
 Value KernelBody::input(Value outer) {
   BlockArgument& argument = inputs_[outer];
-  if (!argument) argument = addArgument(outer);
+  if (!argument) argument = addArgument(outer.getType());
   return argument;
 }
 
-Value KernelBody::output(Value replaced, Value tied) {
+Value KernelBody::output(Value replaced, Value tied) { return output(replaced.getType(), tied); }
+
+Value KernelBody::output(Type flat, Value tied) {
   if (tied) input(tied);
-  outputs_.push_back({.replaced = replaced, .tied = tied, .buffer = addArgument(replaced)});
+  outputs_.push_back({.type = flat, .tied = tied, .buffer = addArgument(flat)});
   return outputs_.back().buffer;
 }
 
@@ -58,16 +61,23 @@ KernelOp KernelBody::finish(OpBuilder& outer, int64_t chunk) {
   SmallVector<Type> types;
   SmallVector<int64_t> ties;
   for (const Output& output : outputs_) {
-    types.push_back(output.replaced.getType());
+    types.push_back(output.type);
     ties.push_back(output.tied ? llvm::find(operands, output.tied) - operands.begin() : -1);
     arguments.push_back(output.buffer);
   }
-  auto kernel = KernelOp::create(outer, builder_.getLoc(), types, space_, operands, ties, DenseI64ArrayAttr(), chunk);
+  auto kernel = KernelOp::create(outer, builder_.getLoc(), types, space_, operands, ties, DenseI64ArrayAttr(), chunk,
+                                 DenseI64ArrayAttr());
   Block& body = kernel.getRegion().emplaceBlock();
   body.getOperations().splice(body.end(), block_.getOperations());
   for (BlockArgument argument : arguments)
     argument.replaceAllUsesWith(body.addArgument(argument.getType(), argument.getLoc()));
   return kernel;
+}
+
+Value outerValue(KernelOp kernel, Value argument) {
+  unsigned number = cast<BlockArgument>(argument).getArgNumber();
+  return number < kernel.getNumOperands() ? kernel.getOperand(number)
+                                          : kernel.getResult(number - kernel.getNumOperands());
 }
 
 ExprRange indexExprs(Operation* op) {

@@ -6,6 +6,9 @@
 
 namespace bide {
 
+/// On a kernel whose one store adds to this many bins for each row. They start at zero, and are summed in float32.
+inline constexpr llvm::StringLiteral kBinsAttr = "bide.bins";
+
 class KernelBody {
  public:
   KernelBody(mlir::Location location, ExprRange space);
@@ -16,6 +19,7 @@ class KernelBody {
   mlir::Value input(mlir::Value outer);
   /// The buffer of a new output that has the type of `replaced`, and updates `tied` in place if there is one.
   mlir::Value output(mlir::Value replaced, mlir::Value tied = {});
+  mlir::Value output(mlir::Type flat, mlir::Value tied = {});
   /// The result of an op that was just built, or that of an earlier equal op.
   mlir::Value share(mlir::Value value);
   /// Inserts the kernel. Its results are in the order of the calls of `output`.
@@ -23,11 +27,11 @@ class KernelBody {
 
  private:
   struct Output {
-    mlir::Value replaced;
+    mlir::Type type;
     mlir::Value tied;
     mlir::BlockArgument buffer;
   };
-  mlir::BlockArgument addArgument(mlir::Value outer);
+  mlir::BlockArgument addArgument(mlir::Type outer);
 
   Exprs space_;
   mlir::Block block_;
@@ -37,6 +41,8 @@ class KernelBody {
   llvm::DenseMap<size_t, llvm::SmallVector<mlir::Operation*, 1>> shared_;
 };
 
+/// The operand or the result of a kernel that an argument of its body stands for.
+mlir::Value outerValue(KernelOp kernel, mlir::Value argument);
 /// The index expressions of an op in a kernel, which may be none.
 ExprRange indexExprs(mlir::Operation* op);
 void setIndexExprs(mlir::Operation* op, ExprRange exprs);

@@ -81,7 +81,7 @@ SetVector<Operation*> opsBehind(Operation* op, function_ref<bool(Value)> known) 
 
 bool takesSamples(KernelOp kernel, Value flat) {
   constexpr int64_t kElementsPerSample = 16;
-  return llvm::all_of(kernel.getTies(), [](int64_t tie) { return tie < 0; }) &&
+  return !hasContraction(kernel) && llvm::all_of(kernel.getTies(), [](int64_t tie) { return tie < 0; }) &&
          product(kernel.getSpace()).estimate() * kElementsPerSample <= numelOf(flat).estimate();
 }
 

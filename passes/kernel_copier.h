@@ -1,4 +1,4 @@
-// Makes a kernel out of some of the outputs of another, or out of some of its rows.
+// Makes a kernel out of some of the outputs of another, or out of some of its rows. It must have no contraction.
 #pragma once
 
 #include "llvm/ADT/SetVector.h"

@@ -19,7 +19,7 @@ constexpr int64_t kSmallDivisor = 8;
 /// The one store of a kernel's output, if it sets each element at a position of its own.
 StoreOp plainStoreOf(OpResult result) {
   auto kernel = dyn_cast<KernelOp>(result.getOwner());
-  if (!kernel || tiedOperand(result) != nullptr) return {};
+  if (!kernel || hasContraction(kernel) || tiedOperand(result) != nullptr) return {};
   Value buffer = kernel.getOutputBuffer(result.getResultNumber());
   auto store = buffer.hasOneUse() ? dyn_cast<StoreOp>(*buffer.user_begin()) : StoreOp();
   return store && store.getIndices().empty() && !store.getAccumulate() ? store : StoreOp();

@@ -37,9 +37,11 @@ bool canOverwrite(KernelOp kernel, Value input, unsigned output) {
   llvm::append_range(twice, kernel.getSpace());
   Ranges ranges(twice);
   auto isSafe = [&](Operation* reader, Operation* writer) {
-    auto load = cast<LoadOp>(reader);
+    auto load = dyn_cast<LoadOp>(reader);
     auto store = dyn_cast<StoreOp>(writer);
-    if (!store || !load.getIndices().empty() || !store.getIndices().empty()) return false;
+    // No barrier keeps such a kernel's store for a row behind the loads of the row's other threads.
+    if (store && store.getPerRow() && hasContraction(kernel)) return false;
+    if (!load || !store || !load.getIndices().empty() || !store.getIndices().empty()) return false;
     if (load.getAddress() == store.getAddress()) return true;
     Expr read = load.getAddress()[0];
     Expr written = ranges.substitute(store.getAddress()[0], {Expr::dim(2), Expr::dim(3)});

@@ -8,6 +8,12 @@ class GraphPass<string flag> : Pass<flag, "::mlir::func::FuncOp"> {
   let dependentDialects = ["::bide::BideDialect"];
 }
 
+defvar tensorCoreOptions = [
+  Option<"smCount", "gpu-processors", "int64_t", "132", "the GPU's multiprocessors">,
+  Option<"architecture", "architecture", "int", "90", "the GPU's compute capability">,
+  Option<"always", "always", "bool", "false", "generate all that can be, whatever it costs">,
+];
+
 def Functionalize : GraphPass<"bide-functionalize"> {
   let summary = "Turns buffers into values, so that no op changes anything";
   let description = [{
@@ -48,6 +54,17 @@ def ResolveViews : GraphPass<"bide-resolve-views"> {
 def Simplify : GraphPass<"bide-simplify"> {
   let summary = "Folds constants and index maps, shares equal values and drops dead ones";
   let description = [{ No rewrite changes a bit of any result: `x * 0`, `x + 0.0` and narrowing casts stay. }];
+}
+
+def FuseAttention : GraphPass<"bide-fuse-attention"> {
+  let summary = "Computes a product of few terms again in each kernel that needs it, so that it is never stored";
+  let description = [{
+    The product has 16-bit factors and at most 128 terms. What is computed from it element by element may end in
+    reductions along its rows, and in products that are at most 128 wide. Each such end becomes a kernel that sweeps over
+    the scores: two for attention, and three more for its backward pass. Any other end is stored. Only on a GPU, for
+    constant sizes, and where the cost model expects no loss of time, or a small one for scores of 256 MiB or more.
+  }];
+  let options = tensorCoreOptions;
 }
 
 def ShapeReductions : GraphPass<"bide-shape-reductions"> {
@@ -110,6 +127,28 @@ def LowerPeak : GraphPass<"bide-lower-peak"> {
     Option<"limit", "limit", "int64_t", "INT64_MAX", "the bytes above which memory counts for more than time">,
     Option<"largeBytes", "large-bytes", "int64_t", "16777216", "the least that is worth overwriting">,
   ];
+}
+
+def FuseMatmuls : GraphPass<"bide-fuse-matmuls"> {
+  let summary = "Makes one kernel of a matmul and the kernel that reads its result, where that beats the library";
+  let description = [{
+    That kernel must read each element at its own position. It may sum columns, and reduce rows that fit in a tile. Only on
+    a GPU, for constant sizes and rows that start on 16 bytes, in bfloat16, float16 and, if the user allows it, TF32.
+  }];
+  let options = !listconcat(tensorCoreOptions, [Option<"wgmma", "wgmma", "bool", "true", "use sm_90's instructions">]);
+}
+
+def RepeatNorms : GraphPass<"bide-repeat-norms"> {
+  let summary = "Computes the norm of a few rows again in each row of the matrix-vector products that read it";
+  let description = [{ That saves a GPU a launch in decoding. }];
+}
+
+def BinRows : GraphPass<"bide-bin-rows"> {
+  let summary = "Lets a scatter whose rows each add to their own row of zeros do that in a GPU's shared memory";
+  let description = [{
+    That is the gradient of a gather along the last dimension. The zeros are never stored, nor are float32 sums that are
+    only rounded.
+  }];
 }
 
 def UpdateInPlace : GraphPass<"bide-update-in-place"> {

@@ -72,7 +72,7 @@ Value copyElements(ImplicitLocOpBuilder& outer, Value source, Value like, Value 
 
 bool RowParts::hasRows(Operation* op) {
   if (auto kernel = dyn_cast<KernelOp>(op)) {
-    return product(kernel.getSpace()).isConstant() &&
+    return !hasContraction(kernel) && product(kernel.getSpace()).isConstant() &&
            (axisOf(kernel) == 0 || !containsAny<RowReduceOp, ColumnReduceOp>(kernel));
   }
   auto call = dyn_cast<CallOp>(op);
@@ -259,7 +259,7 @@ class RowParts::Splitter {
     }
     Type type = tensorType(sums ? numelOf(result) : lengthOf(result), element);
     Value part = CallOp::create(builder_, type, call.getCallee(), inputs, builder_.getTypeArrayAttr(layouts), mutated,
-                                call.getNode(), ArrayRef<int32_t>())
+                                call.getNode(), ArrayRef<int32_t>(), call.getProduct() && !sums)
                      .getResult(0);
     if (sums) {
       wholes_[result] = part;

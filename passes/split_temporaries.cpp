@@ -287,7 +287,13 @@ struct SplitTemporaries : impl::SplitTemporariesBase<SplitTemporaries> {
     int64_t enough = *llvm::max_element(bytes);
     bool gains = (held.peak() - enough) * kGainDivisor >= held.peak();
     // Later groups go first, since they may read what earlier ones replace.
-    for (Group& group : llvm::reverse(groups)) gains&& group.bytesBefore() > enough ? group.apply() : group.undo();
+    for (Group& group : llvm::reverse(groups)) {
+      if (gains && group.bytesBefore() > enough) {
+        group.apply();
+      } else {
+        group.undo();
+      }
+    }
   }
 };
 

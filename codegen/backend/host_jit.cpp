@@ -6,7 +6,7 @@
 #include <cmath>
 
 #include "codegen/backend/llvm_backend.h"
-#include "codegen/backend/simulator.h"
+#include "codegen/backend/simulated_tensor_cores.h"
 #include "llvm/ExecutionEngine/Orc/AbsoluteSymbols.h"
 #include "llvm/ExecutionEngine/Orc/ExecutionUtils.h"
 #include "llvm/ExecutionEngine/Orc/LLJIT.h"
@@ -44,6 +44,7 @@ orc::LLJIT& jit() {
       own[created->mangleAndIntern(name)] = {orc::ExecutorAddr::fromPtr(address), llvm::JITSymbolFlags::Exported};
     };
     for (auto [name, address] : simulator::entryPoints()) define(name, address);
+    for (auto [name, address] : simulator::tensorCoreEntryPoints()) define(name, address);
     define("__truncsfbf2", truncateToBFloat16);
     llvm::cantFail(shared.define(orc::absoluteSymbols(own)));
     return created.release();

@@ -1,5 +1,7 @@
 #include "codegen/backend/llvm_backend.h"
 
+#include "codegen/backend/packed_rounding.h"
+#include "codegen/emitters/gpu/gpu_function.h"
 #include "llvm/Bitcode/BitcodeReader.h"
 #include "llvm/ExecutionEngine/Orc/JITTargetMachineBuilder.h"
 #include "llvm/IR/InstIterator.h"
@@ -35,7 +37,7 @@ llvm::StringRef libdevice() {
           reinterpret_cast<uintptr_t>(bideLibdeviceEnd) - reinterpret_cast<uintptr_t>(bideLibdeviceBegin)};
 }
 
-std::unique_ptr<llvm::TargetMachine> createMachine(const Target& target) {
+std::unique_ptr<llvm::TargetMachine> createMachine(const Target& target, bool onlyForSm90) {
   initializeTargets();
   llvm::TargetOptions options;
   // Eager rounds after each op, so products and sums fuse only where a rule asks for it.
@@ -46,7 +48,7 @@ std::unique_ptr<llvm::TargetMachine> createMachine(const Target& target) {
     const llvm::Target* nvptx = llvm::TargetRegistry::lookupTarget(triple, error);
     if (nvptx == nullptr) throw std::runtime_error(error);
     // The driver compiles PTX for later architectures too.
-    std::string chip = "sm_" + std::to_string(std::min(target.architecture, 90));
+    std::string chip = "sm_" + std::to_string(std::min(target.architecture, 90)) + (onlyForSm90 ? "a" : "");
     return std::unique_ptr<llvm::TargetMachine>(nvptx->createTargetMachine(triple, chip, "+ptx81", options, {}));
   }
   llvm::orc::JITTargetMachineBuilder host = unwrap(llvm::orc::JITTargetMachineBuilder::detectHost());
@@ -139,7 +141,7 @@ void initializeTargets() {
 
 std::string runBackend(mlir::ModuleOp module, const Target& target, BackendOutput output) {
   llvm::LLVMContext context;
-  std::unique_ptr<llvm::TargetMachine> machine = createMachine(target);
+  std::unique_ptr<llvm::TargetMachine> machine = createMachine(target, module->hasAttr(kSm90OnlyAttr));
   std::unique_ptr<llvm::Module> translated = mlir::translateModuleToLLVMIR(module, context, "bide");
   if (!translated) throw std::runtime_error("cannot translate a kernel to LLVM IR");
   translated->setTargetTriple(machine->getTargetTriple());
@@ -152,6 +154,10 @@ std::string runBackend(mlir::ModuleOp module, const Target& target, BackendOutpu
   }
   optimize(*translated, *machine,
            cuda ? ("nvvm-reflect,function(simplifycfg),always-inline,globaldce," + kCleanUp).str() : kCleanUp.str());
+  if (cuda && target.architecture >= 80) {
+    roundInPairs(*translated);
+    optimize(*translated, *machine, "function(early-cse,adce)");
+  }
 
   llvm::SmallString<0> bytes;
   llvm::raw_svector_ostream stream(bytes);

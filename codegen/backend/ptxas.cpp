@@ -20,6 +20,7 @@ std::string assemble(const std::string& ptx, const compiler::Target& target) {
   if (llvm::sys::writeFileWithEncoding(input, ptx)) return {};
 
   std::string chip = "-arch=sm_" + std::to_string(target.architecture);
+  if (llvm::StringRef(ptx).contains(".target sm_90a")) chip += "a";
   llvm::StringRef nowhere = "";
   if (llvm::sys::ExecuteAndWait(target.ptxas, {target.ptxas, chip, input, "-o", output}, /*Env=*/std::nullopt,
                                 {nowhere, nowhere, nowhere}) != 0) {

@@ -4,28 +4,32 @@
 
 #include <mutex>
 
-#include "codegen/emitters/gpu/gpu_schedule.h"
-#include "codegen/interface.h"
+#include "codegen/emitters/gpu/gpu_function.h"
 
 namespace bide::simulator {
 namespace {
 
 constexpr size_t kStackBytes = size_t{128} << 10;
 
+/// More than any GPU has.
+constexpr size_t kSharedBytes = size_t{1} << 18;
+
 struct Fiber {
-  enum class State : uint8_t { Running, AtShuffle, AtBarrier, Done };
+  enum class State : uint8_t { Running, AtExchange, AtCondition, AtBarrier, Done };
   ucontext_t context{};
   std::unique_ptr<char[]> stack = std::make_unique_for_overwrite<char[]>(kStackBytes);
   State state = State::Done;
-  int32_t offered = 0;
-  int32_t distance = 0;
-  int32_t received = 0;
+  Offer offer{};
+  llvm::function_ref<bool()> condition;
 };
 
 /// Shared memory is a global in simulated code, so one block runs at a time in the whole process.
 struct Machine {
   std::mutex mutex;
   std::vector<Fiber> fibers;
+  /// The offers of each warp's last exchange.
+  std::vector<Offer> offers;
+  char* shared = static_cast<char*>(std::aligned_alloc(kSharedBytes, kSharedBytes));
   ucontext_t scheduler{};
   const compiler::Kernel* kernel = nullptr;
   const int64_t* words = nullptr;
@@ -41,28 +45,28 @@ Machine& machine() {
 }
 
 // A fiber ends in this and in `runThread` without returning, which would overflow ThreadSanitizer's call stack.
-[[clang::disable_sanitizer_instrumentation]] Fiber& wait(Fiber::State state) {
+[[clang::disable_sanitizer_instrumentation]] void wait(Fiber::State state) {
   Machine& m = machine();
   Fiber& fiber = m.fibers[m.thread];
   fiber.state = state;
   m.waited |= state != Fiber::State::Done;
   swapcontext(&fiber.context, &m.scheduler);
-  return fiber;
 }
 
-int32_t thread() { return machine().thread; }
 int32_t block() { return machine().block; }
 int32_t batch() { return machine().batch; }
-int32_t barrier() { return wait(Fiber::State::AtBarrier).received; }
 
-int32_t shuffle(int32_t value, int32_t distance) {
-  Fiber& fiber = machine().fibers[thread()];
-  fiber.offered = value;
-  fiber.distance = distance;
-  return wait(Fiber::State::AtShuffle).received;
+int32_t barrier() {
+  wait(Fiber::State::AtBarrier);
+  return 0;
 }
 
-// Generated code lacks the type signature that UBSan looks for before a function.
+int32_t wordOfThread(int32_t word, int32_t inWarp) { return static_cast<int32_t>(exchange({word})[inWarp][0]); }
+int32_t shuffle(int32_t word, int32_t distance) {
+  return wordOfThread(word, static_cast<int32_t>(thread() % kWarpSize) ^ distance);
+}
+
+// Generated code lacks the type signature that UBSan looks for before a function. Its tensor maps start at address 0.
 [[clang::no_sanitize("function")]] void callKernel() { machine().kernel->function(machine().words, 0, 0); }
 
 [[clang::disable_sanitizer_instrumentation]] void runThread() {
@@ -74,48 +78,75 @@ void start(Fiber& fiber) {
   getcontext(&fiber.context);
   fiber.context.uc_stack = {.ss_sp = fiber.stack.get(), .ss_flags = 0, .ss_size = kStackBytes};
   makecontext(&fiber.context, runThread, 0);
+  fiber.state = Fiber::State::Running;
 }
 
-Fiber::State resume(int32_t number) {
+/// Wakes the fibers if all of them are in `state`.
+bool releaseAll(std::span<Fiber> fibers, Fiber::State state) {
+  if (!std::ranges::all_of(fibers, [&](const Fiber& fiber) { return fiber.state == state; })) return false;
+  for (Fiber& fiber : fibers) fiber.state = Fiber::State::Running;
+  return true;
+}
+
+/// Runs a warp as far as it gets alone, and says whether that was any way at all.
+bool runWarp(int32_t first) {
   Machine& m = machine();
-  m.thread = number;
-  swapcontext(&m.scheduler, &m.fibers[number].context);
-  return m.fibers[number].state;
-}
-
-/// Runs a warp up to the next barrier, or to its end.
-Fiber::State runWarp(int32_t first) {
-  std::span<Fiber> warp = std::span(machine().fibers).subspan(first, kWarpSize);
+  std::span<Fiber> warp = std::span(m.fibers).subspan(first, kWarpSize);
+  bool hasRun = false;
   while (true) {
-    for (int32_t lane = 0; lane < kWarpSize; ++lane) {
-      if (resume(first + lane) != warp[0].state)
-        llvm::report_fatal_error("simulator: the threads of a warp wait at different places");
+    for (m.thread = first; m.thread < first + kWarpSize; ++m.thread) {
+      Fiber& fiber = m.fibers[m.thread];
+      if (fiber.state != Fiber::State::Running && (fiber.state != Fiber::State::AtCondition || !fiber.condition()))
+        continue;
+      swapcontext(&m.scheduler, &fiber.context);
+      hasRun = true;
     }
-    if (warp[0].state != Fiber::State::AtShuffle) return warp[0].state;
-    for (auto [lane, fiber] : llvm::enumerate(warp)) fiber.received = warp[lane ^ fiber.distance].offered;
+    if (!releaseAll(warp, Fiber::State::AtExchange)) return hasRun;
+    std::ranges::transform(warp, m.offers.begin() + first, &Fiber::offer);
   }
 }
 
 void runBlock(int32_t threads, bool backwards) {
-  for (int32_t number = 0; number < threads; ++number) start(machine().fibers[number]);
-  for (auto state = Fiber::State::Running; state != Fiber::State::Done;) {
-    for (int32_t i = 0; i < threads; i += kWarpSize) {
-      Fiber::State reached = runWarp(backwards ? threads - static_cast<int32_t>(kWarpSize) - i : i);
-      if (i > 0 && reached != state) llvm::report_fatal_error("simulator: a barrier is not reached by every warp");
-      state = reached;
-    }
+  std::span<Fiber> fibers = std::span(machine().fibers).first(threads);
+  for (Fiber& fiber : fibers) start(fiber);
+  // What is read before it is written is then NaN.
+  std::memset(machine().shared, -1, machine().kernel->sharedBytes);
+  for (bool hasRun = true; hasRun;) {
+    hasRun = releaseAll(fibers, Fiber::State::AtBarrier);
+    for (int32_t i = 0; i < threads; i += kWarpSize)
+      hasRun |= runWarp(backwards ? threads - static_cast<int32_t>(kWarpSize) - i : i);
   }
+  if (!releaseAll(fibers, Fiber::State::Done))
+    llvm::report_fatal_error("simulator: threads wait for others that never come");
 }
 
 }  // namespace
 
-std::span<const std::pair<std::string_view, void*>> entryPoints() {
-  static const std::array<std::pair<std::string_view, void*>, 5> kEntryPoints{{
+int32_t thread() { return machine().thread; }
+char* sharedMemory() { return machine().shared; }
+const compiler::Kernel& runningKernel() { return *machine().kernel; }
+const int64_t* runningWords() { return machine().words; }
+
+std::span<const Offer> exchange(const Offer& offer) {
+  machine().fibers[thread()].offer = offer;
+  wait(Fiber::State::AtExchange);
+  return std::span(machine().offers).subspan(thread() / kWarpSize * kWarpSize, kWarpSize);
+}
+
+void waitUntil(llvm::function_ref<bool()> condition) {
+  machine().fibers[thread()].condition = condition;
+  if (!condition()) wait(Fiber::State::AtCondition);
+}
+
+EntryPoints entryPoints() {
+  static const std::array<std::pair<std::string_view, void*>, 7> kEntryPoints{{
       {kThread, reinterpret_cast<void*>(thread)},
       {kBlock, reinterpret_cast<void*>(block)},
       {kBatch, reinterpret_cast<void*>(batch)},
       {kBarrier, reinterpret_cast<void*>(barrier)},
       {kShuffle, reinterpret_cast<void*>(shuffle)},
+      {kWordOfThread, reinterpret_cast<void*>(wordOfThread)},
+      {kShared, reinterpret_cast<void*>(sharedMemory)},
   }};
   return kEntryPoints;
 }
@@ -126,6 +157,7 @@ void bide::compiler::simulate(const Kernel& kernel, const int64_t* words, int64_
   simulator::Machine& m = simulator::machine();
   std::scoped_lock lock(m.mutex);
   m.fibers.resize(std::max<size_t>(m.fibers.size(), kernel.threadsPerBlock));
+  m.offers.resize(m.fibers.size());
   m.kernel = &kernel;
   m.words = words;
   m.waited = false;

@@ -62,6 +62,10 @@ class Archive {
     transferSize(items);
     for (T& item : items) transfer(item);
   }
+  template <typename T, size_t Size>
+  void transfer(std::array<T, Size>& items) {
+    for (T& item : items) transfer(item);
+  }
   template <typename A, typename B>
   void transfer(std::pair<A, B>& pair) {
     read(pair.first, pair.second);
@@ -82,6 +86,9 @@ class Archive {
   }
   void transfer(Trace& trace) { read(trace.buffers, trace.scalars, trace.nodes); }
 
+  void transfer(compiler::TensorMap& map) {
+    read(map.word, map.offsetBytes, map.dtype, map.sizes, map.strideBytes, map.box);
+  }
   void transfer(Plan::Word& word) { read(word.kind, word.index, word.value); }
   /// Of the kernel, only what it takes to find its code.
   void transfer(Plan::Launch& launch) {

@@ -1,5 +1,6 @@
 #include "codegen/emitters/element_emitter.h"
 
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
 #include "passes/kernel_body.h"
 
 using namespace mlir;
@@ -10,22 +11,32 @@ namespace {
 constexpr unsigned kGlobalMemory = 1;
 constexpr int64_t kAnyExtent = int64_t{1} << 31;
 
+Value readWord(ImplicitLocOpBuilder& builder, Value words, size_t number, Type type) {
+  return LLVM::LoadOp::create(builder, type, wordAddress(builder, words, number), sizeof(int64_t));
+}
+
 }  // namespace
+
+Value wordAddress(ImplicitLocOpBuilder& builder, Value words, size_t number) {
+  return LLVM::GEPOp::create(builder, words.getType(), builder.getI64Type(), words,
+                             ArrayRef<LLVM::GEPArg>{static_cast<int32_t>(number)});
+}
+
+void defineSymbols(const KernelAnalysis& analysis, VectorBuilder& lanes, Value words) {
+  size_t next = analysis.kernel.getBody()->getNumArguments();
+  for (int symbol : analysis.symbols)
+    lanes.defineSymbol(symbol, readWord(lanes.builder(), words, next++, lanes.builder().getI64Type()));
+}
 
 ElementEmitter::ElementEmitter(const KernelAnalysis& analysis, VectorBuilder& lanes, bool gpu, Value words)
     : analysis_(analysis), lanes_(lanes), builder_(lanes.builder()), memory_(lanes, gpu) {
   Type pointer = LLVM::LLVMPointerType::get(builder_.getContext(), gpu ? kGlobalMemory : 0);
-  int32_t next = 0;
-  auto read = [&](Type type) -> Value {
-    Value word =
-        LLVM::GEPOp::create(builder_, words.getType(), builder_.getI64Type(), words, ArrayRef<LLVM::GEPArg>{next++});
-    return LLVM::LoadOp::create(builder_, type, word, sizeof(int64_t));
-  };
   for (BlockArgument argument : analysis.kernel.getBody()->getArguments()) {
-    invariants_[argument] = read(isa<BufferType>(argument.getType()) ? pointer : argument.getType());
+    Type type = isa<BufferType>(argument.getType()) ? pointer : argument.getType();
+    invariants_[argument] = readWord(builder_, words, argument.getArgNumber(), type);
   }
-  for (int symbol : analysis.symbols) lanes.defineSymbol(symbol, read(builder_.getI64Type()));
-  if (analysis.hasChecks) errorFlags_ = read(pointer);
+  defineSymbols(analysis, lanes, words);
+  if (analysis.hasChecks) errorFlags_ = readWord(builder_, words, analysis.wordCount() - 1, pointer);
 
   RowPosition anyRow;
   Position anywhere{.row = &anyRow};
@@ -108,6 +119,16 @@ Value ElementEmitter::compute(Position& position, Operation* op) {
   auto operands =
       lanes_.align(llvm::map_to_vector(op->getOperands(), [&](Value operand) { return at(position, operand); }));
   return cloneElementwise(builder_, op, operands, operands.empty() ? type : lanes_.shaped(type, operands[0]));
+}
+
+void ElementEmitter::prefetch(Position& position, LoadOp load) {
+  Value base = addressOf(load.getBuffer());
+  Value first = lanes_.resize(lanes_.index(lanes_.atLane(exprsAt(position, load)[0], 0)), builder_.getI64Type());
+  Type element = builder_.getIntegerType(8 * bytesPerElement(load.getType()));
+  NVVM::PrefetchOp::create(builder_,
+                           NVVM::PrefetchCacheLevelAttr::get(builder_.getContext(), NVVM::PrefetchCacheLevel::L2),
+                           NVVM::CacheEvictionPriorityAttr(),
+                           LLVM::GEPOp::create(builder_, base.getType(), element, base, ValueRange(first)), Value());
 }
 
 Value ElementEmitter::maskOf(const Position& position) {

@@ -33,6 +33,8 @@ class ElementEmitter {
   mlir::Value at(Position& position, mlir::Value value);
   /// Computes the values that are the same all along a row and known before pass `stage`, so that loops can use them.
   void prepareRow(RowPosition& row, size_t stage);
+  /// Asks a GPU to bring the first lane of a load into its L2 cache.
+  void prefetch(Position& position, LoadOp load);
   /// The lanes that count.
   mlir::Value maskOf(const Position& position);
   /// What a position adds to a reduction: the identity in the lanes that do not count.
@@ -43,6 +45,7 @@ class ElementEmitter {
   void storeRow(RowPosition& row, mlir::Value active);
   /// The partial result of a column reduction in `chunk`.
   Access partial(ColumnReduceOp reduce, const Expr& chunk, const Expr& column, mlir::Value mask);
+  mlir::Value addressOf(mlir::Value buffer) const { return invariants_.at(buffer); }
   MemoryAccess& memory() { return memory_; }
 
  private:
@@ -59,6 +62,10 @@ class ElementEmitter {
   llvm::DenseMap<mlir::Value, mlir::Value> invariants_;
   mlir::Value errorFlags_;
 };
+
+mlir::Value wordAddress(mlir::ImplicitLocOpBuilder& builder, mlir::Value words, size_t number);
+/// Reads a kernel's symbols from its words.
+void defineSymbols(const KernelAnalysis& analysis, VectorBuilder& lanes, mlir::Value words);
 
 /// Word `stream[2]` of draw `stream[1]` in subsequence `stream[0]`, in each lane.
 mlir::Value emitPhilox(VectorBuilder& lanes, mlir::Value seed, mlir::Value offset, ExprRange stream);

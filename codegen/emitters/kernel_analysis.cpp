@@ -60,6 +60,11 @@ void KernelAnalysis::visit(Operation* op) {
     facts = {.byRow = true, .byColumn = false, .stage = facts.stage + 1};
   } else if (auto partial = dyn_cast<ColumnReduceOp>(op)) {
     columnReductions.push_back(partial);
+  } else if (auto contraction = dyn_cast<ContractOp>(op)) {
+    contractions.push_back(contraction);
+    facts = {.byRow = true, .byColumn = true};
+  } else if (auto projection = dyn_cast<ProjectOp>(op)) {
+    projections.push_back(projection);
   } else if (auto store = dyn_cast<StoreOp>(op)) {
     (store.getPerRow() ? rowStores : stores).push_back(store);
     hasIndirectStores |= !store.getIndices().empty();

@@ -31,6 +31,8 @@ class KernelAnalysis {
   /// The row reductions of each pass.
   llvm::SmallVector<llvm::SmallVector<RowReduceOp>> stages;
   llvm::SmallVector<ColumnReduceOp> columnReductions;
+  llvm::SmallVector<ContractOp> contractions;
+  llvm::SmallVector<ProjectOp> projections;
   llvm::SmallVector<StoreOp> stores;
   llvm::SmallVector<StoreOp> rowStores;
   /// The loads and stores that move with the column.

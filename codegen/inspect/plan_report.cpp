@@ -85,9 +85,12 @@ Work workOf(KernelOp kernel) {
     auto buffer = dyn_cast<BufferType>(argument.getType());
     if (!buffer) continue;
     int64_t accesses = elements * static_cast<int64_t>(argument.getNumUses());
+    if (llvm::any_of(argument.getUsers(), llvm::IsaPred<ContractOp, ProjectOp>)) accesses = INT64_MAX;
     work.bytes += std::min(accesses, buffer.getSize().estimate()) * bytesPerElement(buffer.getElementType());
   }
   for (Operation& op : *kernel.getBody()) {
+    if (auto contraction = dyn_cast<ContractOp>(op)) *work.flops += 2 * elements * contraction.getLhsLayout().size(2);
+    if (auto projection = dyn_cast<ProjectOp>(op)) *work.flops += 2 * elements * projection.getRhsLayout().size(2);
     bool computes = isa<RowReduceOp, ColumnReduceOp>(op) ||
                     (op.hasTrait<OpTrait::Elementwise>() && !isa<CastOpInterface, arith::SelectOp>(op));
     if (computes && op.getNumOperands() > 0 && isa<FloatType>(op.getOperand(0).getType()))
@@ -120,8 +123,8 @@ json::Object describeStep(const DraftStep& step) {
   }
   auto call = dyn_cast<CallOp>(step.ops[0]);
   StringRef kind = call ? "call" : "copy";
-  return json::Object{{"kind", step.kernel ? "kernel" : kind},
-                      {"name", jsonText(step.kernel ? step.name : (call ? call.getCallee() : kind))},
+  return json::Object{{"kind", !step.kernels.empty() ? "kernel" : kind},
+                      {"name", jsonText(!step.kernels.empty() ? step.name : (call ? call.getCallee() : kind))},
                       {"ops", json::Array(llvm::make_first_range(origins))},
                       {"bytes", total.bytes},
                       {"flops", total.flops}};
@@ -156,15 +159,18 @@ json::Array describeMemory(const Plan& plan, ArrayRef<DraftStep> drafts, size_t 
   return allocations;
 }
 
-json::Object describeCode(KernelOp op, const std::string& name, int batch, const Target& target) {
-  // The first line names values of the graph, which a kernel printed alone does not know.
-  std::string ir = toText(op);
-  size_t start = ir.find("bide.kernel");
-  json::Object code{{"ir", ir.substr(start, ir.find("](") + 1 - start) + " {" + ir.substr(ir.find('\n'))}};
-  loadKernelDialects(*op.getContext());
-  OwningOpRef<ModuleOp> module = ModuleOp::create(op.getLoc());
+json::Object describeCode(ArrayRef<KernelOp> ops, const std::string& name, int batch, const Target& target) {
+  auto bodies = llvm::map_range(ops, [](KernelOp op) {
+    // The first line names values of the graph, which a kernel printed alone does not know.
+    std::string ir = toText(op);
+    size_t start = ir.find("bide.kernel");
+    return ir.substr(start, ir.find("](") + 1 - start) + " {" + ir.substr(ir.find('\n'));
+  });
+  json::Object code{{"ir", llvm::join(llvm::to_vector(bodies), "\n")}};
+  loadKernelDialects(*ops[0]->getContext());
+  OwningOpRef<ModuleOp> module = ModuleOp::create(ops[0]->getLoc());
   compiler::Kernel kernel{.name = name, .batch = batch};
-  emitKernel(op, target, *module, kernel);
+  emitKernel(ops, target, *module, kernel);
   lowerKernels(*module, target);
   code["code"] = runBackend(*module, target, target.isGpu() ? BackendOutput::Code : BackendOutput::LlvmText);
   return code;
@@ -196,8 +202,8 @@ json::Object reportPlan(Compilation& compilation, ModuleOp trace, const Target& 
   Trace buffers = buffersOf(function);
   std::vector<DraftStep> drafts;
   json::Object kernels;
-  auto addKernel = [&](KernelOp op, const std::string& name, int batch) {
-    if (withCode && kernels.get(name) == nullptr) kernels[name] = describeCode(op, name, batch, target);
+  auto addKernel = [&](ArrayRef<KernelOp> ops, const std::string& name, int batch) {
+    if (withCode && kernels.get(name) == nullptr) kernels[name] = describeCode(ops, name, batch, target);
     return std::shared_ptr<const compiler::Kernel>();
   };
   Plan plan = buildPlan(function, buffers, target, addKernel, &drafts);

@@ -1,12 +1,12 @@
 #include "codegen/lowering/lower.h"
 
-#include "codegen/backend/simulator.h"
 #include "codegen/emitters/emit.h"
 #include "mlir/Conversion/ArithToLLVM/ArithToLLVM.h"
 #include "mlir/Conversion/ControlFlowToLLVM/ControlFlowToLLVM.h"
 #include "mlir/Conversion/LLVMCommon/ConversionTarget.h"
 #include "mlir/Conversion/LLVMCommon/TypeConverter.h"
 #include "mlir/Conversion/MathToLLVM/MathToLLVM.h"
+#include "mlir/Conversion/NVVMToLLVM/NVVMToLLVM.h"
 #include "mlir/Conversion/SCFToControlFlow/SCFToControlFlow.h"
 #include "mlir/Conversion/UBToLLVM/UBToLLVM.h"
 #include "mlir/Dialect/Arith/Transforms/Passes.h"
@@ -48,33 +48,6 @@ Value callExternal(ImplicitLocOpBuilder& builder, ModuleOp module, StringRef nam
   return LLVM::CallOp::create(builder, function, arguments).getResult();
 }
 
-void simulateGpu(ModuleOp module) {
-  module.walk([&](Operation* op) {
-    ImplicitLocOpBuilder builder(op->getLoc(), op);
-    auto replace = [&](StringRef name, ValueRange arguments) {
-      Value result = callExternal(builder, module, name, builder.getI32Type(), arguments);
-      if (op->getNumResults() == 1) op->getResult(0).replaceAllUsesWith(result);
-      op->erase();
-    };
-    if (auto function = dyn_cast<LLVM::LLVMFuncOp>(op)) {
-      function->setDiscardableAttrs(builder.getDictionaryAttr({}));
-      function.removeArgAttrsAttr();
-    } else if (auto atomic = dyn_cast<LLVM::AtomicRMWOp>(op)) {
-      atomic.removeSyncscopeAttr();
-    } else if (auto shuffle = dyn_cast<NVVM::ShflOp>(op)) {
-      replace(simulator::kShuffle, {shuffle.getVal(), shuffle.getOffset()});
-    } else if (isa<NVVM::ThreadIdXOp>(op)) {
-      replace(simulator::kThread, {});
-    } else if (isa<NVVM::BlockIdXOp>(op)) {
-      replace(simulator::kBlock, {});
-    } else if (isa<NVVM::BlockIdYOp>(op)) {
-      replace(simulator::kBatch, {});
-    } else if (isa<NVVM::Barrier0Op>(op)) {
-      replace(simulator::kBarrier, {});
-    }
-  });
-}
-
 /// LLVM would take a bfloat16 operand of such a result to fit in a half, whose range is far smaller.
 bool narrowsToHalf(ModuleOp module) {
   auto stopAtHalf = [](arith::TruncFOp op) {
@@ -90,6 +63,12 @@ LogicalResult convertToLlvm(ModuleOp module, bool forHost) {
     RewritePatternSet expansions(context);
     arith::populateExpandBFloat16Patterns(expansions);
     walkAndApplyPatterns(module, std::move(expansions));
+  }
+  if (!forHost) {
+    // LLVM has no intrinsics for these ops, which become inline PTX.
+    RewritePatternSet assembly(context);
+    populateNVVMToLLVMConversionPatterns(assembly);
+    walkAndApplyPatterns(module, std::move(assembly));
   }
   LLVMTypeConverter types(context);
   RewritePatternSet patterns(context);

@@ -16,7 +16,7 @@ void lowerMathForGpu(mlir::ModuleOp module);
 void lowerMathForCpu(mlir::ModuleOp module, int64_t vectorBytes);
 /// Replaces atomic additions of vectors by sm_90's instruction for them or, if not `native`, by one for each lane.
 void lowerVectorAtomics(mlir::ModuleOp module, bool native);
-/// Replaces thread numbers, barriers and shuffles by calls into the simulator.
+/// Replaces thread numbers, barriers, shuffles and what tensor cores do by calls into the simulator.
 void simulateGpu(mlir::ModuleOp module);
 mlir::LogicalResult convertToLlvm(mlir::ModuleOp module, bool forHost);
 

@@ -163,6 +163,8 @@ void lowerMathForGpu(ModuleOp module) {
     if (name.empty()) return Value();
     auto flags = dyn_cast<arith::ArithFastMathInterface>(op);
     bool approximate = flags && bitEnumContainsAll(flags.getFastMathFlagsAttr().getValue(), arith::FastMathFlags::afn);
+    // libdevice has no fast form of this one.
+    if (approximate && name == "exp2f") return callPerLane(lanes, module, "llvm.nvvm.ex2.approx.ftz.f32", op);
     return callPerLane(lanes, module, (approximate ? "__nv_fast_" : "__nv_") + name, op);
   });
 }

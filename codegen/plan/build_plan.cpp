@@ -35,11 +35,12 @@ class PlanBuilder {
     for (const Trace::Buffer& buffer : trace_.buffers)
       plan_.results.push_back(buffer.written && buffer.live ? slots_.at(*result++) : -1);
 
-    if (target_.isGpu()) drafts_ = batchLaunches(std::move(drafts_));
+    if (target_.isGpu()) drafts_ = batchLaunches(std::move(drafts_), target_);
     for (DraftStep& draft : drafts_) {
       if (auto* launch = std::get_if<Plan::Launch>(&draft.action)) {
         if (draft.capacity != 1) draft.name += "_x" + std::to_string(draft.capacity);
-        launch->kernel = addKernel(draft.kernel, draft.name, draft.capacity);
+        if (draft.kernels.size() > 1) draft.name = joinedName(draft.kernels, target_);
+        launch->kernel = addKernel(draft.kernels, draft.name, draft.capacity);
       }
       plan_.steps.push_back({.action = std::move(draft.action),
                              .writes = {draft.writes.begin(), draft.writes.end()},
@@ -91,7 +92,7 @@ class PlanBuilder {
     if (auto call = dyn_cast<CallOp>(op)) draft.action = describeCall(call);
     if (auto kernel = dyn_cast<KernelOp>(op)) {
       draft.action = describeLaunch(kernel);
-      draft.kernel = kernel;
+      draft.kernels = {kernel};
       draft.name = kernelName(kernel, target_);
     }
     drafts_.push_back(std::move(draft));

@@ -4,8 +4,8 @@
 
 namespace bide {
 
-using AddKernel =
-    llvm::function_ref<std::shared_ptr<const compiler::Kernel>(KernelOp, const std::string& name, int batch)>;
+using AddKernel = llvm::function_ref<std::shared_ptr<const compiler::Kernel>(llvm::ArrayRef<KernelOp>,
+                                                                             const std::string& name, int batch)>;
 
 /// Turns the fused form of `trace` into steps on slots of memory. `drafts` gets what each step was made from.
 compiler::Plan buildPlan(mlir::func::FuncOp function, const compiler::Trace& trace, const compiler::Target& target,

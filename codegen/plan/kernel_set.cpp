@@ -68,15 +68,21 @@ int64_t takeOffset(BlockArgument argument) {
 }
 
 /// The first few of the ops in a kernel, as in "add_layer_norm_".
-std::string labelOf(KernelOp kernel) {
+std::string labelOf(ArrayRef<KernelOp> kernels) {
   constexpr size_t kMaxOps = 5;
   llvm::SmallSetVector<StringRef, kMaxOps> names;
-  for (auto [node, op] : originsOf(kernel)) {
+  Origins origins;
+  for (KernelOp kernel : kernels) origins.merge(originsOf(kernel));
+  for (auto [node, op] : origins) {
     StringRef name = op.take_while([](char c) { return llvm::isAlnum(c) || c == '_'; }).trim('_');
     for (StringRef prefix : {"foreach_", "native_"}) name.consume_front(prefix);
     if (names.size() < kMaxOps) names.insert(name);
   }
   return names.empty() ? "" : llvm::join(names, "_") + "_";
+}
+
+std::string digestOf(StringRef text) {
+  return llvm::toHex(llvm::BLAKE3::hash<10>(llvm::arrayRefFromStringRef(text)), /*LowerCase=*/true);
 }
 
 }  // namespace
@@ -105,20 +111,27 @@ std::string kernelName(KernelOp kernel, const Target& target) {
   std::string text;
   llvm::raw_string_ostream stream(text);
   stream << static_cast<int>(target.kind) << ' ' << target.architecture << ' ' << target.smCount << ' '
-         << target.threadsPerSm;
+         << target.threadsPerSm << ' ' << target.hasWgmma();
 
   kernel->print(stream, OpPrintingFlags().useLocalScope().assumeVerified());
   StringRef shape = "loop";
   if (kernel.getChunk() != 0) shape = "columns";
   if (!kernel.getBody()->getOps<RowReduceOp>().empty()) shape = kernel.getChunk() != 0 ? "rows_columns" : "rows";
   if (shape == "loop" && llvm::any_of(kernel.getTies(), [](int64_t tie) { return tie >= 0; })) shape = "scatter";
-  return ("bide_" + shape + "_" + labelOf(kernel) +
-          llvm::toHex(llvm::BLAKE3::hash<10>(llvm::arrayRefFromStringRef(text)), /*LowerCase=*/true))
-      .str();
+  if (hasContraction(kernel)) shape = kernel.getTile() ? "matmul" : "attention";
+  return ("bide_" + shape + "_" + labelOf(kernel) + digestOf(text)).str();
 }
 
-void emitKernel(KernelOp op, const Target& target, ModuleOp module, Kernel& kernel) {
-  KernelAnalysis analysis(op);
+std::string joinedName(ArrayRef<KernelOp> kernels, const Target& target) {
+  std::string names;
+  for (KernelOp kernel : kernels) names += kernelName(kernel, target);
+  return "bide_joined_" + labelOf(kernels) + digestOf(names);
+}
+
+void emitKernel(ArrayRef<KernelOp> ops, const Target& target, ModuleOp module, Kernel& kernel) {
+  if (ops.size() > 1)
+    return emitSideBySide(SmallVector<KernelAnalysis, 0>(ops.begin(), ops.end()), target, module, kernel);
+  KernelAnalysis analysis(ops[0]);
   if (target.isGpu()) {
     emitForGpu(analysis, target, module, kernel);
   } else {
@@ -138,11 +151,11 @@ void lowerKernels(ModuleOp module, const Target& target) {
   if (failed(convertToLlvm(module, forHost))) throw std::runtime_error("cannot lower a kernel to the LLVM dialect");
 }
 
-std::shared_ptr<const Kernel> KernelSet::add(KernelOp op, const std::string& name, int batch) {
+std::shared_ptr<const Kernel> KernelSet::add(ArrayRef<KernelOp> ops, const std::string& name, int batch) {
   std::shared_ptr<const Kernel>& kernel = known_[name];
   if (!kernel) kernel = KernelCache::get().find(name);
   if (!kernel)
-    kernel = missing_.emplace_back(op, std::make_shared<Kernel>(Kernel{.name = name, .batch = batch})).second;
+    kernel = missing_.emplace_back(ops, std::make_shared<Kernel>(Kernel{.name = name, .batch = batch})).second;
   return kernel;
 }
 
@@ -163,7 +176,8 @@ bool KernelSet::load(compiler::Plan& plan) {
     if (!entry) return false;
     std::string code;
     Archive(std::move(*entry))
-        .read(kernel.threadsPerBlock, kernel.grain, kernel.tasks, kernel.waitsForPredecessor, code, kernel.cubin);
+        .read(kernel.threadsPerBlock, kernel.sharedBytes, kernel.tensorMaps, kernel.grain, kernel.tasks,
+              kernel.waitsForPredecessor, code, kernel.cubin);
     install(std::move(code), kernel);
     KernelCache::get().insert(missing.second);
     ++plan.kernelsFromDisk;
@@ -172,14 +186,15 @@ bool KernelSet::load(compiler::Plan& plan) {
   return missing_.empty();
 }
 
-void KernelSet::compileOne(KernelOp op, Kernel& kernel) const {
-  OwningOpRef<ModuleOp> module = ModuleOp::create(op.getLoc());
-  emitKernel(op, target_, *module, kernel);
+void KernelSet::compileOne(ArrayRef<KernelOp> ops, Kernel& kernel) const {
+  OwningOpRef<ModuleOp> module = ModuleOp::create(ops[0]->getLoc());
+  emitKernel(ops, target_, *module, kernel);
   lowerKernels(*module, target_);
   std::string code = runBackend(*module, target_, BackendOutput::Code);
   kernel.cubin = assemble(code, target_);
   Archive entry;
-  entry.write(kernel.threadsPerBlock, kernel.grain, kernel.tasks, kernel.waitsForPredecessor, code, kernel.cubin);
+  entry.write(kernel.threadsPerBlock, kernel.sharedBytes, kernel.tensorMaps, kernel.grain, kernel.tasks,
+              kernel.waitsForPredecessor, code, kernel.cubin);
   // The assembler may have failed for a passing reason, such as a full disk.
   if (!kernel.cubin.empty() || target_.ptxas.empty()) disk_.write(diskKeyOf(kernel), entry.bytes());
   install(std::move(code), kernel);
@@ -187,7 +202,7 @@ void KernelSet::compileOne(KernelOp op, Kernel& kernel) const {
 
 void KernelSet::compile(compiler::Plan& plan) {
   if (load(plan)) return;
-  MLIRContext* context = missing_.front().first.getContext();
+  MLIRContext* context = missing_.front().first[0].getContext();
   loadKernelDialects(*context);
   // The pool ends with this call, so that a forked child never waits for threads that it does not have.
   llvm::DefaultThreadPool pool(llvm::optimal_concurrency(missing_.size()));

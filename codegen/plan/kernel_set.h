@@ -13,9 +13,11 @@ llvm::SmallVector<int64_t> normalizeKernel(KernelOp kernel);
 
 /// A name that tells of the ops in it, and depends on all that a normalized kernel's code does.
 std::string kernelName(KernelOp kernel, const compiler::Target& target);
+std::string joinedName(llvm::ArrayRef<KernelOp> kernels, const compiler::Target& target);
 
-/// Adds the function for a kernel to `module`, and fills in the kernel's launch shape.
-void emitKernel(KernelOp op, const compiler::Target& target, mlir::ModuleOp module, compiler::Kernel& kernel);
+/// Adds the function for a kernel, or for several side by side, to `module`, and fills in the kernel's launch shape.
+void emitKernel(llvm::ArrayRef<KernelOp> ops, const compiler::Target& target, mlir::ModuleOp module,
+                compiler::Kernel& kernel);
 /// Lowers emitted functions to the LLVM dialect.
 void lowerKernels(mlir::ModuleOp module, const compiler::Target& target);
 
@@ -24,21 +26,21 @@ class KernelSet {
   explicit KernelSet(const compiler::Target& target) : target_(target), disk_(target) {}
 
   /// The kernel, which has code once `load` or `compile` has run. `batch` launches of it can share a grid.
-  std::shared_ptr<const compiler::Kernel> add(KernelOp op, const std::string& name, int batch);
+  std::shared_ptr<const compiler::Kernel> add(llvm::ArrayRef<KernelOp> ops, const std::string& name, int batch);
   /// Reads what the disk has, and tells `plan` how many kernels those were. True if none is left to compile.
   bool load(compiler::Plan& plan);
   /// Also compiles the rest.
   void compile(compiler::Plan& plan);
 
  private:
-  void compileOne(KernelOp op, compiler::Kernel& kernel) const;
+  void compileOne(llvm::ArrayRef<KernelOp> ops, compiler::Kernel& kernel) const;
   std::string diskKeyOf(const compiler::Kernel& kernel) const;
   void install(std::string code, compiler::Kernel& kernel) const;
 
   const compiler::Target& target_;
   DiskCache disk_;
   llvm::StringMap<std::shared_ptr<const compiler::Kernel>> known_;
-  llvm::SmallVector<std::pair<KernelOp, std::shared_ptr<compiler::Kernel>>> missing_;
+  llvm::SmallVector<std::pair<llvm::SmallVector<KernelOp, 1>, std::shared_ptr<compiler::Kernel>>> missing_;
 };
 
 }  // namespace bide

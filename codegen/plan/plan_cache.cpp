@@ -9,7 +9,8 @@ using compiler::Plan;
 
 PlanCache::PlanCache(const compiler::Trace& trace, const compiler::Target& target) : target_(target), disk_(target) {
   Archive key;
-  key.write(target.kind, target.architecture, target.smCount, target.threadsPerSm, target.memoryBytes, trace);
+  key.write(target.kind, target.architecture, target.smCount, target.threadsPerSm, target.memoryBytes, target.matmuls,
+            target.allowsWgmma, trace);
   key_ = key.bytes();
 }
 

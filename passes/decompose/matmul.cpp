@@ -128,6 +128,17 @@ Results cross(const Call& call) {
 
 }  // namespace
 
+bool multipliesOnTensorCores(AtenOp op) {
+  if (op.getOpaque() || !llvm::is_contained({"mm", "addmm", "bmm"}, op.getCallee())) return false;
+  auto isOne = [&](StringRef name) {
+    Attribute factor = op.getArgs().get(name);
+    return !factor || matchPattern(factor, m_One()) || matchPattern(factor, m_OneFloat());
+  };
+  Type dtype = getElementTypeOrSelf(op.getResult(0));
+  return isOne("alpha") && isOne("beta") &&
+         (dtype.isF16() || dtype.isBF16() || (dtype.isF32() && op.getArgs().contains("tf32")));
+}
+
 void addMatmulRules(Rules& rules) {
   rules["mm"] = rules["addmm"] = matmul;
   rules["bmm"] = paddedBatches;

@@ -148,7 +148,8 @@ Results Call::callLibrary(ArrayRef<Stored> operands, ArrayRef<ViewType> results)
       results, [](ViewType view) -> Type { return tensorType(product(view.getSizes()), signless(view.getDtype())); });
   auto call =
       CallOp::create(builder_, types, op_.getCallee(), llvm::map_to_vector(operands, std::mem_fn(&Stored::flat)),
-                     builder_.getTypeArrayAttr(layouts), ArrayRef<int32_t>(), op_.getNode(), ArrayRef<int32_t>());
+                     builder_.getTypeArrayAttr(layouts), ArrayRef<int32_t>(), op_.getNode(), ArrayRef<int32_t>(),
+                     multipliesOnTensorCores(op_));
   Results values;
   for (auto [flat, view] : llvm::zip(call.getOutputs(), results))
     values.push_back(load({.flat = flat, .layout = view}, builder_));

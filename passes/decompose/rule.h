@@ -104,6 +104,9 @@ void addForeachRules(Rules& rules);
 void addIndexingRules(Rules& rules);
 void addLossRules(Rules& rules);
 void addMathRules(Rules& rules);
+/// Whether the op is a plain product, perhaps with a bias, of a dtype that the user lets tensor cores take.
+bool multipliesOnTensorCores(AtenOp op);
+
 void addMatmulRules(Rules& rules);
 void addNormRules(Rules& rules);
 void addOrderRules(Rules& rules);

@@ -95,7 +95,7 @@ class CudaGraph final : public DeviceGraph {
   }
 
   void update(Node node, const Launch& launch) override {
-    void* parameter = const_cast<int64_t*>(launch.words.data());
+    Parameters arguments(*launch.function, launch.words.data());
     CUDA_KERNEL_NODE_PARAMS parameters{.func = handleOf(*launch.function),
                                        .gridDimX = static_cast<unsigned>(launch.blocks),
                                        .gridDimY = static_cast<unsigned>(launch.count),
@@ -103,7 +103,8 @@ class CudaGraph final : public DeviceGraph {
                                        .blockDimX = static_cast<unsigned>(launch.kernel->threadsPerBlock),
                                        .blockDimY = 1,
                                        .blockDimZ = 1,
-                                       .kernelParams = &parameter};
+                                       .sharedMemBytes = static_cast<unsigned>(launch.kernel->sharedBytes),
+                                       .kernelParams = arguments.data()};
     check(driver().cuGraphExecKernelNodeSetParams(executable_, static_cast<CUgraphNode>(node), &parameters),
           "update a graph's kernel");
   }

@@ -27,6 +27,8 @@ struct Driver {
   BIDE_IMPORT(library, cuModuleLoadDataEx);
   BIDE_IMPORT(library, cuModuleUnload);
   BIDE_IMPORT(library, cuModuleGetFunction);
+  BIDE_IMPORT(library, cuFuncSetAttribute);
+  BIDE_IMPORT(library, cuTensorMapEncodeTiled);
   BIDE_IMPORT(library, cuLaunchKernelEx);
   BIDE_IMPORT(library, cuMemcpyDtoDAsync);
 };
@@ -63,7 +65,10 @@ CUcontext contextOf(c10::DeviceIndex device) {
 
 struct Function {
   Function(const compiler::Kernel& kernel, c10::DeviceIndex device)
-      : context(contextOf(device)), waitsForPredecessor(kernel.waitsForPredecessor) {
+      : context(contextOf(device)),
+        waitsForPredecessor(kernel.waitsForPredecessor),
+        sharedBytes(kernel.sharedBytes),
+        tensorMaps(kernel.tensorMaps) {
     enterContext(device);
     std::array<char, 1024> log{};
     std::array options{CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES};
@@ -75,6 +80,9 @@ struct Function {
     TORCH_CHECK(status == CUDA_SUCCESS, "the CUDA driver refused ", kernel.name, " with error ", status, ": ",
                 log.data());
     check(driver().cuModuleGetFunction(&handle, module, kernel.name.c_str()), "find a kernel");
+    if (sharedBytes == 0) return;
+    check(driver().cuFuncSetAttribute(handle, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, sharedBytes),
+          "give a kernel its shared memory");
   }
 
   ~Function() {
@@ -90,11 +98,33 @@ struct Function {
 
   CUcontext context;
   bool waitsForPredecessor;
+  int sharedBytes;
+  std::vector<compiler::TensorMap> tensorMaps;
   CUmodule module = nullptr;
   CUfunction handle = nullptr;
 };
 
 CUfunction handleOf(const Function& function) { return function.handle; }
+
+Parameters::Parameters(const Function& function, const void* words)
+    : pointers_{const_cast<void*>(words), descriptors_.data()} {
+  for (size_t i = 0; i < function.tensorMaps.size(); ++i) {
+    const compiler::TensorMap& map = function.tensorMaps[i];
+    CUtensorMapDataType dtype = CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
+    if (map.dtype == compiler::DType::Float16) dtype = CU_TENSOR_MAP_DATA_TYPE_FLOAT16;
+    if (map.dtype == compiler::DType::BFloat16) dtype = CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
+    auto* start = std::bit_cast<void*>(static_cast<const int64_t*>(words)[map.word] + map.offsetBytes);
+    auto sizes = std::bit_cast<std::array<cuuint64_t, 3>>(map.sizes);
+    auto strides = std::bit_cast<std::array<cuuint64_t, 2>>(map.strideBytes);
+    std::array box{static_cast<cuuint32_t>(map.box[0]), static_cast<cuuint32_t>(map.box[1]), cuuint32_t{1}};
+    std::array<cuuint32_t, 3> steps{1, 1, 1};
+    check(driver().cuTensorMapEncodeTiled(&descriptors_.at(i), dtype, sizes.size(), start, sizes.data(), strides.data(),
+                                          box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+                                          CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                                          CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+          "describe a matrix");
+  }
+}
 
 compiler::Target describe(c10::DeviceIndex device) {
   auto read = [&](CUdevice_attribute attribute) {
@@ -174,10 +204,12 @@ void Queue::launch(const Function& function, int64_t blocks, int count, int thre
                         .blockDimX = static_cast<unsigned>(threads),
                         .blockDimY = 1,
                         .blockDimZ = 1,
+                        .sharedMemBytes = static_cast<unsigned>(function.sharedBytes),
                         .hStream = static_cast<CUstream>(stream_),
                         .attrs = &overlap,
                         .numAttrs = mayOverlap && function.waitsForPredecessor ? 1U : 0U};
-  check(driver().cuLaunchKernelEx(&config, function.handle, &parameters, nullptr), "launch a kernel");
+  check(driver().cuLaunchKernelEx(&config, function.handle, Parameters(function, parameters).data(), nullptr),
+        "launch a kernel");
 }
 
 void Queue::copy(void* to, const void* from, int64_t bytes) const {

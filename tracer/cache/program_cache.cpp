@@ -77,6 +77,9 @@ std::shared_ptr<const Program> compileGraph(const Graph& graph, const compiler::
   target.memoryBytes = capacityOf(device);
   // A small GPU, so that small tensors take the paths that large ones take on a real one.
   if (settings.simulateGpu) target = {.kind = compiler::Target::Kind::Simulator, .smCount = 4, .memoryBytes = 64 << 20};
+  if (settings.generatesMatmuls == Policy::Always) target.matmuls = compiler::Target::Matmuls::All;
+  if (settings.generatesMatmuls == Policy::Never) target.matmuls = compiler::Target::Matmuls::None;
+  target.allowsWgmma = settings.allowsWgmma;
   target.cacheFolder = settings.cacheFolder;
   std::vector<std::shared_ptr<const EagerOp>> ops;
   for (const Graph::Node& node : graph.nodes) ops.push_back(node.meta().eager);

@@ -80,6 +80,12 @@ bool saturates(const OpMeta& meta) {
   return !c10::Float8_e4m3fn(std::numeric_limits<float>::max()).isnan() && std::ranges::any_of(meta.operands, narrows);
 }
 
+bool multipliesInTf32(const OpMeta& meta) {
+  const std::string& name = meta.op->name;
+  return (name == "mm" || name == "addmm" || name == "bmm") && meta.operands[0].layout.dtype == c10::kFloat &&
+         meta.eager->globalState.allowsTf32Matmuls();
+}
+
 bool keepsEagerKernel(const OpMeta& meta, const Settings& settings) {
   const OpInfo& op = *meta.op;
   // Generated scatters use atomics, whose order is not fixed.
@@ -111,6 +117,8 @@ Trace toTrace(const Graph& graph, const std::vector<bool>& live, const Specializ
         !meta.eager->globalState.convolvesOnTensorCores(meta.operands[0].layout.dtype)) {
       node.arguments.emplace_back("no_tensor_cores", Argument{.kind = Argument::Kind::Bool, .integer = 1});
     }
+    if (settings.runsGpuKernels() && multipliesInTf32(meta))
+      node.arguments.emplace_back("tf32", Argument{.kind = Argument::Kind::Bool, .integer = 1});
     if (saturates(meta)) node.arguments.emplace_back("saturates", Argument{.kind = Argument::Kind::Bool, .integer = 1});
     for (int i = 0; i < std::ssize(meta.operands); ++i) {
       int number = recorded.firstOperand + i;

@@ -38,7 +38,7 @@ void Tracer::configure(const Settings* settings) {
     isSharedByThreads_ = false;
     return;
   }
-  if (settings->simulateGpu != settings_.simulateGpu || settings->fallbacks != settings_.fallbacks) {
+  if (!settings->compilesLike(settings_)) {
     executor_ = std::make_unique<Executor>();
   }
   settings_ = *settings;

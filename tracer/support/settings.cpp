@@ -57,6 +57,8 @@ std::optional<Settings> settingsFromEnvironment(c10::DeviceType device, std::opt
   return Settings{.device = device,
                   .policy = policy ? *policy : policyIn("BIDE_COMPILE"),
                   .skipsPython = policyIn("BIDE_SKIP_PYTHON"),
+                  .generatesMatmuls = policyIn("BIDE_GENERATE_MATMULS"),
+                  .allowsWgmma = !isSet("BIDE_NO_WGMMA"),
                   .guard = isSet("BIDE_GUARD"),
                   .cudaGraphs = !isSet("BIDE_NO_CUDA_GRAPHS"),
                   .simulateGpu = device == c10::kCPU && isSet("BIDE_SIMULATE_GPU"),

@@ -22,6 +22,9 @@ struct Settings {
   Policy policy = Policy::Auto;
   /// Whether calls of modules that repeat are replayed without their Python.
   Policy skipsPython = Policy::Auto;
+  /// Whether matmuls become kernels for a GPU's tensor cores, and whether those may use sm_90's instructions.
+  Policy generatesMatmuls = Policy::Auto;
+  bool allowsWgmma = true;
   bool check = false;
   /// Puts guard bytes round the buffers of each generated kernel.
   bool guard = false;
@@ -38,6 +41,10 @@ struct Settings {
   int64_t scope = 0;
 
   bool runsGpuKernels() const { return device == c10::DeviceType::CUDA || simulateGpu; }
+  bool compilesLike(const Settings& other) const {
+    return simulateGpu == other.simulateGpu && fallbacks == other.fallbacks &&
+           generatesMatmuls == other.generatesMatmuls && allowsWgmma == other.allowsWgmma;
+  }
 };
 
 /// Nothing if BIDE_DISABLE is set. Throws if a variable has a wrong value.

@@ -7,25 +7,24 @@ using namespace mlir;
 namespace bide {
 namespace {
 
-constexpr unsigned kSharedMemory = 3;
 /// A kernel may declare 48 KiB of shared memory. The rest is for the two arrays that reductions take turns in.
 constexpr int64_t kMaxOwnArrayBytes = 16 << 10;
 
 }  // namespace
 
-GpuBlock::GpuBlock(const GpuSchedule& schedule, VectorBuilder& lanes, ModuleOp module, StringRef kernelName)
-    : schedule_(schedule),
+GpuBlock::GpuBlock(const GpuSchedule& schedule, VectorBuilder& lanes, Expr block, Expr thread, ModuleOp module,
+                   StringRef kernelName)
+    : block(std::move(block)),
+      thread(thread),
+      schedule_(schedule),
       lanes_(lanes),
-      builder_(lanes.builder()),
-      memory_(lanes, /*gpu=*/true),
+      builder_(lanes_.builder()),
+      memory_(lanes_, /*gpu=*/true),
       module_(module),
       kernelName_(kernelName) {
-  Type i32 = builder_.getI32Type();
-  block = lanes.variable(NVVM::BlockIdXOp::create(builder_, i32), schedule.blocks);
-  thread = lanes.variable(NVVM::ThreadIdXOp::create(builder_, i32), schedule.threads());
   int64_t inner = schedule.rowsAdjacent ? schedule.rowsPerBlock : schedule.threadsPerRow;
-  rowInBlock = lanes.ranges().div(thread, inner);
-  threadInRow = lanes.ranges().mod(thread, inner);
+  rowInBlock = lanes_.ranges().div(thread, inner);
+  threadInRow = lanes_.ranges().mod(thread, inner);
   if (schedule.rowsAdjacent) std::swap(rowInBlock, threadInRow);
 }
 
@@ -40,41 +39,13 @@ LLVM::GlobalOp GpuBlock::declareShared(int64_t bytes) {
                                 Attribute(), /*alignment=*/16, kSharedMemory);
 }
 
-/// The value of the thread whose number differs in the bit `distance`.
-Value GpuBlock::shuffle(Value value, int64_t distance) {
-  Type i32 = builder_.getI32Type();
-  Type bits = builder_.getIntegerType(value.getType().getIntOrFloatBitWidth());
-  auto exchange = [&](Value word) -> Value {
-    Value all = lanes_.constant(i32, -1);
-    Value offset = lanes_.constant(i32, distance);
-    Value narrow = lanes_.resize(word, i32);
-    return NVVM::ShflOp::create(builder_, i32, all, narrow, offset, lanes_.constant(i32, kWarpSize - 1),
-                                NVVM::ShflKind::bfly, UnitAttr());
-  };
-  Value word = builder_.createOrFold<arith::BitcastOp>(bits, value);
-  Value result = exchange(word);
-  if (bits.isInteger(64)) {
-    Value half = lanes_.constant(bits, 32);
-    Value high =
-        lanes_.apply<arith::ShLIOp>(lanes_.resize(exchange(lanes_.apply<arith::ShRUIOp>(word, half)), bits), half);
-    result = lanes_.apply<arith::OrIOp>(high, arith::ExtUIOp::create(builder_, bits, result));
-  }
-  return builder_.createOrFold<arith::BitcastOp>(value.getType(), lanes_.resize(result, bits));
-}
-
-Value GpuBlock::butterfly(ReduceKind kind, Value value, int64_t first, int64_t end) {
-  for (int64_t distance = first; distance < end; distance *= 2)
-    value = combine(builder_, kind, value, shuffle(value, distance));
-  return value;
-}
-
 VectorBuilder::Carried GpuBlock::reduceRow(ArrayRef<ReduceKind> kinds, ValueRange values, bool again) {
   int64_t spacing = schedule_.rowsAdjacent ? schedule_.rowsPerBlock : 1;
   int64_t inWarp = std::min(schedule_.threadsPerRow, kWarpSize / spacing);
   int64_t warps = schedule_.threadsPerRow / inWarp;
   VectorBuilder::Carried results;
   for (auto [kind, value] : llvm::zip(kinds, values))
-    results.push_back(butterfly(kind, value, spacing, spacing * inWarp));
+    results.push_back(butterfly(lanes_, kind, value, spacing, spacing * inWarp));
   if (warps == 1) return results;
 
   int64_t slots = warps * schedule_.rowsPerBlock;
@@ -124,7 +95,7 @@ void GpuBlock::combineWarps(ArrayRef<ReduceKind> kinds, MutableArrayRef<Value> r
       Value part = lanes_.select(exists, memory_.load(slot(shared, result, warp, exists)), identity);
       total = total ? combine(builder_, kind, total, part) : part;
     }
-    result = butterfly(kind, total, spacing, spacing * readers);
+    result = butterfly(lanes_, kind, total, spacing, spacing * readers);
   }
 }
 

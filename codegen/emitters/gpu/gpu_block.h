@@ -10,7 +10,8 @@ namespace bide {
 
 class GpuBlock {
  public:
-  GpuBlock(const GpuSchedule& schedule, VectorBuilder& lanes, mlir::ModuleOp module, llvm::StringRef kernelName);
+  GpuBlock(const GpuSchedule& schedule, VectorBuilder& lanes, Expr block, Expr thread, mlir::ModuleOp module,
+           llvm::StringRef kernelName);
 
   void barrier();
   /// Combines one number from each thread of a row, for each of `kinds`. Every thread gets the results.
@@ -30,8 +31,6 @@ class GpuBlock {
   /// Combines the results of a row's warps, each of them through an array of shared memory.
   void combineWarps(llvm::ArrayRef<ReduceKind> kinds, llvm::MutableArrayRef<mlir::Value> results,
                     llvm::function_ref<mlir::Value(mlir::Type)> arrayFor);
-  mlir::Value shuffle(mlir::Value value, int64_t distance);
-  mlir::Value butterfly(ReduceKind kind, mlir::Value value, int64_t first, int64_t end);
 
   const GpuSchedule& schedule_;
   VectorBuilder& lanes_;

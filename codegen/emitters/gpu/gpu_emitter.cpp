@@ -9,8 +9,8 @@
 #include "codegen/emitters/element_emitter.h"
 #include "codegen/emitters/emit.h"
 #include "codegen/emitters/gpu/gpu_block.h"
-#include "codegen/import/type_conversion.h"
-#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
+#include "codegen/emitters/gpu/special_emitters.h"
+#include "passes/kernel_body.h"
 
 using namespace mlir;
 
@@ -35,6 +35,7 @@ class GpuEmitter {
     if (analysis_.stages.empty()) return schedule_.transposedRun != 0 ? emitTiles() : emitLoop();
     RowPosition row = rowAt(block_.block * schedule_.rowsPerBlock + block_.rowInBlock);
     SmallVector<Position> held = heldPositions(row, block_.threadInRow);
+    loadForLaterStages(held);
     reduceRow(row, held);
     if (!analysis_.stores.empty()) {
       sweep(row, held, {}, [&](MutableArrayRef<Position> positions, ValueRange) {
@@ -48,15 +49,8 @@ class GpuEmitter {
  private:
   using Visitor = function_ref<VectorBuilder::Carried(MutableArrayRef<Position>, ValueRange)>;
 
-  /// `index` limited to [0, end), and whether it was in there.
-  std::pair<Expr, Value> clamp(const Expr& index, const Expr& end, const Expr& extent) {
-    Value active = lanes_.inRange(index, end);
-    if (!active) return {index, {}};
-    return {lanes_.variable(lanes_.apply<arith::MinUIOp>(lanes_.index(index), lanes_.index(end - 1)), extent), active};
-  }
-
   RowPosition rowAt(const Expr& index) {
-    auto [row, active] = clamp(index, analysis_.rows, analysis_.rows);
+    auto [row, active] = clamp(lanes_, index, analysis_.rows);
     // As one variable, the row's terms cancel where a shifted address is formed.
     if (schedule_.unalignedStart) row = lanes_.variable(lanes_.index(row), analysis_.rows);
     return {.row = row, .active = active};
@@ -71,7 +65,7 @@ class GpuEmitter {
   }
 
   Position positionAt(RowPosition& row, const Expr& index) {
-    auto [group, active] = clamp(index, schedule_.groups, schedule_.groups);
+    auto [group, active] = clamp(lanes_, index, schedule_.groups);
     Expr column = columnOf(row, group);
     return {.row = &row, .column = column, .inside = lanes_.inRange(column, analysis_.columns), .active = active};
   }
@@ -165,6 +159,21 @@ class GpuEmitter {
       Position position = positionAt(row, lanes_.variable(group, schedule_.groups));
       return visit(position, sums);
     });
+  }
+
+  /// Starts the loads that only a later reduction needs, so that they do not wait for the barrier of an earlier one.
+  void loadForLaterStages(MutableArrayRef<Position> held) {
+    llvm::SetVector<Value> needed;
+    for (ArrayRef<RowReduceOp> stage : llvm::drop_begin(analysis_.stages)) {
+      for (RowReduceOp op : stage) needed.insert(op.getValue());
+    }
+    for (size_t i = 0; i < needed.size(); ++i) {
+      Operation* op = needed[i].getDefiningOp();
+      if (op != nullptr && !isa<LoadOp, RowReduceOp>(op)) needed.insert_range(op->getOperands());
+      if (!isa_and_present<LoadOp>(op) || analysis_.stageOf(needed[i]) != 0 || !analysis_.variesByColumn(needed[i]))
+        continue;
+      for (Position& position : held) elements_.at(position, needed[i]);
+    }
   }
 
   void reduceRow(RowPosition& row, MutableArrayRef<Position> held) {
@@ -271,7 +280,7 @@ class GpuEmitter {
   VectorBuilder::Carried loadAhead(const Expr& chunk, const Expr& round, ArrayRef<Position> columns) {
     VectorBuilder::Carried values;
     if (schedule_.earlyLoads.empty()) return values;
-    Expr inChunk = clamp(round * schedule_.rowsPerBlock + block_.rowInBlock, analysis_.chunk, analysis_.chunk).first;
+    Expr inChunk = clamp(lanes_, round * schedule_.rowsPerBlock + block_.rowInBlock, analysis_.chunk).first;
     RowPosition row = rowAt(chunk * analysis_.chunk + inChunk);
     for (Position position : columns) {
       position.row = &row;
@@ -318,54 +327,61 @@ class GpuEmitter {
   GpuBlock& block_;
 };
 
-/// The kernel waits for the one before it by itself, so that its launch overlaps the end of that one.
-void overlapWithPredecessor(LLVM::LLVMFuncOp function) {
-  auto builder = ImplicitLocOpBuilder::atBlockBegin(function.getLoc(), &function.front());
-  NVVM::GriddepcontrolOp::create(builder, NVVM::GridDepActionKind::wait);
-  NVVM::GriddepcontrolOp::create(builder, NVVM::GridDepActionKind::launch_dependents);
-  // A load of memory that never changes could be moved above the wait.
-  function.walk([](LLVM::LoadOp load) { load.setInvariant(false); });
-}
-
 }  // namespace
 
 void emitForGpu(const KernelAnalysis& analysis, const compiler::Target& target, ModuleOp module,
                 compiler::Kernel& kernel) {
+  if (analysis.kernel.getTile())
+    return (target.hasWgmma() ? emitWarpgroupMatmul : emitMatmul)(analysis, target, module, kernel);
+  if (!analysis.contractions.empty()) return emitAttention(analysis, target, module, kernel);
+  if (analysis.kernel->hasAttr(kBinsAttr)) return emitBins(analysis, target, module, kernel);
   GpuSchedule schedule(analysis, target);
-  kernel.tasks = toSize(schedule.blocks);
-  kernel.threadsPerBlock = static_cast<int>(schedule.threads());
+  GpuFunction function(analysis,
+                       {.blocks = schedule.blocks,
+                        .threads = schedule.threads(),
+                        .lanes = schedule.lanes,
+                        .residentBlocks = schedule.residentBlocks},
+                       module, kernel);
+  GpuBlock block(schedule, function.lanes(), function.block, function.thread, module, kernel.name);
+  GpuEmitter(analysis, schedule, function.lanes(), function.words(), block).emit();
+  function.finish(target);
+}
 
-  auto builder = ImplicitLocOpBuilder::atBlockEnd(analysis.kernel.getLoc(), module.getBody());
-  MLIRContext* context = module.getContext();
-  auto function = LLVM::LLVMFuncOp::create(
-      builder, kernel.name,
-      LLVM::LLVMFunctionType::get(LLVM::LLVMVoidType::get(context), {LLVM::LLVMPointerType::get(context)}));
-  Type run = LLVM::LLVMArrayType::get(builder.getI64Type(), analysis.wordCount());
-  function.setArgAttr(0, LLVM::LLVMDialect::getByValAttrName(),
-                      TypeAttr::get(LLVM::LLVMArrayType::get(run, kernel.batch)));
-  function.setArgAttr(0, LLVM::LLVMDialect::getAlignAttrName(), builder.getI64IntegerAttr(sizeof(int64_t)));
-  function->setAttr(NVVM::NVVMDialect::getKernelFuncAttrName(), builder.getUnitAttr());
-  function->setAttr(NVVM::NVVMDialect::getMaxntidAttrName(),
-                    builder.getDenseI32ArrayAttr({kernel.threadsPerBlock, 1, 1}));
-  if (schedule.residentBlocks != 0)
-    function->setAttr(NVVM::NVVMDialect::getMinctasmAttrName(), builder.getI32IntegerAttr(schedule.residentBlocks));
-  Block* entry = function.addEntryBlock(builder);
-  builder.setInsertionPointToStart(entry);
-  Value words = entry->getArgument(0);
-  if (kernel.batch > 1) {
-    words = LLVM::GEPOp::create(builder, words.getType(), run, words,
-                                ValueRange(NVVM::BlockIdYOp::create(builder, builder.getI32Type())));
+int64_t threadsIfJoinable(const KernelAnalysis& analysis, const compiler::Target& target) {
+  if (!analysis.contractions.empty() || analysis.kernel->hasAttr(kBinsAttr) || !analysis.columnReductions.empty())
+    return 0;
+  GpuSchedule schedule(analysis, target);
+  // These need much shared memory, or all of their registers.
+  return schedule.rowsAdjacent || schedule.residentBlocks != 0 ? 0 : schedule.threads();
+}
+
+void emitSideBySide(ArrayRef<KernelAnalysis> members, const compiler::Target& target, ModuleOp module,
+                    compiler::Kernel& kernel) {
+  auto schedules =
+      llvm::map_to_vector<0>(members, [&](const KernelAnalysis& member) { return GpuSchedule(member, target); });
+  GpuFunction::Shape shape{.threads = schedules[0].threads(), .lanes = 1};
+  for (const GpuSchedule& schedule : schedules) shape.blocks += schedule.blocks;
+  GpuFunction function(members, shape, module, kernel);
+  ImplicitLocOpBuilder& builder = function.lanes().builder();
+  Value block = function.lanes().index(function.block);
+  Value thread = function.lanes().index(function.thread);
+  Value words = function.words();
+  for (auto [number, member, schedule] : llvm::enumerate(members, schedules)) {
+    VectorBuilder lanes(builder, schedule.lanes, builder.getIntegerType(member.narrowIndices ? 32 : 64));
+    block = lanes.toIndex(block);
+    defineSymbols(member, lanes, words);
+    Value count = lanes.index(schedule.blocks);
+    lanes.when(lanes.compare(arith::CmpIPredicate::ult, block, count), [&] {
+      Expr own = lanes.variable(block, schedule.blocks);
+      GpuBlock threads(schedule, lanes, own, lanes.variable(thread, shape.threads), module,
+                       kernel.name + "_" + std::to_string(number));
+      GpuEmitter(member, schedule, lanes, words, threads).emit();
+    });
+    // For the blocks of earlier members, this wraps round to a number that no later one has.
+    block = lanes.apply<arith::SubIOp>(block, count);
+    words = wordAddress(builder, words, member.wordCount());
   }
-
-  VectorBuilder lanes(builder, schedule.lanes, builder.getIntegerType(analysis.narrowIndices ? 32 : 64));
-  GpuBlock block(schedule, lanes, module, kernel.name);
-  GpuEmitter(analysis, schedule, lanes, words, block).emit();
-  LLVM::ReturnOp::create(builder, ValueRange());
-  // It saves a microsecond a kernel, and costs a little for each block.
-  constexpr int64_t kMaxOverlappedBlocks = 32768;
-  kernel.waitsForPredecessor = target.kind == compiler::Target::Kind::Cuda && target.architecture >= 90 &&
-                               schedule.blocks.estimate() < kMaxOverlappedBlocks;
-  if (kernel.waitsForPredecessor) overlapWithPredecessor(function);
+  function.finish(target);
 }
 
 }  // namespace bide

@@ -3,12 +3,9 @@
 // A thread handles `lanes` neighbouring columns at a time: a group. A block is `rowsPerBlock` x `threadsPerRow`.
 #pragma once
 
-#include "codegen/emitters/kernel_analysis.h"
-#include "codegen/interface.h"
+#include "codegen/emitters/gpu/gpu_function.h"
 
 namespace bide {
-
-inline constexpr int64_t kWarpSize = 32;
 
 struct GpuSchedule {
   GpuSchedule(const KernelAnalysis& analysis, const compiler::Target& target);

@@ -122,3 +122,31 @@ func.func @column_elements() {
   }
   return
 }
+// -----
+!matrix = !bide.view<bf16 [1, 8, 8] strides [0, 8, 1] offset 0>
+func.func @contraction(%x: tensor<64xbf16>) {
+  bide.kernel [4, 16](%x) attributes {ties = array<i64>} : (tensor<64xbf16>) -> () {
+  ^bb0(%in: !bide.buffer<bf16, 64>):
+    // expected-error @below {{needs factors whose product fills the kernel's space}}
+    %y = bide.contract %in at !matrix, %in at !matrix : (!bide.buffer<bf16, 64>, !bide.buffer<bf16, 64>) -> bf16
+  }
+  return
+}
+// -----
+func.func @projection(%x: tensor<64xbf16>, %number: bf16) {
+  bide.kernel [16, 4](%x, %number) attributes {ties = array<i64: -1>} : (tensor<64xbf16>, bf16) -> tensor<128xbf16> {
+  ^bb0(%in: !bide.buffer<bf16, 64>, %value: bf16, %out: !bide.buffer<bf16, 128>):
+    // expected-error @below {{needs a factor that fits the kernel's space}}
+    bide.project %value by %in at !bide.view<bf16 [1, 8, 8] strides [0, 8, 1] offset 0> into %out
+      : bf16, !bide.buffer<bf16, 128>, !bide.buffer<bf16, 64>
+  }
+  return
+}
+// -----
+func.func @tile() {
+  // expected-error @below {{needs two sizes and one contraction for its tile}}
+  bide.kernel [2, 4]() attributes {ties = array<i64: -1>, tile = array<i64: 128, 128>} : () -> tensor<8xf32> {
+  ^bb0(%out: !bide.buffer<f32, 8>):
+  }
+  return
+}

@@ -73,3 +73,34 @@ def test_one_query_keeps_the_library_if_it_needs_a_gradient(backend):
     inputs = [sample(1, 2, length, 16) for length in (1, 9, 9)]
     backend.compare(with_gradients(F.scaled_dot_product_attention), *inputs, sample(32), **LOOSE)
     assert bide.metrics()["library_calls"] == 2
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_norm_and_the_products_that_read_it_are_one_launch(gpu, rows):
+    def project(x, scale, *weights):
+        normalized = x * x.square().mean(-1, keepdim=True).add(1e-6).rsqrt() * scale
+        return [F.linear(normalized, weight) for weight in weights]
+
+    gpu.check(project, sample(rows, 256), sample(256), *(sample(size, 256) / 16 for size in (256, 128, 136)), **LOOSE)
+    assert bide.metrics()["kernel_launches"] == 1
+
+
+def test_a_norm_that_is_held_is_computed_once(gpu):
+    def project(x, weight):
+        normalized = F.layer_norm(x, (128,))
+        return normalized, F.linear(normalized, weight)
+
+    gpu.check(project, sample(1, 128), sample(128, 128) / 16, **LOOSE)
+    assert bide.metrics()["kernel_launches"] == 2
+
+
+def test_small_kernels_of_changing_sizes_share_a_launch(gpu):
+    def steps(x, y):
+        results = []
+        for length in range(3, 1500, 130):
+            results.append((x[:length].sin(), y[: 2 * length].flip(0)))
+            bide.sync()
+        return results
+
+    gpu.check(steps, sample(1500), sample(3000, dtype=torch.float64))
+    assert bide.metrics()["kernel_launches"] == 12
