@@ -1,7 +1,11 @@
 """A replayed call that takes the autograd nodes of an earlier step cannot be told from one that makes its own."""
 
+import contextlib
+import copy
 import gc
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -186,3 +190,103 @@ def test_nothing_outlives_the_loss(native, monkeypatch, has_backward):
         gc.collect()
         assert [reference() for reference in references] == [None, None]
     assert bide.metrics()["reused_histories"] == 1
+
+
+def gradients_of(model, x, finish=backward):
+    finish(model(x).square().sum())
+    gradients = [parameter.grad for parameter in model.parameters()]
+    model.zero_grad()
+    return gradients
+
+
+def models_and_batches(device, count):
+    layers = [nn.LayerNorm(8), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8)]
+    models = [copy.deepcopy(nn.Sequential(*layers)) for _ in range(count)]
+    return [model.to(device) for model in models], list(torch.randn(4 * WARM_STEPS, 3, 8).to(device))
+
+
+@pytest.mark.threads
+def test_threads_whose_models_share_a_pool(native, monkeypatch):
+    monkeypatch.setenv("BIDE_SKIP_PYTHON", "always")
+    models, batches = models_and_batches(native.device, 3)
+    want = [[gradients_of(model, x) for x in batches] for model in models]
+    together = threading.Barrier(len(models), timeout=60)
+
+    def run(model):
+        return [(together.wait(), gradients_of(model, x))[1] for x in batches]
+
+    with native.scope(), ThreadPoolExecutor(len(models)) as pool:
+        for x in batches:
+            gradients_of(models[0], x)
+        bide.reset_metrics()
+        got = list(pool.map(run, models))
+    assert bide.metrics()["reused_histories"] > 0
+    assert_same(got, want, **LOOSE)
+
+
+@pytest.mark.threads
+def test_a_backward_pass_on_another_thread(native, monkeypatch):
+    monkeypatch.setenv("BIDE_SKIP_PYTHON", "always")
+    (model,), batches = models_and_batches(native.device, 1)
+    want = [gradients_of(model, x) for x in batches]
+    with native.scope(), ThreadPoolExecutor(1) as pool:
+        ways = [backward] * 3 + [lambda loss: pool.submit(loss.backward).result()]
+        got = [gradients_of(model, x, ways[step % 4]) for step, x in enumerate(batches)]
+    assert bide.metrics()["reused_histories"] > 0
+    assert_same(got, want, **LOOSE)
+
+
+@contextlib.contextmanager
+def on_side_stream(device):
+    if device == "cpu":
+        bide._C.simulated_set_stream(1)
+        yield
+        bide._C.simulated_set_stream(0)
+        return
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(5_000_000)
+        yield
+    torch.cuda.current_stream().wait_stream(side)
+
+
+@pytest.mark.threads
+def test_nodes_from_one_stream_in_a_step_on_another(gpu, monkeypatch):
+    monkeypatch.setenv("BIDE_SKIP_PYTHON", "always")
+    (model,), batches = models_and_batches(gpu.device, 1)
+    want, got = [gradients_of(model, x) for x in batches], []
+    with gpu.scope():
+        for step, x in enumerate(batches):
+            is_aside = step >= WARM_STEPS and step % 4 == 0
+            with on_side_stream(gpu.device) if is_aside else contextlib.nullcontext():
+                got.append(gradients_of(model, x))
+    assert bide.metrics()["reused_histories"] > 0
+    assert_same(got, want, **LOOSE)
+
+
+def test_nodes_are_used_again_after_a_late_error(backend, monkeypatch):
+    monkeypatch.setenv("BIDE_SKIP_PYTHON", "always")
+    (model,), batches = models_and_batches(backend.device, 1)
+    reference, bad_step = copy.deepcopy(model), 2 * WARM_STEPS
+    labels = torch.arange(3, device=backend.device)
+
+    def step(model, optimizer, x, shift):
+        optimizer.zero_grad()
+        loss = F.cross_entropy(model(x), labels + shift)
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    theirs, ours = (torch.optim.SGD(each.parameters(), 0.1, momentum=0.9) for each in (reference, model))
+    want = [step(reference, theirs, x, 2) for x in batches]
+    with backend.scope():
+        got = [step(model, ours, x, 2) for x in batches[:bad_step]]
+        assert bide.metrics()["reused_histories"] > 0
+        with pytest.raises(IndexError):
+            step(model, ours, batches[0], 9)
+        bide.reset_metrics()
+        got += [step(model, ours, x, 2) for x in batches[bad_step:]]
+    assert bide.metrics()["reused_histories"] >= WARM_STEPS
+    assert got == pytest.approx(want, rel=1e-3)
+    torch.testing.assert_close(model.state_dict(), reference.state_dict(), **LOOSE)
