@@ -52,23 +52,27 @@ class _Captures:
         self.pattern = pattern
         # None for a key whose call had better run.
         self.by_key: dict[bytes, Capture | None] = {}
-        self.seen: set[int] = set()
+        # For a key and a module: how often it has come, and a hash of the module's key before it.
+        self.seen: dict[int, tuple[int, int]] = {}
         self.ops = 0
         self.may_ask = True
         self.backoff = _Backoff()
         # Set once a call has run lines that the pattern does not allow for.
         self.is_too_narrow = False
 
-    def is_due(self, key: bytes, module: nn.Module, is_forced: bool) -> bool:
-        """A size or a number that never comes again is not worth a capture, even if the next layer has it too."""
+    def is_due(self, key: bytes, previous: bytes, module: nn.Module, is_forced: bool) -> bool:
+        """A size or a number that never comes again is not worth a capture, even if the next layer has it too. Nor is
+        one of many that has come twice by chance, and not as part of a loop."""
         if key in self.by_key:
             return False
         sighting = hash((key, id(module)))
-        if is_forced or not self.by_key or sighting in self.seen:
+        count, before = self.seen.get(sighting, (0, 0))
+        is_in_loop = count > 0 and (previous == key or hash(previous) == before)
+        if is_forced or not self.by_key or is_in_loop or count >= _CALLS_BEFORE_SURVEY:
             return self.ops < _MAX_OPS and self.backoff.allows()
         if len(self.seen) == _MAX_KEYS_SEEN:
             self.seen.clear()
-        self.seen.add(sighting)
+        self.seen[sighting] = count + 1, hash(previous)
         return False
 
 
@@ -141,6 +145,7 @@ class Site:
         self._survey: Survey | None = None
         self._backoff = _Backoff()
         self._misses = 0
+        self._last_key = b""
 
     def call(self, hook: Any, module: nn.Module, args: Any, kwargs: Any, is_forced: bool) -> Any:
         """`is_forced` captures all that can be, whatever it costs."""
@@ -150,6 +155,7 @@ class Site:
             captures, key, found, objects = self._match(_by_class.get(type(module), []), roots)
             if captures is not None:
                 _keep(self._known, captures)
+        previous, self._last_key = self._last_key, key
         if captures is not None and found is not None:
             if _replay(found, objects):
                 self._misses = 0
@@ -161,7 +167,7 @@ class Site:
         self._misses += 1
         if self._misses >= _MAX_MISSES and self._misses.bit_count() == 1:
             self.sleep = self._misses
-        is_due = self._backoff.allows() if captures is None else captures.is_due(key, module, is_forced)
+        is_due = self._backoff.allows() if captures is None else captures.is_due(key, previous, module, is_forced)
         if not (is_due and _can_observe() and _observing.acquire(blocking=False)):
             objects.clear()
             return module._call_impl(*args, **kwargs)

@@ -473,6 +473,19 @@ def test_a_short_loop_is_left_alone(monkeypatch):
     assert bide.metrics()["captured_calls"] == 0
 
 
+@pytest.mark.parametrize("in_order", [True, False])
+def test_sizes_are_captured_if_they_come_again_in_order(monkeypatch, in_order):
+    monkeypatch.delenv("BIDE_SKIP_PYTHON")
+    monkeypatch.setattr(bide._calls.sites._budget, "allows", lambda: True)
+    model, sizes, order = Calls(lambda self, x: x.sin().cos().exp().tanh()), list(range(2, 62)), random.Random(0)
+    with bide.scope("cpu", compile="never"):
+        for _ in range(4):
+            for size in sizes if in_order else order.sample(sizes, len(sizes)):
+                model(torch.ones(size)).sum().item()
+    captures = bide.metrics()["captured_calls"]
+    assert captures == len(sizes) if in_order else 0 < captures < len(sizes) / 6
+
+
 def test_a_wrong_switch_is_refused(monkeypatch):
     monkeypatch.setenv("BIDE_SKIP_PYTHON", "sometimes")
     with pytest.raises(ValueError, match="BIDE_SKIP_PYTHON must be"), bide.scope("cpu"):
