@@ -25,7 +25,10 @@ struct Specialization {
   /// How many had been flushed in all at its last hit, and at the one before.
   int64_t lastSeen = 0;
   int64_t seenBefore = 0;
-  /// Whether its last three hits were evenly spaced.
+  /// The table's hash of the paths that had been flushed by then.
+  uint64_t pathsAtLast = 0;
+  uint64_t pathsBefore = 0;
+  /// Whether its last three hits were evenly spaced, and not by chance.
   bool isPeriodic = false;
   /// The `CompileBudget`'s estimates.
   double secondsToRun = 0;

@@ -1,5 +1,7 @@
 #include "tracer/cache/specialization_table.h"
 
+#include <absl/hash/hash.h>
+
 #include "tracer/cache/compile_policy.h"
 
 namespace bide {
@@ -13,6 +15,8 @@ constexpr size_t kMaxStoredOperands = 2'000'000;
 constexpr size_t kMaxSamples = 4;
 /// To share a program, a step does at most one part in this many more.
 constexpr int64_t kWideningShare = 32;
+/// Among many graphs in a random order, some come at even intervals, but seldom at ones as short as this.
+constexpr int64_t kShortPeriod = 4;
 
 void invalidate(Specialization& specialization, const char* recompileReason) {
   specialization.program.reset();
@@ -111,11 +115,17 @@ std::shared_ptr<Specialization> SpecializationTable::find(const Graph& graph, co
   size_t stored = set.fixed.size();
   auto noteHit = [&](Specialization& specialization) {
     ++specialization.hitCount;
+    int64_t period = clock_ - specialization.lastSeen;
+    bool hasSameNeighbours =
+        paths_ - specialization.pathsAtLast == specialization.pathsAtLast - specialization.pathsBefore;
     specialization.isPeriodic = specialization.hitCount > 2 &&
-                                clock_ - specialization.lastSeen == specialization.lastSeen - specialization.seenBefore;
+                                period == specialization.lastSeen - specialization.seenBefore &&
+                                (period <= kShortPeriod || hasSameNeighbours);
     specialization.seenBefore = std::exchange(specialization.lastSeen, clock_);
+    specialization.pathsBefore = std::exchange(specialization.pathsAtLast, paths_);
   };
   ++clock_;
+  paths_ += absl::HashOf(graph.nodes.back().trieNode);
   noteHit(fixedSpecializationOf(graph, set, settings.scope));
   if (set.fixed.size() > stored) storedOperands_ += graph.operands.size();
   if (!wantsSymbolic(graph, set, settings.policy, interrupted)) return set.fixed.front();

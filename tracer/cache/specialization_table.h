@@ -41,6 +41,8 @@ class SpecializationTable {
   absl::flat_hash_map<const TrieNode*, std::vector<SpecializationSet>> sets_;
   size_t storedOperands_ = 0;
   int64_t clock_ = 0;
+  /// A sum over all graphs, so that a difference stands for the paths between two of them.
+  uint64_t paths_ = 0;
 };
 
 }  // namespace bide

@@ -111,3 +111,24 @@ def test_the_last_trial_of_a_sweep_is_compiled_like_the_first():
                 (x.roll(shift) + 1).sum().item()
             launches.append(bide.metrics()["kernel_launches"])
     assert min(launches) > 0
+
+
+def test_a_length_that_comes_at_even_intervals_by_chance_is_not_taken_for_a_loop(monkeypatch):
+    """Compiling it would take as long as dozens of these steps."""
+    x = torch.ones(8)
+    monkeypatch.setenv("BIDE_FALLBACK", "cumsum")  # A scope with other fallbacks starts with a new budget.
+
+    def is_last_compiled(lengths):
+        bide._C.forget_graphs()
+        with bide.scope("cpu"):
+            for length in lengths:
+                bide.reset_metrics()
+                y = x
+                for number in range(length):
+                    y = y.roll(number) * 2
+                y.sum().item()
+        return bide.metrics()["kernel_launches"] > 0
+
+    others = iter(range(41, 100))
+    assert not is_last_compiled([80, *(40 if step % 12 == 11 else next(others) for step in range(36))])
+    assert is_last_compiled([41, *[*range(29, 41)] * 3])
