@@ -3,6 +3,7 @@
 #include <absl/container/flat_hash_map.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/functions/tensor.h>
+#include <torch/csrc/autograd/utils/lambda_post_hook.h>
 
 #include <queue>
 
@@ -19,6 +20,11 @@ using torch::autograd::Node;
 /// A replay is never cut, so it must be shorter than the longest graph.
 constexpr size_t kMaxNodes = 16384;
 
+/// Each hook ends a region, so DDP's wait until this many are due: about a block of a transformer. Near the end there
+/// is less work left to hide their collectives behind, so no more than a share of those to come wait.
+constexpr size_t kMaxWaitingLeaves = 8;
+constexpr size_t kWaitingShareDivisor = 4;
+
 enum class NodeKind : uint8_t { Foreign, Formula, Leaf, Slices };
 
 NodeKind kindOf(const Node& node) {
@@ -31,6 +37,15 @@ NodeKind kindOf(const Node& node) {
   if (type == typeid(AccumulateGrad)) entry->second = NodeKind::Leaf;
   if (type == typeid(CopySlices)) entry->second = NodeKind::Slices;
   return entry->second;
+}
+
+/// Whether its only hook is that of DistributedDataParallel's reducer, which touches nothing that a formula uses.
+bool onlyReduces(Node& leaf) {
+  if (leaf.post_hooks().size() != 1 || !leaf.tensor_pre_hooks().empty() || !leaf.pre_hooks().empty() ||
+      leaf.tensor_post_acc_grad_hooks() != nullptr)
+    return false;
+  const torch::autograd::FunctionPostHook& hook = *leaf.post_hooks().front();
+  return typeid(hook) == typeid(torch::autograd::utils::LambdaPostHook);
 }
 
 bool describe(const InputMetadata& input, c10::Stream stream, std::vector<int64_t>& words) {
@@ -152,23 +167,42 @@ class Explorer {
     return isNeeded[0];
   }
 
+  void addTask(int node) {
+    Found& found = found_[node];
+    graph_.structure.push_back(node);
+    found.task.firstGradient = graph_.gradients;
+    graph_.gradients += found.inputs;
+    graph_.tasks.push_back(found.task);
+  }
+
   /// The engine's queue is such a heap too, so even leaves, which tie, come in its order. Other ranks may rely on that.
   void order(bool leavesLast) {
     auto rankOf = [&](int node) { return std::pair(!(leavesLast && found_[node].task.isLeaf), found_[node].sequence); };
     auto isLater = [&](int a, int b) { return rankOf(a) < rankOf(b); };
     std::priority_queue<int, std::vector<int>, decltype(isLater)> ready(isLater);
     graph_.tasks.reserve(found_.size());
+    auto reduces = [](const Found& found) { return found.task.isLeaf && onlyReduces(found.task.node()); };
+    auto toCome = static_cast<size_t>(std::ranges::count_if(found_, reduces));
+    std::vector<int> waiting;
+    auto release = [&] {
+      for (int leaf : waiting) addTask(leaf);
+      waiting.clear();
+    };
     for (ready.push(0); !ready.empty();) {
-      Found& found = found_[ready.top()];
-      graph_.structure.push_back(ready.top());
+      int node = ready.top();
       ready.pop();
-      found.task.firstGradient = graph_.gradients;
-      graph_.gradients += found.inputs;
-      graph_.tasks.push_back(found.task);
-      for (Link link : linksOf(found)) {
+      if (toCome != 0 && reduces(found_[node])) {
+        waiting.push_back(node);
+        if (waiting.size() >= std::min(kMaxWaitingLeaves, --toCome / kWaitingShareDivisor)) release();
+        continue;
+      }
+      if (found_[node].task.runsUsersCode) release();
+      addTask(node);
+      for (Link link : linksOf(found_[node])) {
         if (link.node != BackwardGraph::kNowhere && --found_[link.node].waitsFor == 0) ready.push(link.node);
       }
     }
+    release();
     graph_.targets.reserve(links_.size());
     for (auto [node, input] : links_)
       graph_.targets.push_back(node == BackwardGraph::kNowhere ? node : found_[node].task.firstGradient + input);
