@@ -97,6 +97,44 @@ PyObject* notePrivateFileAt(PyObject* /*module*/, PyObject* args) {
                 callTracer([&] { notePrivateFile(*std::bit_cast<c10::StorageImpl*>(address)); }));
 }
 
+PyObject* resizeLazilyAt(PyObject* /*module*/, PyObject* args) {
+  Py_ssize_t address = 0;
+  Py_ssize_t bytes = 0;
+  bool isDone = false;
+  if (PyArg_ParseTuple(args, "nn", &address, &bytes) == 0 ||
+      !callTracer([&] { isDone = resizeLazily(*std::bit_cast<c10::StorageImpl*>(address), bytes); }))
+    return nullptr;
+  return PyBool_FromLong(isDone ? 1 : 0);
+}
+
+/// A negative device stands for the simulator.
+c10::Stream streamOf(int device, c10::StreamId id) {
+  return c10::Stream(
+      c10::Stream::UNSAFE,
+      device < 0 ? c10::Device(c10::kCPU) : c10::Device(c10::kCUDA, static_cast<c10::DeviceIndex>(device)), id);
+}
+
+PyObject* postponeEventOn(PyObject* /*module*/, PyObject* args) {
+  int device = 0;
+  Py_ssize_t id = 0;
+  std::optional<int64_t> position;
+  if (PyArg_ParseTuple(args, "in", &device, &id) == 0 ||
+      !callTracer([&] { position = postponeEvent(streamOf(device, id)); }))
+    return nullptr;
+  return position ? PyLong_FromLongLong(*position) : noneIf(true);
+}
+
+PyObject* followPendingOpsOn(PyObject* /*module*/, PyObject* args) {
+  int device = 0;
+  Py_ssize_t id = 0;
+  Py_ssize_t position = 0;
+  bool follows = false;
+  if (PyArg_ParseTuple(args, "inn", &device, &id, &position) == 0 ||
+      !callTracer([&] { follows = followPendingOps(streamOf(device, id), position); }))
+    return nullptr;
+  return PyBool_FromLong(follows ? 1 : 0);
+}
+
 template <void (*Note)(const at::Tensor&)>
 PyObject* withTensor(PyObject* /*module*/, PyObject* tensor) {
   return noneIf(callTracer([&] { Note(tensorIn(tensor)); }));
@@ -194,6 +232,9 @@ std::array methods{
     PyMethodDef{"pending_work", pendingWork, METH_NOARGS},
     PyMethodDef{"before_stream_change", withNothing<beforeStreamChange>, METH_NOARGS},
     PyMethodDef{"launch_collectives", withNothing<launchCollectives>, METH_NOARGS},
+    PyMethodDef{"set_coalescing", withFlag<setCoalescing>, METH_VARARGS},
+    PyMethodDef{"postpone_event", postponeEventOn, METH_VARARGS},
+    PyMethodDef{"follow_pending_ops", followPendingOpsOn, METH_VARARGS},
     PyMethodDef{"sync", syncPending, METH_VARARGS},
     PyMethodDef{"set_suspended", withFlag<setSuspended>, METH_VARARGS},
     PyMethodDef{"forget_graphs", withNothing<forgetGraphs>, METH_NOARGS},
@@ -201,6 +242,7 @@ std::array methods{
     PyMethodDef{"after_fork", withFlag<afterFork>, METH_VARARGS},
     PyMethodDef{"materialize_tensor", materializeAt<c10::TensorImpl>, METH_VARARGS},
     PyMethodDef{"materialize_storage", materializeAt<c10::StorageImpl>, METH_VARARGS},
+    PyMethodDef{"resize_lazily", resizeLazilyAt, METH_VARARGS},
     PyMethodDef{"note_private_file", notePrivateFileAt, METH_VARARGS},
     PyMethodDef{"note_owned", withTensor<noteOwned>, METH_O},
     PyMethodDef{"note_lent", withTensor<noteLent>, METH_O},

@@ -138,6 +138,22 @@ void launchCollectives() {
   Tracer::get().launchCollectives({"other ranks were waiting for a step's collectives"});
 }
 
+void setCoalescing(bool isCoalescing) {
+  TracerLock lock;
+  Tracer::get().collectives().setCoalescing(isCoalescing);
+}
+
+std::optional<int64_t> postponeEvent(c10::Stream stream) {
+  if (isInsideFlush()) return std::nullopt;
+  TracerLock lock;
+  return Tracer::get().postponeEvent(stream);
+}
+
+bool followPendingOps(c10::Stream stream, int64_t position) {
+  TracerLock lock;
+  return Tracer::get().followPendingOps(stream, position);
+}
+
 void beforeStreamChange() {
   if (isInsideFlush()) return;
   TracerLock lock;
@@ -175,6 +191,12 @@ void materialize(c10::StorageImpl& storage, bool keepsPointer, const char* reaso
   if (storage.device_type() != c10::kCPU) Tracer::get().noteUnseenWork();
   Tracer::get().beforeRead(storage);
   if (keepsPointer) markAsExternallyAliased(storage);
+}
+
+bool resizeLazily(c10::StorageImpl& storage, int64_t bytes) {
+  if (!mayDefer(storage.device_type())) return false;
+  TracerLock lock;
+  return Tracer::get().resizeLazily(storage, bytes);
 }
 
 void noteOwned(const at::Tensor& tensor) {

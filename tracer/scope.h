@@ -40,6 +40,13 @@ void setSuspended(bool suspended);
 /// Launches the pending graph if it holds a collective.
 void launchCollectives();
 
+/// Says whether any process group is gathering collectives into one.
+void setCoalescing(bool isCoalescing);
+
+/// See `Tracer::postponeEvent` and `Tracer::followPendingOps`.
+std::optional<int64_t> postponeEvent(c10::Stream stream);
+bool followPendingOps(c10::Stream stream, int64_t position);
+
 /// Says that this thread is about to change its current stream, and that its events have been guarded.
 void beforeStreamChange();
 
@@ -60,6 +67,9 @@ std::optional<PendingWork> describePendingWork();
 /// For code that is about to reach the memory by a way that has no hook. `keepsPointer` if it keeps the pointer.
 void materialize(c10::TensorImpl& tensor, bool keepsPointer, const char* reason);
 void materialize(c10::StorageImpl& storage, bool keepsPointer, const char* reason);
+
+/// See `Tracer::resizeLazily`.
+bool resizeLazily(c10::StorageImpl& storage, int64_t bytes);
 
 /// See `markAsPrivateFile`.
 void notePrivateFile(c10::StorageImpl& storage);

@@ -1,7 +1,7 @@
 // Activation functions and their gradients.
 #include <numbers>
 
-#include "passes/decompose/rule.h"
+#include "passes/decompose/shape.h"
 
 using namespace mlir;
 
@@ -117,10 +117,7 @@ Results gluBackward(const Call& call) {
   auto [value, gate] = halves(x, dim);
   Tensor open = sigmoid(gate);
   Tensor grad = call["grad_output"].widen() * open;
-  Exprs index = identityIndex(x.rank());
-  Tensor first = grad.over(x.constant(0).expand(x.sizes()), index);
-  index[dim] = index[dim] - value.size(dim);
-  return {(grad * (1 - open) * value).over(first, index)};
+  return {join(call, {grad, grad * (1 - open) * value}, dim, x.sizes(), storesPiecesApart(call))};
 }
 
 }  // namespace

@@ -216,8 +216,56 @@ Results embeddingBackward(const Call& call) {
   return addToRows(call, call["grad_output"].widen().reshape({call["indices"].numel(), call.sizes()[1]}));
 }
 
+/// The mode of an embedding bag that comes after the sum, and before the maximum.
+constexpr int64_t kMean = 1;
+
+/// The length of all bags, if the graph has made their offsets as a range. `F.embedding_bag` does so for a matrix.
+std::optional<Expr> commonBagLength(const Call& call) {
+  auto read = call["offsets"].value().getDefiningOp<ExtractOp>();
+  auto write = read ? read.getSource().getDefiningOp<InsertOp>() : InsertOp();
+  if (!write || write.getLayout() != read.getLayout() || call.flag("include_last_offset")) return std::nullopt;
+  Value offsets = write.getValue();
+  if (auto narrowed = offsets.getDefiningOp<arith::TruncIOp>()) offsets = narrowed.getIn();
+  auto range = offsets.getDefiningOp<IndexOp>();
+  if (!range || !range.getIndices().empty() || call["indices"].rank() != 1) return std::nullopt;
+  std::optional<Expr> length = range.getIndex()[0].strideOf(0);
+  if (!length || range.getIndex()[0] != Expr::dim(0) * *length) return std::nullopt;
+  return call["offsets"].numel() * *length == call["indices"].numel() ? length : std::nullopt;
+}
+
+/// Adds up a bag's rows one after the other, as eager does. Long bags and bags of several lengths keep its kernel,
+/// since a generated loop cannot take its length from memory.
+Results embeddingBag(const Call& call) {
+  int64_t longest = call.options().gpu ? 32 : 16;
+  std::optional<Expr> length = commonBagLength(call);
+  int64_t mode = call.integer("mode");
+  if (!length || !Ranges().isLess(*length, longest + 1) || mode > kMean) return {};
+  Tensor table = call["weight"].widen();
+  Tensor indices = call.checked(call["indices"], table.size(0));
+  Expr bags = call["offsets"].numel();
+  int64_t padding = call.integer("padding_idx");
+  Tensor sums = table.constant(0);
+  Tensor counts = indices.count(*length);
+  for (int64_t member = 0; member < length->estimate(); ++member) {
+    auto of = [&](const Tensor& each) { return each.reindex({bags, 1}, Expr::dim(0) * *length + member); };
+    Tensor row = of(indices);
+    Tensor values = table.reindex({bags, table.size(1)}, {Expr::dim(2), Expr::dim(1)}, row);
+    Tensor next =
+        call.has("per_sample_weights") ? fma(values, of(call["per_sample_weights"].widen()), sums) : sums + values;
+    if (padding >= 0) {
+      Tensor isPadding = equal(row, row.count(padding));
+      next = where(isPadding, sums, next);
+      counts = counts - isPadding.to(counts.dtype());
+    }
+    sums = next;
+  }
+  Tensor owners = Tensor::index(call.builder(), indices.numel(), Ranges(indices.numel()).div(Expr::dim(0), *length));
+  // The CPU's kernel counts only for a mean, and returns its counts twice.
+  Tensor sizes = mode == kMean || call.options().cuda ? counts : counts.constant(0);
+  return {mode == kMean ? sums / maximum(counts, 1).to(table.dtype()) : sums, owners, sizes, sizes};
+}
+
 Results embeddingBagBackward(const Call& call) {
-  constexpr int64_t kMean = 1;
   Type i64 = call.builder().getI64Type();
   Expr count = call["indices"].numel();
   Tensor grad = call["grad"].widen();
@@ -303,6 +351,7 @@ void addIndexingRules(Rules& rules) {
                   Meeting::Overwrite);
   };
   rules["embedding_dense_backward"] = embeddingBackward;
+  rules["_embedding_bag"] = rules["_embedding_bag_forward_only"] = embeddingBag;
   rules["_embedding_bag_backward"] = embeddingBagBackward;
   rules["scatter_reduce"] = [](const Call& call) {
     Selection selection = elements(call, call["self"].atLeast1d());

@@ -1,5 +1,5 @@
 // Loss functions and their gradients.
-#include "passes/decompose/rule.h"
+#include "passes/decompose/shape.h"
 
 using namespace mlir;
 
@@ -72,6 +72,16 @@ Results nllLossBackward(const Call& call) {
   if (grad.numel() == targets.classes.numel()) grad = grad.reshape(targets.classes.sizes());
   if (call.integer("reduction") == kMean) grad = grad / call["total_weight"].widen();
   Tensor slope = where(targets.counted, -grad * targets.weights, 0);
+  // With nothing to fuse into, it is cheaper to clear the result and then store one element for each target.
+  if (storesPiecesApart(call) && !isReadInGraph(call)) {
+    Exprs strides = contiguousStrides(call.sizes());
+    Exprs index = identityIndex(targets.scores.rank());
+    index[targets.classDim] = Expr::dim(targets.scores.rank());
+    Tensor slopes = slope.to(call.dtype()).expand(targets.classes.sizes());
+    Value zeros = store(slopes.constant(0).expand(call.sizes()), strides).flat;
+    return {slopes.with(ScatterOp::create(call.builder(), slopes.value(), zeros, ExprRange(dot(index, strides)),
+                                          targets.classes.value()))};
+  }
   // Narrow integers compare faster, and the class has been checked to fit.
   Type narrow =
       call.builder().getIntegerType(Ranges().isLess(targets.scores.size(targets.classDim), INT32_MAX) ? 32 : 64);

@@ -1,7 +1,7 @@
 // Ops that depend on the order along a dimension: short scans, searches, and the few largest elements.
 #include <bit>
 
-#include "passes/decompose/rule.h"
+#include "passes/decompose/shape.h"
 
 using namespace mlir;
 
@@ -49,13 +49,9 @@ std::pair<Tensor, Tensor> binsOfColumns(const Call& call, const Expr& columns) {
   return {minimum(bisect(bins, column, /*right=*/true), column.count(last)), column < bins.reindex({}, last)};
 }
 
-bool isReadInGraph(Value output) {
-  return llvm::any_of(output.user_begin()->getUsers(), [](Operation* user) { return !isa<func::ReturnOp>(user); });
-}
-
 /// On CUDA, the runtime's kernel is faster unless there is something to fuse with.
 Results replicate(const Call& call) {
-  if (!call["bins"].numel().isConstant() || (call.options().cuda && !isReadInGraph(call.op().getResult(0)))) return {};
+  if (!call["bins"].numel().isConstant() || (call.options().cuda && !isReadInGraph(call))) return {};
   auto [bin, inside] = binsOfColumns(call, call.sizes()[1]);
   return {where(inside, call["x"].reindex(call.sizes(), {Expr::dim(0), Expr::dim(2)}, bin), 0)};
 }

@@ -1,5 +1,5 @@
 // Ops that make, copy or rearrange elements.
-#include "passes/decompose/rule.h"
+#include "passes/decompose/shape.h"
 
 using namespace mlir;
 
@@ -10,29 +10,55 @@ namespace {
 constexpr size_t kMaxOverlaid = 8;
 constexpr int64_t kSmallResult = 4096;
 
+/// A loop for a shorter run of elements gains nothing over a mask or a gather.
+bool isLongRun(const Expr& length) {
+  constexpr int64_t kLongRun = 256;
+  return length.estimate() >= kLongRun;
+}
+
 Results concatenate(const Call& call) {
   SmallVector<Tensor> pieces = call.list("tensors");
   llvm::erase_if(pieces, [](const Tensor& piece) { return piece.numel() == 0; });
   if (pieces.empty()) return {};
   int64_t dim = pieces[0].wrap(call.integer("dim"));
-  Exprs strides = contiguousStrides(call.sizes());
-  bool overlay = pieces.size() <= kMaxOverlaid || product(call.sizes()).estimate() <= kSmallResult;
-  Tensor result = pieces[0].constant(0).to(call.dtype()).expand(call.sizes());
-  Value flat = UndefOp::create(call.builder(), tensorType(result.numel(), signless(call.dtype())));
-  Expr start = 0;
-  for (const Tensor& piece : pieces) {
-    Exprs index = identityIndex(piece.rank());
-    if (overlay) {
-      index[dim] = index[dim] - start;
-      result = piece.to(call.dtype()).over(result, index);
-    } else {
-      index[dim] += start;
-      flat = ScatterOp::create(call.builder(), piece.to(call.dtype()).value(), flat, ExprRange(dot(index, strides)),
-                               ValueRange());
-    }
-    start += piece.size(dim);
+  bool splitsLongRows = dim == pieces[0].rank() - 1 &&
+                        llvm::all_of(pieces, [&](const Tensor& piece) { return isLongRun(piece.size(dim)); });
+  return {join(call, pieces, dim, call.sizes(), splitsLongRows && storesPiecesApart(call))};
+}
+
+/// Pads each tensor to whole chunks along `dim`, and joins their first chunks, their second chunks and so on.
+Results concatenateChunks(const Call& call) {
+  SmallVector<Tensor> pieces = call.list("tensors");
+  require(!pieces.empty() && call.integer("num_chunks") > 0);
+  int64_t dim = pieces[0].wrap(call.integer("dim"));
+  Expr chunks = call.integer("num_chunks");
+  Expr outer = product(ExprRange(pieces[0].sizes()).take_front(dim));
+  Expr width = 0;
+  for (Tensor& piece : pieces) {
+    Expr inner = product(ExprRange(piece.sizes()).drop_front(dim + 1));
+    Expr length = Ranges().ceilDiv(piece.size(dim), chunks) * inner;
+    Tensor rows = piece.reshape({outer, piece.size(dim) * inner});
+    if (rows.size(1) != length * chunks)
+      rows = rows.over(rows.constant(0).expand({outer, length * chunks}), identityIndex(2));
+    piece = rows.reshape({outer, chunks, length});
+    width += length;
   }
-  return {overlay ? result : result.with(flat).reshape(call.sizes())};
+  if (outer * chunks * width != product(call.sizes())) return {};
+  return {join(call, pieces, 2, {outer, chunks, width}, storesPiecesApart(call)).reshape(call.sizes())};
+}
+
+Results split(const Call& call) {
+  Tensor x = call["self"];
+  int64_t dim = x.wrap(call.integer("dim"));
+  Exprs sizes = x.sizes();
+  Exprs index = identityIndex(x.rank());
+  Results parts;
+  for (int64_t size : call.integers("split_sizes")) {
+    sizes[dim] = size;
+    parts.push_back(x.reindex(sizes, index));
+    index[dim] += size;
+  }
+  return parts;
 }
 
 Results arange(const Call& call) {
@@ -45,6 +71,10 @@ Results arange(const Call& call) {
     if (!call.options().cuda && !exact) return {};
     dtype = call.options().cuda ? widened(call.dtype()) : builder.getF64Type();
   }
+  // As an index, other rules can recognize it.
+  std::optional<double> step = call.has("step") ? call.constant("step") : 1;
+  if (!isa<FloatType>(dtype) && call.constant("start") == 0 && step && *step >= 1 && *step <= INT32_MAX)
+    return {Tensor::index(builder, product(call.sizes()), Expr::dim(0) * static_cast<int64_t>(*step))};
   Tensor positions = Tensor::index(builder, product(call.sizes()), Expr::dim(0)).to(dtype);
   return {fma(positions, call.get("step", dtype, 1), call.get("start", dtype))};
 }
@@ -74,10 +104,41 @@ Results roll(const Call& call) {
   }
   Exprs sizes = x.sizes();
   Exprs index = identityIndex(x.rank());
+  int64_t last = x.rank() - 1;
+  bool cutsRows = sizes[last].isConstant() && isLongRun(sizes[last]) && storesPiecesApart(call);
+  int64_t wrapped = 0;
   for (auto [dim, shift] : llvm::zip(dims, call.integers("shifts"))) {
-    index[x.wrap(dim)] = Ranges(sizes).mod(index[x.wrap(dim)] - shift, x.size(dim));
+    if (cutsRows && x.wrap(dim) == last) {
+      wrapped = llvm::mod(wrapped + (shift % sizes[last].constantPart()), sizes[last].constantPart());
+    } else {
+      index[x.wrap(dim)] = Ranges(sizes).mod(index[x.wrap(dim)] - shift, x.size(dim));
+    }
   }
-  return {x.reindex(sizes, index)};
+  if (wrapped == 0) return {x.reindex(sizes, index)};
+  auto part = [&](const Expr& start, const Expr& length) {
+    Exprs partSizes = sizes;
+    partSizes[last] = length;
+    index[last] = Expr::dim(static_cast<int>(last)) + start;
+    return x.reindex(partSizes, index);
+  };
+  Expr kept = sizes[last] - wrapped;
+  return {join(call, {part(kept, wrapped), part(0, kept)}, last, sizes, /*apart=*/true)};
+}
+
+Results repeat(const Call& call) {
+  Tensor x = call["self"];
+  Exprs sizes(call.sizes());
+  Ranges ranges(sizes);
+  Exprs index;
+  for (auto [dim, size] : llvm::enumerate(x.sizes()))
+    index.push_back(ranges.mod(Expr::dim(static_cast<int>(sizes.size() - x.rank() + dim)), size));
+  std::optional<Expr> copies = isLongRun(x.size(-1)) ? sizes.back().exactDiv(x.size(-1)) : std::nullopt;
+  if (!copies || *copies == 1 || !storesPiecesApart(call)) return {x.reindex(sizes, index)};
+  // Each copy of a row is then a row of the kernel, which needs no gather.
+  sizes.back() = *copies;
+  index.back() = Expr::dim(static_cast<int>(sizes.size()));
+  sizes.push_back(x.size(-1));
+  return {load(store(x.reindex(sizes, index), contiguousStrides(sizes)), call.builder())};
 }
 
 Results linspace(const Call& call) {
@@ -91,6 +152,8 @@ Results linspace(const Call& call) {
   // Each half counts from its own end, so that both ends are exact.
   Tensor step = (end - start) / start.count(steps - 1);
   Tensor at = Tensor::index(call.builder(), steps, Expr::dim(0));
+  // Few processors convert vectors of wider integers.
+  if (Ranges().isLess(steps, INT32_MAX)) at = at.to(call.builder().getI32Type());
   Tensor fromEnd = (at.count(steps - 1) - at).to(call.dtype());
   return {
       where(at < at.count(Ranges().div(steps, 2)), fma(step, at.to(call.dtype()), start), fma(-step, fromEnd, end))};
@@ -131,6 +194,41 @@ Results pixelUnshuffle(const Call& call) {
 
 }  // namespace
 
+bool isReadInGraph(const Call& call) {
+  Operation* write = *call.op().getResult(0).user_begin();
+  return llvm::any_of(write->getUsers(), [](Operation* user) { return !isa<func::ReturnOp>(user); });
+}
+
+bool storesPiecesApart(const Call& call) {
+  constexpr int64_t kManyElements = 1 << 18;
+  // The pieces are stored in this order.
+  bool isContiguous = call.outputs()[0].getStrides() == ExprRange(contiguousStrides(call.sizes()));
+  return !call.options().gpu && !call.options().channelsLast && isContiguous &&
+         product(call.sizes()).estimate() >= kManyElements;
+}
+
+Tensor join(const Call& call, ArrayRef<Tensor> pieces, int64_t dim, ExprRange sizes, bool apart) {
+  ImplicitLocOpBuilder& builder = call.builder();
+  Type dtype = call.dtype();
+  Exprs strides = contiguousStrides(sizes);
+  bool overlay = !apart && (pieces.size() <= kMaxOverlaid || product(sizes).estimate() <= kSmallResult);
+  Tensor result = pieces[0].constant(0).to(dtype).expand(sizes);
+  Value flat = UndefOp::create(builder, tensorType(result.numel(), signless(dtype)));
+  Expr start = 0;
+  for (const Tensor& piece : pieces) {
+    Exprs index = identityIndex(piece.rank());
+    if (overlay) {
+      index[dim] = index[dim] - start;
+      result = piece.to(dtype).over(result, index);
+    } else {
+      index[dim] += start;
+      flat = ScatterOp::create(builder, piece.to(dtype).value(), flat, ExprRange(dot(index, strides)), ValueRange());
+    }
+    start += piece.size(dim);
+  }
+  return overlay ? result : result.with(flat).reshape(sizes);
+}
+
 void addShapeRules(Rules& rules) {
   rules["clone"] = [](const Call& call) -> Results { return {call["self"]}; };
   rules["copy"] = [](const Call& call) -> Results { return {call["src"].expand(call.sizes())}; };
@@ -141,17 +239,12 @@ void addShapeRules(Rules& rules) {
     return {equal(Tensor::index(call.builder(), call.sizes(), Expr::dim(0) - Expr::dim(1)), 0)};
   };
   rules["cat"] = concatenate;
+  rules["_chunk_cat"] = concatenateChunks;
+  rules["split_with_sizes_copy"] = split;
   rules["triu"] = triangle(true);
   rules["tril"] = triangle(false);
   rules["flip"] = flip;
-  rules["repeat"] = [](const Call& call) -> Results {
-    Tensor x = call["self"];
-    Ranges ranges(call.sizes());
-    Exprs index;
-    for (auto [dim, size] : llvm::enumerate(x.sizes()))
-      index.push_back(ranges.mod(Expr::dim(static_cast<int>(call.sizes().size() - x.rank() + dim)), size));
-    return {x.reindex(call.sizes(), index)};
-  };
+  rules["repeat"] = repeat;
   rules["roll"] = roll;
   rules["pixel_shuffle"] = pixelShuffle;
   rules["pixel_unshuffle"] = pixelUnshuffle;

@@ -1,25 +1,25 @@
 """Guards for the parts of PyTorch that reach memory, or the GPU's queue, without calling an op."""
 
 import bisect
-import contextlib
 import functools
 import gc
 import itertools
 import os
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from bide import _C
+from bide import _C, _events
 from bide._backward import check_engine_call, shortens_backward, shows_real_node, shows_real_order
 
 _Function = Callable[..., Any]
 
+_STORAGE_REASON = "a storage was read, written or resized"
 _STORAGE_METHODS = (
-    "__setitem__ _byteswap _set_from_file _share_cuda_ _share_fd_cpu_ _share_filename_cpu_ _write_file "
-    "copy_ fill_ new resize_"
+    "__setitem__ _byteswap _set_from_file _share_cuda_ _share_fd_cpu_ _share_filename_cpu_ _write_file copy_ fill_ new"
 )
 
 
@@ -31,8 +31,8 @@ _ALLOCATOR_FUNCTIONS = (
 
 # For each file that is mapped privately, the ranges that have been sliced from it, in order.
 _slices: "weakref.WeakKeyDictionary[torch.UntypedStorage, list[tuple[int, int]]]" = weakref.WeakKeyDictionary()
-# For each process group that is gathering collectives into one, what keeps its thread eager.
-_coalescing: dict[Any, contextlib.ExitStack] = {}
+# The process groups that are gathering collectives into one.
+_coalescing: set[Any] = set()
 
 
 def never_compiled(guard: _Function) -> _Function:
@@ -102,7 +102,7 @@ def _runs_eagerly(guard: Callable[[_Function], _Function]) -> Callable[[_Functio
             with _C.Eager():
                 return inner(*args, **kwargs)
 
-        return guarded
+        return never_compiled(guarded)
 
     return wrap
 
@@ -172,6 +172,17 @@ def _indexes_storage(original: _Function) -> _Function:
     return guarded
 
 
+def _resizes(original: _Function) -> _Function:
+    """FSDP frees a parameter's memory, and takes it again, several times in a step."""
+    resize_now = _runs_eagerly(_reads_first(_STORAGE_REASON))(original)
+
+    def guarded(storage: torch.UntypedStorage, size: Any, /) -> Any:
+        is_usual = type(size) is int and 0 <= size <= sys.maxsize and not torch.compiler.is_dynamo_compiling()
+        return storage if is_usual and _C.resize_lazily(storage._cdata, size) else resize_now(storage, size)
+
+    return guarded
+
+
 def _suspends(original: _Function) -> _Function:
     def guarded(*args: Any, **kwargs: Any) -> Any:
         _C.set_suspended(True)
@@ -225,9 +236,8 @@ def _guard_memory() -> None:
     _replace(torch.UntypedStorage, "__getitem__", _indexes_storage)
     _replace(torch.UntypedStorage, "from_file", _maps_file)
     setattr(torch.UntypedStorage, "from_file", staticmethod(torch.UntypedStorage.from_file))  # noqa: B010
-    _replace(
-        torch.UntypedStorage, _STORAGE_METHODS, _runs_eagerly(_reads_first("a storage was read, written or resized"))
-    )
+    _replace(torch.UntypedStorage, _STORAGE_METHODS, _runs_eagerly(_reads_first(_STORAGE_REASON)))
+    _replace(torch.UntypedStorage, "resize_", _resizes)
     _replace(torch.Generator, "set_state", _runs_eagerly(_reads_first("a generator's state was set")))
     _replace(torch._C, "_is_cow_tensor", _reads_first())
     for owner, names in (
@@ -248,14 +258,17 @@ def _guard_memory() -> None:
 
 
 def _guard_queues() -> None:
-    ordering = _flushes_first("a stream or an event was used")
+    ordering = _flushes_first(_events.REASON)
     # No CUDA graph is captured while another thread runs eagerly. Such a wait would fail during one.
     awaiting = _runs_eagerly(_flushes_first("the GPU was awaited", wait=True))
     _replace(torch._C, "_accelerator_synchronizeDevice", awaiting)
     if torch.backends.cuda.is_built():
         _replace(torch._C, "_cuda_synchronize", awaiting)
     _replace(torch.cuda.Stream, "synchronize query", ordering)
-    _replace(torch.cuda.Event, "record", ordering)
+    _replace(torch.cuda.Event, "record", _events.records)
+    _replace(torch.cuda.Event, "wait", _events.is_waited_for)
+    _replace(torch.cuda.Event, "query synchronize", _events.is_seen_by_host)
+    _replace(torch.Stream, "wait_event", _events.waits_for)
     _replace(torch.Stream, "synchronize query record_event wait_stream", ordering)
     _replace(torch.Event, "record", ordering)
     _replace(torch._C, "_accelerator_setStream", _changes_stream)
@@ -284,25 +297,36 @@ def _starts_coalescing(original: _Function) -> _Function:
     def guarded(group: Any, *args: Any, **kwargs: Any) -> Any:
         _C.launch_collectives()
         result = original(group, *args, **kwargs)
-        _coalescing.setdefault(group, contextlib.ExitStack()).enter_context(_C.Eager())
+        _coalescing.add(group)
+        _C.set_coalescing(True)
         return result
 
     return guarded
 
 
-def _ends_coalescing(original: _Function) -> _Function:
-    def guarded(group: Any, *args: Any, **kwargs: Any) -> Any:
-        with _coalescing.pop(group, contextlib.nullcontext()):
-            return original(group, *args, **kwargs)
+def _ends_coalescing(reason: str) -> Callable[[_Function], _Function]:
+    """The collectives start now or never, and come after the ops since their calls."""
 
-    return guarded
+    def wrap(original: _Function) -> _Function:
+        def guarded(group: Any, *args: Any, **kwargs: Any) -> Any:
+            _coalescing.discard(group)
+            _C.set_coalescing(bool(_coalescing))
+            try:
+                _C.sync(False, reason)
+            finally:
+                result = original(group, *args, **kwargs)
+            return result
+
+        return guarded
+
+    return wrap
 
 
 def _guard_process_groups() -> None:
     group = torch.distributed.ProcessGroup
-    _replace(group, "abort shutdown", _flushes_first("a process group was shut down"))
+    _replace(group, "abort shutdown", _ends_coalescing("a process group was shut down"))
     _replace(group, "_start_coalescing", _starts_coalescing)
-    _replace(group, "_end_coalescing", _ends_coalescing)
+    _replace(group, "_end_coalescing", _ends_coalescing("collectives were coalesced"))
     # DistributedDataParallel's copies of its buffers would be a graph of their own.
     _replace(torch.distributed, "_broadcast_coalesced", _runs_eagerly(lambda original: original))
 

@@ -4,6 +4,7 @@
 
 #include <bit>
 
+#include "runtime/base/memory.h"
 #include "runtime/base/random.h"
 
 namespace bide {
@@ -39,6 +40,11 @@ Tensors tensorsIn(c10::ArrayRef<c10::IValue> values) {
   return tensors;
 }
 
+at::Tensor wholeStorageOf(const at::Tensor& tensor) {
+  int64_t elements = static_cast<int64_t>(tensor.storage().nbytes()) / tensor.element_size();
+  return tensorOver(tensor.storage(), {tensor.scalar_type(), {elements}, {1}}, 0);
+}
+
 int64_t EagerOp::nextSerial() {
   static std::atomic<int64_t> last = 0;
   return ++last;
@@ -71,6 +77,7 @@ Tensors EagerOp::call(std::span<at::Tensor> operands, const int64_t* scalars, c1
   Tensors returned = tensorsIn(stack);
   Tensors fresh;
   for (int index : results) fresh.push_back(std::move(returned[index]));
+  for (int index : wholeResults) fresh[index] = wholeStorageOf(fresh[index]);
   return fresh;
 }
 

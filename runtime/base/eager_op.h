@@ -41,6 +41,9 @@ at::Tensor hostTensorFrom(int64_t word, c10::ScalarType dtype);
 /// The tensors among boxed values, with lists spread out.
 Tensors tensorsIn(c10::ArrayRef<c10::IValue> values);
 
+/// A vector of all the elements in a tensor's storage.
+at::Tensor wholeStorageOf(const at::Tensor& tensor);
+
 struct EagerOp {
   static int64_t nextSerial();
   /// Returns the new results.
@@ -52,6 +55,8 @@ struct EagerOp {
   std::vector<Placeholder> placeholders;
   /// Which of the returned tensors are new results.
   std::vector<int> results;
+  /// The results that stand for their whole storages, in which further returned tensors lie.
+  std::vector<int> wholeResults;
   GlobalOpState globalState;
   /// The last two scalars are then the Philox seed and offset.
   bool drawsRandomly = false;

@@ -75,6 +75,7 @@ constexpr std::array kSettings{
               at::NoTF32Guard guard;
               resetsFlag(guard) = on == 0;
             }},
+    precision<Float32Backend::CUDA, Float32Op::RNN>(),
 };
 static_assert(kSettings.size() * kBitsPerSetting <= 64 && static_cast<uint64_t>(c10::kBFloat16) <= kSettingMask);
 

@@ -63,7 +63,7 @@ def mobilenet_train(s: Setup) -> Step:
 
 
 def speech_train(s: Setup) -> Step:
-    """cuDNN's LSTM and a CTC loss, which both run eagerly."""
+    """cuDNN's LSTM and a CTC loss, which both keep their eager kernels."""
     batch, frames, width = s.size((32, 300, 512), (2, 20, 16))
     lstm, head = nn.LSTM(80, width, 3, bidirectional=True), nn.Linear(2 * width, 64)
     sound, text = s.randn(frames, batch, 80), 1 + s.randint(63, batch, frames // 5)

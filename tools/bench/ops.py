@@ -125,7 +125,11 @@ def index_programs(new: Make) -> Programs:
     yield "", lambda: (x.scatter_reduce(1, anywhere, y, "amax"), x.index_reduce(0, rows, y, "amax"))
     yield "", lambda: (F.embedding_bag(bags, x), torch.bucketize(x, edges), torch.searchsorted(edges, x))
     yield "", lambda: (torch.cat([x, y], 1), x.flip(1), x.roll(3, 1), x.repeat(1, 2), x.unfold(1, 4, 2) * 2)
-    yield "", lambda: aten.narrow_copy(x, 1, 1, SIDE - 2)
+    yield "", lambda: (aten.narrow_copy(x, 1, 1, SIDE - 2), torch._chunk_cat([x.detach(), y.detach()[1:]], 0, 8))
+    yield (
+        "",
+        lambda: torch.split_with_sizes_copy(x.detach(), [SIDE // 2] * 2, 1, out=[*y.detach().view(2, SIDE, -1) * 1]),
+    )
 
 
 def image_programs(new: Make) -> Programs:
@@ -158,7 +162,7 @@ def calls_of(dtype: torch.dtype) -> dict[tuple[str, str], Call]:
             # Some ops lack a kernel for the dtype, or a derivative.
             with contextlib.suppress(RuntimeError):
                 with Collector() as collector:
-                    results = [t for t in tree_leaves(program()) if t.requires_grad]
+                    results = [t for t in tree_leaves(program()) if t is not None and t.requires_grad]
                 forward = {(name, variant): call for name, call in collector.calls.items()} | forward
                 seeds = [torch.rand_like(result) for result in results]
                 with Collector() as collector:

@@ -178,6 +178,8 @@ std::optional<RegionCache::Inputs> BackwardReplay::inputsOf(Segment& segment) {
   arguments.collect(segment.incomingNumbers);
   arguments.collect(segment.incoming);
   arguments.collect(at::autocast::get_autocast_dtype(device_.type()));
+  // An RNN's node then works on a copy of what it has saved.
+  arguments.collect(torch::autograd::get_current_graph_task_keep_graph());
   if (!addCollected()) return std::nullopt;
   try {
     for (size_t task = segment.begin; task < segment.end; ++task) {

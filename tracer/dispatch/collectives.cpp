@@ -71,6 +71,17 @@ std::optional<std::string> signatureOf(const OpInfo& op, c10::ArrayRef<c10::IVal
   return text.str();
 }
 
+/// Both backends sum any contiguous tensor of floats. DDP's buckets have many sizes, and a cut at the first of each
+/// would store what autograd has saved, and leave the optimizer's state in the midst of that memory.
+bool isSureToBeAccepted(const OpInfo& op, c10::ArrayRef<c10::IValue> arguments) {
+  Tensors tensors = tensorsIn(arguments);
+  auto sums = [](const c10::IValue& argument) {
+    return holds<c10d::ReduceOp>(argument) && *argument.toCustomClass<c10d::ReduceOp>() == c10d::ReduceOp::SUM;
+  };
+  return op.name == "c10d::allreduce_" && tensors.size() == 1 && tensors[0].is_contiguous() &&
+         tensors[0].is_floating_point() && tensors[0].element_size() > 1 && std::ranges::any_of(arguments, sums);
+}
+
 class DeferredCollective final : public Collective {
  public:
   DeferredCollective(const OpInfo& op, c10::ArrayRef<c10::IValue> arguments)
@@ -139,7 +150,9 @@ class RecordedWork final : public c10d::Work {
 /// The arguments of the collective's node, or none if it cannot have one now.
 Stack nodeFor(const OpInfo& op, c10::ArrayRef<c10::IValue> arguments, c10::DeviceType scope) BIDE_NEEDS_LOCK {
   Tracer& tracer = Tracer::get();
-  if (!canWait(op) || !tracer.isBeforeEndOfStep() || tracer.collectives().hasEagerUnderWay()) return {};
+  if (!canWait(op) || !tracer.isBeforeEndOfStep() || tracer.collectives().hasEagerUnderWay() ||
+      tracer.collectives().isCoalescing())
+    return {};
   Tensors written = tensorsIn(arguments.slice(0, 1));
   Tensors read = tensorsIn(arguments.slice(1));
   // On another stream, it would end the graph in any case.
@@ -157,13 +170,20 @@ void interceptCollective(const OpInfo& op, Stack& stack, c10::DeviceType scope, 
   Stack node;
   std::optional<OpCall> call;
   Tracer::Verdict verdict = Tracer::Verdict::RunEagerly;
+  auto learn = [&]() BIDE_NEEDS_LOCK {
+    Tracer::get().learn(learnByRunning(*call, node, [](Stack&) {}), ShapePattern(*call));
+  };
   {
     TracerLock lock;
     Tracer& tracer = Tracer::get();
     tracer.abortRegionCapture();
     node = nodeFor(op, arguments, scope);
-    if (OpMeta::Values none; !node.empty() && call.emplace(nodeOp(), node, scope).deferrable)
+    OpMeta::Values none;
+    if (!node.empty() && call.emplace(nodeOp(), node, scope).deferrable) verdict = tracer.record(*call, node, none);
+    if (verdict == Tracer::Verdict::NoMeta && isSureToBeAccepted(op, arguments)) {
+      learn();
       verdict = tracer.record(*call, node, none);
+    }
     if (verdict == Tracer::Verdict::Recorded) tracer.attach(std::make_shared<DeferredCollective>(op, arguments));
   }
   if (verdict == Tracer::Verdict::Recorded) {
@@ -174,10 +194,10 @@ void interceptCollective(const OpInfo& op, Stack& stack, c10::DeviceType scope, 
     return;
   }
   runNow();
-  // Only a call that has been accepted once is deferred, so that a refusal comes at the call.
+  // Any other is deferred only once it has been accepted, so that a refusal comes at the call.
   if (verdict != Tracer::Verdict::NoMeta) return;
   TracerLock lock;
-  Tracer::get().learn(learnByRunning(*call, node, [](Stack&) {}), ShapePattern(*call));
+  learn();
 }
 
 void runCollective(const OpInfo& op, Stack& stack, c10::DeviceType device, RunKernel run) {

@@ -1,7 +1,10 @@
 #include "tracer/dispatch/decompose_bins.h"
 
+#include <ATen/ops/aminmax.h>
 #include <ATen/ops/arange.h>
+#include <ATen/ops/ones.h>
 #include <ATen/ops/searchsorted.h>
+#include <ATen/ops/zeros.h>
 
 #include "tracer/graph/lazy_storage.h"
 #include "tracer/ops/op_call.h"
@@ -38,6 +41,33 @@ bool areKnownToBeWrong(const Tensor& repeats, int64_t total) {
   return repeats.min().item<int64_t>() < 0 || repeats.sum().item<int64_t>() != total;
 }
 
+/// The greatest value, or -1 if any is negative. Nothing is launched for values that are ready.
+int64_t readGreatest(const Tensor& values) {
+  ThreadModeGuard mode(isPending(*values.unsafeGetTensorImpl()) ? threadMode() : ThreadMode::Eager);
+  auto [least, greatest] = at::aminmax(values);
+  return greatest.to(c10::kLong).masked_fill(least.lt(0), -1).item<int64_t>();
+}
+
+bool canCount(const Tensor& values, const Tensor& weights) {
+  if (!isPlain(values) || values.dim() != 1 || values.numel() == 0 ||
+      !c10::isIntegralType(values.scalar_type(), /*includeBool=*/false) ||
+      c10::isBarebonesUnsignedType(values.scalar_type()))
+    return false;
+  // Eager refuses weights on a GPU if it has to be deterministic.
+  return !weights.defined() ||
+         (isPlain(weights) && weights.device() == values.device() && !weights.is_complex() &&
+          weights.sizes().equals(values.sizes()) && !at::globalContext().deterministicAlgorithms());
+}
+
+/// It spares a flush if only the weights are pending, and on a GPU one of eager's two reads after a flush.
+bool paysToCount(const Tensor& values, const Tensor& weights) {
+  // Past this, the atomics on a few bins are slower than eager's, which are in shared memory.
+  constexpr int64_t kMaxElementsOnGpu = 1 << 16;
+  if (values.is_cuda() && values.numel() > kMaxElementsOnGpu) return false;
+  if (isPending(*values.unsafeGetTensorImpl())) return values.is_cuda();
+  return weights.defined() && isPending(*weights.unsafeGetTensorImpl());
+}
+
 TORCH_LIBRARY_FRAGMENT(bide, library) {
   library.def("check_bins(Tensor(a) bins, int columns) -> Tensor(a)", checkBins);
   library.def("valid_bins(Tensor self, int dim, Tensor index) -> Tensor");
@@ -65,6 +95,27 @@ bool decomposeRepeatInterleave(torch::jit::Stack& stack) {
   owners = owners.clamp_max(repeats.numel() - 1);
   torch::jit::drop(stack, 2);
   stack.emplace_back(std::move(owners));
+  return true;
+}
+
+bool decomposeBincount(torch::jit::Stack& stack) {
+  enum : uint8_t { kValues, kWeights, kLeast, kCount };
+  std::span<c10::IValue> arguments = std::span(stack).last(kCount);
+  const Tensor& values = arguments[kValues].toTensor();
+  Tensor weights = arguments[kWeights].isTensor() ? arguments[kWeights].toTensor() : Tensor();
+  if (!arguments[kLeast].isInt() || arguments[kLeast].toInt() < 0 || !canCount(values, weights) ||
+      !paysToCount(values, weights))
+    return false;
+  at::AutoDispatchBelowADInplaceOrView belowAutograd;
+  int64_t greatest = readGreatest(values);
+  if (greatest < 0 || greatest >= INT32_MAX) return false;
+  Tensor amounts = !weights.defined()                     ? at::ones(values.sizes(), values.options().dtype(c10::kLong))
+                   : weights.scalar_type() == c10::kFloat ? weights
+                                                          : weights.to(c10::kDouble);
+  Tensor counts = at::zeros(std::max(greatest + 1, arguments[kLeast].toInt()), amounts.options());
+  counts.index_add_(0, values.to(c10::kLong), amounts);
+  torch::jit::drop(stack, kCount);
+  stack.emplace_back(std::move(counts));
   return true;
 }
 

@@ -8,4 +8,7 @@ namespace bide {
 /// Records `repeat_interleave` as a search among the ends of its bins. False if it cannot be deferred.
 bool decomposeRepeatInterleave(torch::jit::Stack& stack);
 
+/// Reads the one number that decides its size, and records the counting.
+bool decomposeBincount(torch::jit::Stack& stack);
+
 }  // namespace bide

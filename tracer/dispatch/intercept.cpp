@@ -149,8 +149,8 @@ std::optional<EagerReason> defer(const OpInfo& op, Stack& stack, RunKernel run) 
       return std::nullopt;
     }
     auto runForReal = [&](Stack& real) { runEagerly(op, real, run, EagerReason::NewShapes); };
-    // Nothing says that a custom op can stand zeros, or being run once more.
-    probes &= !op.foreign;
+    // Nothing says that a custom op can stand zeros, or being run once more, nor that cuDNN can stand lengths of zero.
+    probes &= !op.foreign && !op.baseName.starts_with("_cudnn_");
     if (probes) {
       probeSmall(call, *pattern, run);
       TracerLock lock;
@@ -275,6 +275,40 @@ void runEagerly(const OpInfo& op, Stack& stack, RunKernel run, EagerReason reaso
   if (transfer.needsFinish()) transfer.finish(Tracer::get());
   // A read has waited for the GPU, whose other checks are known only now.
   if (mayHaveErrors) Tracer::get().raiseErrors();
+}
+
+bool runIfResting(const OpInfo& op, c10::DispatchKeySet keys, std::span<const c10::IValue> arguments,
+                  c10::function_ref<void()> run) {
+  if (op.indexes || op.random || op.decompose != nullptr || !isRelevant(keys) || !threadMayRecord()) return false;
+  std::optional<EagerReason> reason;
+  StoragesInUse inUse;
+  c10::Device device = arguments[0].toTensor().defined() ? arguments[0].toTensor().device() : c10::kMeta;
+  {
+    TracerLock lock;
+    bool tracksGradients = false;
+    bool isSmall = device.is_cpu();
+    for (const c10::IValue& argument : arguments) {
+      if (!argument.isTensor()) continue;
+      const at::Tensor& tensor = argument.toTensor();
+      if (!isPlain(tensor) || LazyStorage::of(storageOf(tensor)) != nullptr || isPrivateFile(storageOf(tensor)) ||
+          (tensor.device() != device && !tensor.unsafeGetTensorImpl()->is_wrapped_number()))
+        return false;
+      tracksGradients |= tensor.requires_grad();
+      isSmall &= tensor.dim() == 0;
+      inUse.add(storageOf(tensor));
+    }
+    if (isSmall || !Tracer::defersOn(device.type())) return false;
+    std::optional<Tracer::Verdict> verdict = Tracer::get().rest(device, tracksGradients && c10::GradMode::is_enabled());
+    if (!verdict) return false;
+    reason = reasonOf(*verdict);
+  }
+  count(*op.counterOn(device.is_cuda()));
+  std::optional<TimedEvent> event;
+  if (int64_t calls = callsToLog(*reason); calls != 0 && !op.library)
+    event.emplace(EventKind::Fallback, Cause{describe(*reason), &op.handle.operator_name()}.str()).standFor(calls);
+  ThreadModeGuard eager(ThreadMode::Eager);
+  run();
+  return true;
 }
 
 Shortcut recordIfKnown(const OpInfo& op, c10::DispatchKeySet keys, std::span<c10::IValue> arguments,

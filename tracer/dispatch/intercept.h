@@ -31,5 +31,9 @@ struct Shortcut {
 /// The usual case alone, which leaves the arguments as they are unless the op returns one.
 Shortcut recordIfKnown(const OpInfo& op, c10::DispatchKeySet keys, std::span<c10::IValue> arguments,
                        OpMeta::Values& returns);
+/// While every op runs eagerly, this is all that one needs whose operands are ready and only read. False if it has not
+/// been run. Its first argument must be a tensor.
+bool runIfResting(const OpInfo& op, c10::DispatchKeySet keys, std::span<const c10::IValue> arguments,
+                  c10::function_ref<void()> run);
 
 }  // namespace bide

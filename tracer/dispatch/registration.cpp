@@ -4,6 +4,7 @@
 
 #include "runtime/base/mutex.h"
 #include "runtime/base/private_access.h"
+#include "tracer/dispatch/decompose_sequences.h"
 #include "tracer/dispatch/decompositions.h"
 #include "tracer/dispatch/factories.h"
 #include "tracer/dispatch/intercept.h"
@@ -50,6 +51,7 @@ class GuardKernel final : public c10::OperatorKernel {
     };
     bool inScope = Tracer::defersOn(c10::kCPU) || Tracer::defersOn(c10::kCUDA);
     if (!inScope || CleanDispatch::isInherited() || threadMode() == ThreadMode::Bypass) return run(*stack);
+    if (op_.baseName.ends_with("ctc_loss") && readyCtcLengths(op_, *stack)) return run(*stack);
     runEagerly(op_, *stack, run, EagerReason::ReadsHostMemory);
   }
 

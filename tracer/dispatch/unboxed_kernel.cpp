@@ -8,6 +8,9 @@ namespace {
 using at::Tensor;
 using c10::Scalar;
 
+/// Whether this thread's last such op ran eagerly because all do for now.
+constinit thread_local bool wasResting = false;
+
 template <typename... Arguments>
 class UnboxedKernel final : public c10::OperatorKernel {
  public:
@@ -16,8 +19,13 @@ class UnboxedKernel final : public c10::OperatorKernel {
   Tensor operator()(c10::DispatchKeySet keys, const Arguments&... arguments) {
     if (threadMode() == ThreadMode::Bypass) return typed_.redispatch(keys & kBelowTracer, arguments...);
     Borrowed<sizeof...(Arguments)> borrowed(arguments...);
+    if (Tensor result; wasResting && runIfResting(op_, keys, borrowed.values, [&] {
+                         result = typed_.redispatch(keys & kBelowTracer, arguments...);
+                       }))
+      return result;
     OpMeta::Values returns;
     auto [isRecorded, reason] = recordIfKnown(op_, keys, borrowed.values, returns);
+    wasResting = reason == EagerReason::ReadAfterEachOp || reason == EagerReason::NoRepeats;
     if (isRecorded) return std::move(returns[0]).toTensor();
     torch::jit::Stack stack{arguments...};
     auto run = [&](torch::jit::Stack& boxed) { typed_.redispatchBoxed(keys & kBelowTracer, &boxed); };

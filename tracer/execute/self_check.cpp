@@ -73,8 +73,9 @@ std::optional<std::string> firstDifference(const Graph& graph, const Specializat
     const Graph::Node& node = graph.nodes[i];
     const OpMeta& meta = node.meta();
     std::vector<std::tuple<int, Layout, int64_t>> views;
-    // Library ops have results that they leave undefined, and are eager's own kernels in any case.
-    for (size_t r = 0; r < meta.results.size() && (r == 0 || !meta.op->library); ++r) {
+    // These have results that they leave undefined, and are eager's own kernels in any case.
+    bool hasScratch = meta.op->library || meta.op->takesLengths;
+    for (size_t r = 0; r < meta.results.size() && (r == 0 || !hasScratch); ++r) {
       views.emplace_back(node.firstResult + r, meta.results[r].layout, meta.results[r].offset);
     }
     for (size_t o = 0; o < meta.operands.size(); ++o) {

@@ -2,6 +2,7 @@
 
 #include <absl/container/flat_hash_map.h>
 #include <c10/core/StreamGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "tracer/ops/overlap.h"
@@ -195,6 +196,9 @@ void GraphBuilder::finishGraph() {
       if (!watched_[i]->isLive()) unwatch(*watched_[i]);
     }
     for (LazyStorage* buffer : graph_.buffers) {
+      // Its owner may use it and drop it with no `record_stream`.
+      if (buffer->owner && buffer->memory)
+        c10::impl::VirtualGuardImpl(buffer->owner->device_type()).recordDataPtrOnStream(buffer->memory, *buffer->owner);
       if (!buffer->known.any()) {
         buffer->materialize();
         continue;
@@ -239,7 +243,7 @@ void GraphBuilder::removeUnallocated(LazyStorage& buffer) {
 
 void GraphBuilder::allocateNow(LazyStorage& buffer) {
   if (buffer.isLive()) {
-    c10::StreamGuard stream(graph_.stream);
+    c10::StreamGuard stream(buffer.owner.value_or(graph_.stream));
     buffer.memory = allocate(graph_.stream.device(), buffer.bytes);
   }
   removeUnallocated(buffer);

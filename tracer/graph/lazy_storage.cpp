@@ -135,6 +135,7 @@ void LazyStorage::materialize() {
         c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(static_cast<c10::StorageImpl*>(memory.get_context())));
   index = -1;
   known = {};
+  owner.reset();
   input = written = keepAlive = false;
   detach(memory, /*isLost=*/!memory && bytes != 0);
 }

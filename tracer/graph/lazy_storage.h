@@ -54,6 +54,8 @@ class LazyStorage final : public StorageHook {
   bool keepAlive = false;
   /// While there is any, the record outlasts the graph, so as to see the next write. It is then said to be watched.
   KnownContents known;
+  /// The stream that eager would have allocated it for, if that is not the graph's.
+  std::optional<c10::Stream> owner;
 
  private:
   explicit LazyStorage(c10::DeviceType type) : StorageHook(type, typeid(LazyStorage)) {}

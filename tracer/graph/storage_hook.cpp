@@ -116,6 +116,13 @@ void StorageHook::detach(c10::DataPtr& memory, bool isLost) {
   if (storage) TracerLock::dropLater(std::move(storage));
 }
 
+void StorageHook::abandon(c10::StorageImpl& storage) {
+  storage.set_data_ptr_noswap({nullptr, storage.device()});
+  disarm(storage);
+  storage.set_allocator(allocator_);
+  storage.set_nbytes(0);
+}
+
 void StorageHook::recycle() {
   // A storage that is being destroyed on another thread has yet to let go of the context.
   if (storage_.expired() && count() == kHeld) context_ = newContext();

@@ -42,6 +42,9 @@ class StorageHook : public c10::Allocator {
   bool isLive() const;
   const WeakStorage& storage() const { return storage_; }
 
+  /// Leaves the storage ordinary and empty. To this hook, that is as if the storage had gone.
+  void abandon(c10::StorageImpl& storage);
+
   c10::DataPtr allocate(size_t bytes) override;
   void copy_data(void* to, const void* from, size_t bytes) const override;
 

@@ -46,6 +46,7 @@ OpCall::OpCall(const OpInfo& op, c10::ArrayRef<c10::IValue> arguments, c10::Devi
     if (!add(arguments[i], static_cast<int>(i), Placeholder::kWhole)) return;
   }
   if (operands.empty() || mayFailByValue() || op.isOverriddenOn(scope)) return;
+  if (op.takesLengths && !addLongestTarget()) return;
   addNumberRanges();
   // Foreach kernels bump version counters through nested ops, unless the caller has turned that off.
   key_.addDevice(device.index(), !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::ADInplaceOrView));
@@ -107,6 +108,8 @@ bool OpCall::addTensor(const at::Tensor& tensor, int argument, int item) {
 void OpCall::addNumber(const c10::Scalar& number, int argument, int item) {
   NumberUse use = op.arguments[argument].numbers;
   if (isSize(use) && number.isIntegral(/*includeBool=*/false)) {
+    // The compiler can then tell that a range counts from zero.
+    if (use == NumberUse::SizeAndRunTime && number.toLong() == 0) return key_.addConstant(number);
     key_.addSize(number.toLong());
     if (use == NumberUse::SizeAndRunTime)
       addScalar({Placeholder::Kind::Number, c10::kLong, argument, item}, number.toLong());
@@ -136,7 +139,34 @@ void OpCall::addScalar(const Placeholder& placeholder, int64_t word) {
   scalars.push_back(word);
 }
 
+const c10::IValue& OpCall::argumentNamed(const char* name) const {
+  return arguments[op.handle.schema().argumentIndexWithName(name).value()];
+}
+
+bool OpCall::addLongestTarget() {
+  const at::Tensor& scores = argumentNamed("log_probs").toTensor();
+  const at::Tensor& targets = argumentNamed("targets").toTensor();
+  if (scores.dim() != 3 || targets.dim() < 1 || targets.dim() > 2) return false;
+  for (const c10::IValue& length : argumentNamed("input_lengths").toListRef()) {
+    if (length.toInt() < 0 || length.toInt() > scores.size(0)) return false;
+  }
+  int64_t longest = 0;
+  int64_t total = 0;
+  for (const c10::IValue& length : argumentNamed("target_lengths").toListRef()) {
+    if (length.toInt() < 0 || length.toInt() > targets.size(-1)) return false;
+    longest = std::max(longest, length.toInt());
+    total += length.toInt();
+  }
+  key_.addSize(longest);
+  return targets.dim() == 2 || total == targets.size(0);
+}
+
 bool OpCall::mayFailByValue() const {
+  if (op.recurs) {
+    // Scattered weights get a warning at each call. The batch sizes of packed sequences seldom come again.
+    const c10::IValue& weights = argumentNamed("weight_buf");
+    return !weights.isTensor() || !weights.toTensor().defined() || !argumentNamed("batch_sizes").toListRef().empty();
+  }
   auto isInteger = [](const Placeholder& placeholder) { return !c10::isFloatingType(placeholder.dtype); };
   if (op.divides && device.is_cpu() && std::ranges::all_of(operandPlaceholders, isInteger)) {
     bool byTensor = std::ranges::any_of(operandPlaceholders,

@@ -37,6 +37,9 @@ class OpCall {
   void addScalar(const Placeholder& placeholder, int64_t word);
   bool keepsOneAtRunTime(const c10::Scalar& one, int argument, int item) const;
   bool mayFailByValue() const;
+  /// Adds the longest of a CTC loss's targets, which sizes a result. False if eager would refuse the lengths.
+  bool addLongestTarget();
+  const c10::IValue& argumentNamed(const char* name) const;
   void addNumberRanges();
 
   c10::DeviceType scope_;

@@ -37,7 +37,8 @@ struct Table {
       "mm addmm bmm baddbmm addbmm mv addmv _addmm_activation _int_mm convolution convolution_backward "
       "_scaled_dot_product_flash_attention* _scaled_dot_product_efficient_attention* "
       "_scaled_dot_product_cudnn_attention* replicate replicate_backward _grouped_mm _scaled_mm* _scaled_grouped_mm* "
-      "_fft_* mkldnn_rnn_layer*"};
+      "_fft_* mkldnn_rnn_layer* _cudnn_rnn _cudnn_rnn_backward"};
+  BaseNames recurrent{"_cudnn_rnn _cudnn_rnn_backward"};
   /// Their errors or their results' shapes depend on values, though no tag says so.
   BaseNames readValues{
       "cholesky* _cholesky_solve_helper *linalg_eig* _linalg_svd linalg_pinv linalg_ldl_solve linalg_lu_solve "
@@ -52,14 +53,15 @@ struct Table {
   BaseNames communicating{"*c10d*::* symm_mem::* _dtensor::*"};
   /// Of the random ops that make a new tensor. The others check their parameters' values, or only call in-place ones.
   BaseNames randomResults{"native_dropout multinomial"};
-  /// cuFFT keeps its plans in a cache that can drop them, and grouped matmuls may read their offsets on the host.
-  BaseNames uncapturableLibrary{"_fft_* _grouped_mm _scaled_grouped_mm*"};
+  /// cuFFT keeps its plans in a cache that can drop them, grouped matmuls may read their offsets on the host, and the
+  /// rest upload lists of numbers.
+  BaseNames uncapturable{"_fft_* _grouped_mm _scaled_grouped_mm* _cudnn_rnn* _chunk_cat split_with_sizes_copy"};
   /// Of the eager kernels that have no rule.
   BaseNames capturable{
       "sort _logcumsumexp renorm logspace _upsample_* adaptive_* avg_pool3d* max_pool3d_with_indices "
       "grid_sampler_2d* grid_sampler_3d* special_* lgamma digamma polygamma erfinv i0 igamma igammac gcd lcm nextafter "
       "frexp _cdist_* _pdist_* _weight_norm_interface* _thnn_fused_* _fused_adam _fused_adamw _fused_sgd "
-      "_foreach_lgamma _embedding_bag _embedding_bag_forward_only max_pool3d_with_indices_backward"};
+      "_foreach_lgamma max_pool3d_with_indices_backward"};
   /// Composites that reach memory only through other ops, and ops that touch no elements.
   BaseNames transparent{
       "_unsafe_view unsafe_split* resize resize_as set is_same_size is_set_to _has_same_storage_numel dense_dim "
@@ -73,9 +75,9 @@ struct Table {
       "_unsafe_index _unsafe_index_put _unsafe_masked_index* _is_all_true _is_any_true allclose "
       "_batch_norm_no_update _native_batch_norm_legit_no_training affine_grid_generator bernoulli"};
   /// Of those, the ones whose backend kernels are as harmless as their composite ones.
-  BaseNames transparentKernels{"resize set is_set_to _fused_sdp_choice"};
+  BaseNames transparentKernels{"resize set is_set_to _fused_sdp_choice _use_*_ctc_loss"};
   BaseNames hostReaders{
-      "tensor_split ctc_loss _use_cudnn_ctc_loss _pad_packed_sequence _pack_padded_sequence_backward lstm gru rnn_tanh "
+      "tensor_split ctc_loss _use_*_ctc_loss _pad_packed_sequence _pack_padded_sequence_backward lstm gru rnn_tanh "
       "rnn_relu _nested_view_from_buffer _nested_view_from_jagged _validate_sparse_* sparse_*_tensor "
       "_sparse_*_tensor_unsafe _sparse_coo_tensor_with_dims_and_tensors fbgemm_* choose_qparams_optimized "
       "_sobol_engine_* _rowwise_prune _saturate_weight_to_fp16 max_pool1d kaiser_window "
@@ -145,6 +147,7 @@ bool holds(const c10::TypePtr& type, c10::TypeKind kind) {
 NumberUse numberUse(const OpInfo& op, const c10::Argument& argument) {
   if (op.foreign) return NumberUse::Constant;
   if (table().sizeArguments.contains(argument.name())) return NumberUse::Size;
+  if (op.takesLengths && argument.name().ends_with("_lengths")) return NumberUse::RunTime;
   if (op.baseName == "arange" && argument.name() == "end") return NumberUse::Size;
   if (op.baseName == "arange" && argument.name() == "start") return NumberUse::SizeAndRunTime;
   if (holds(argument.type(), c10::TypeKind::FloatType)) {
@@ -157,6 +160,13 @@ NumberUse numberUse(const OpInfo& op, const c10::Argument& argument) {
   }
   if (table().powers.contains(op.baseName) && argument.name() != "self") return NumberUse::ConstantIfRound;
   return argument.name() == "alpha" || argument.name() == "beta" ? NumberUse::ConstantIfOne : NumberUse::RunTime;
+}
+
+bool isWrittenUnannounced(const std::string& baseName, const std::string& argument) {
+  if (baseName == "_cudnn_rnn") return argument == "dropout_state";
+  if (baseName == "_cudnn_rnn_backward") return argument == "reserve";
+  return table().sharing.contains(baseName) ||
+         (argument.starts_with("running_") && table().hiddenStatistics.contains(baseName));
 }
 
 bool returnsView(const c10::FunctionSchema& schema) {
@@ -198,9 +208,11 @@ OpInfo::OpInfo(const c10::OperatorHandle& handle)
     library = table().library.contains(baseName);
     convolves = library && baseName.starts_with("convolution");
     alwaysFallsBack = !library && !compiler::hasRule(name);
-    deferrable = !alwaysFallsBack || onlyComputesTensors(handle, baseName);
-    capturable =
-        alwaysFallsBack ? table().capturable.contains(baseName) : !table().uncapturableLibrary.contains(baseName);
+    recurs = table().recurrent.contains(baseName);
+    takesLengths = name == "_ctc_loss" || name == "_ctc_loss_backward";
+    deferrable =
+        !alwaysFallsBack || takesLengths || name == "_cudnn_ctc_loss.Tensor" || onlyComputesTensors(handle, baseName);
+    capturable = alwaysFallsBack ? table().capturable.contains(baseName) : !table().uncapturable.contains(baseName);
     checksErrors = handle.schema().argumentIndexWithName("check_errors");
     elementwise = handle.hasTag(at::Tag::pointwise) || table().elementwise.contains(baseName);
     random = handle.hasTag(at::Tag::nondeterministic_seeded) && !baseName.ends_with("_for_cpu");
@@ -226,8 +238,7 @@ OpInfo::OpInfo(const c10::OperatorHandle& handle)
   }
   for (const c10::Argument& argument : handle.schema().arguments()) {
     bool written = argument.alias_info() != nullptr && argument.alias_info()->isWrite();
-    written |= argument.name().starts_with("running_") && table().hiddenStatistics.contains(baseName);
-    written |= table().sharing.contains(baseName);
+    written |= isWrittenUnannounced(baseName, argument.name());
     if (holds(argument.type(), c10::TypeKind::GeneratorType)) generator = arguments.size();
     arguments.push_back({written, deferrable ? numberUse(*this, argument) : NumberUse::Constant});
   }
@@ -263,6 +274,7 @@ std::map<std::string, const char*> deferredOps() {
 
 bool readsHostMemory(const c10::OperatorHandle& op) {
   if (!isAten(op) || !table().hostReaders.contains(baseNameOf(op))) return false;
+  if (baseNameOf(op).ends_with("ctc_loss")) return op.operator_name().overload_name == "Tensor";
   static const absl::flat_hash_set<std::string> kHarmlessOverloads{"input", "sections", "indices"};
   return !kHarmlessOverloads.contains(op.operator_name().overload_name) || baseNameOf(op) == "sparse_coo_tensor";
 }

@@ -67,6 +67,10 @@ struct OpInfo {
   bool standsForCollective = false;
   bool library = false;
   bool convolves = false;
+  /// It is cuDNN's RNN, which returns an operand and views of one storage, and is not tried on zeros.
+  bool recurs = false;
+  /// It is a CTC loss, whose errors and sizes depend on lists of lengths that are run-time numbers.
+  bool takesLengths = false;
   bool alwaysFallsBack = false;
   bool capturable = true;
   /// On CUDA, its eager kernel is a call of CUB.

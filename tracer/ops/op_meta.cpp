@@ -1,5 +1,6 @@
 #include "tracer/ops/op_meta.h"
 
+#include <absl/container/flat_hash_map.h>
 #include <absl/container/flat_hash_set.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/InferenceMode.h>
@@ -57,6 +58,7 @@ class Observer {
 
   std::unique_ptr<OpMeta> finish(c10::ArrayRef<c10::IValue> returned) {
     for (size_t i = 0; i < operands_.size(); ++i) compare(meta_->operands[i], layouts_[i], operands_[i]);
+    if (meta_->op->recurs) findSharedStorages(returned);
     for (const c10::IValue& value : returned) meta_->returns.push_back(describe(value));
     if (generator_.defined()) meta_->philoxIncrement = reserveDraws(generator_, 0).offset - before_.offset;
     meta_->finishLayouts(device_);
@@ -74,6 +76,29 @@ class Observer {
     if (operand.span != 0 || after.storage_offset() != 0) meta_->deferrable = false;
   }
 
+  void findSharedStorages(c10::ArrayRef<c10::IValue> returned) {
+    absl::flat_hash_set<const c10::StorageImpl*> seen;
+    for (const at::Tensor& tensor : tensorsIn(returned)) {
+      if (tensor.defined() && !seen.insert(&storageOf(tensor)).second && !storages_.contains(&storageOf(tensor)))
+        shared_.try_emplace(&storageOf(tensor));
+    }
+  }
+
+  /// The first part makes all of the storage a result.
+  Returned describePart(const at::Tensor& tensor, int position, std::optional<int>& whole) {
+    if (!whole) {
+      whole = static_cast<int>(meta_->results.size());
+      meta_->results.push_back(
+          {Layout::of(wholeStorageOf(tensor)), 0, static_cast<int64_t>(tensor.storage().nbytes())});
+      eager_.results.push_back(position);
+      eager_.wholeResults.push_back(*whole);
+    }
+    return {.kind = Returned::Kind::PartOfResult,
+            .index = *whole,
+            .layout = Layout::of(tensor),
+            .offset = tensor.storage_offset()};
+  }
+
   Returned describe(const c10::IValue& value) {
     if (value.isTensor()) return describeTensor(value.toTensor(), returnedTensors_++);
     if (!value.isTensorList()) return {.kind = Returned::Kind::Value, .value = value};
@@ -85,11 +110,13 @@ class Observer {
   Returned describeTensor(const at::Tensor& tensor, int position) {
     if (!tensor.defined()) return {.kind = Returned::Kind::Value, .value = tensor};
     for (size_t i = 0; i < operands_.size(); ++i) {
-      if (meta_->operands[i].written && meta_->operands[i].item == Placeholder::kWhole &&
+      if ((meta_->operands[i].written || meta_->op->recurs) && meta_->operands[i].item == Placeholder::kWhole &&
           tensor.is_same(operands_[i])) {
         return {.kind = Returned::Kind::Argument, .index = eager_.placeholders[i].argument};
       }
     }
+    if (auto whole = tensor.has_storage() ? shared_.find(&storageOf(tensor)) : shared_.end(); whole != shared_.end())
+      return describePart(tensor, position, whole->second);
     // Memory-efficient attention tells its backward where in the random stream it was.
     if (generator_.defined() && tensor.is_cpu() && tensor.dim() == 0 && tensor.scalar_type() == c10::kLong) {
       return {.kind = std::exchange(sawSeed_, true) ? Returned::Kind::Offset : Returned::Kind::Seed};
@@ -112,6 +139,8 @@ class Observer {
   std::vector<Layout> layouts_;
   c10::Device device_;
   absl::flat_hash_set<const c10::StorageImpl*> storages_;
+  /// The new storages that several returned tensors lie in, each with its result.
+  absl::flat_hash_map<const c10::StorageImpl*, std::optional<int>> shared_;
   at::Generator generator_;
   PhiloxState before_{};
   int returnedTensors_ = 0;
@@ -198,6 +227,8 @@ c10::IValue build(const Returned& returned, std::span<c10::IValue> arguments, st
     case Returned::Kind::Value: return returned.value;
     case Returned::Kind::Argument: return std::move(arguments[returned.index]);
     case Returned::Kind::Result: return std::move(made[returned.index]);
+    case Returned::Kind::PartOfResult:
+      return tensorOver(made[returned.index].storage(), returned.layout, returned.offset);
     case Returned::Kind::Seed: return hostTensorFrom(static_cast<int64_t>(draws.seed), c10::kLong);
     case Returned::Kind::Offset: return hostTensorFrom(static_cast<int64_t>(draws.offset), c10::kLong);
     case Returned::Kind::List: break;

@@ -29,11 +29,14 @@ struct OpMeta {
   };
   /// A value that the op returns.
   struct Returned {
-    enum class Kind : uint8_t { Value, Argument, Result, Seed, Offset, List };
+    enum class Kind : uint8_t { Value, Argument, Result, PartOfResult, Seed, Offset, List };
     Kind kind;
     int index = 0;
     c10::IValue value;
     std::vector<Returned> items;
+    /// Where a part lies.
+    Layout layout{};
+    int64_t offset = 0;
   };
 
   using Values = c10::SmallVector<c10::IValue, 4>;

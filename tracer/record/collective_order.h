@@ -19,6 +19,10 @@ class CollectiveOrder {
   /// Its worker may need the tracer's lock, so a flush must not wait for a collective that is queued behind it.
   bool hasEagerUnderWay();
 
+  /// While a process group gathers collectives into one, each has to reach it at the call.
+  void setCoalescing(bool isCoalescing) { isCoalescing_ = isCoalescing; }
+  bool isCoalescing() const { return isCoalescing_; }
+
   /// After a graph that has some. A wait for one of them on another stream may have gone unseen.
   void noteLaunched(c10::Stream stream);
   void holdBack(c10::Stream stream) const;
@@ -27,6 +31,7 @@ class CollectiveOrder {
   at::Tensor token_;
   std::deque<std::function<bool()>> eager_;
   std::shared_ptr<c10::Event> launched_;
+  bool isCoalescing_ = false;
 };
 
 }  // namespace bide

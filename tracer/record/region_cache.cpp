@@ -75,6 +75,7 @@ class RegionCache::Collector {
     Output output{-1, Layout::of(tensor), tensor.storage_offset()};
     auto [same, isNew] = tensors_.try_emplace(tensor.unsafeGetTensorImpl(), recording_.outputs.size());
     if (!isNew) output.sameAs = same->second;
+    output.hasOwnVersion = tensor.unsafeGetTensorImpl()->version_counter().unique();
     const LazyStorage* buffer = LazyStorage::of(storageOf(tensor));
     if (buffer != nullptr && buffer->index >= 0) {
       output.slot = slotOf(buffer->index);
@@ -177,12 +178,13 @@ RegionCache::Outputs RegionCache::replay(const Recording& recording, const Input
   count(Metric::ReplayedOps, std::ssize(recording.nodes));
   Outputs outputs{.numbers = recording.numbers};
   absl::flat_hash_map<int, size_t> firstOutputs(recording.outputs.size());
-  for (const auto& [index, layout, offset, sameAs] : recording.outputs) {
+  for (const auto& [index, layout, offset, sameAs, hasOwnVersion] : recording.outputs) {
     if (sameAs) {
       outputs.tensors.push_back(*sameAs < 0 ? inputs.tensors[~*sameAs] : at::Tensor(outputs.tensors[*sameAs]));
     } else if (index < 0 || recording.slots[index].input < 0) {
       const at::Tensor& made =
           outputs.tensors.emplace_back(tensorOver(index < 0 ? emptyStorage(device) : storages[index], layout, offset));
+      if (hasOwnVersion) continue;
       auto [first, isFirst] = firstOutputs.try_emplace(index, outputs.tensors.size() - 1);
       if (!isFirst && index >= 0) shareVersion(outputs.tensors[first->second], made);
     } else {

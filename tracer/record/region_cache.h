@@ -46,6 +46,8 @@ class RegionCache {
     int64_t offset;
     /// An earlier output or, counting from -1 down, an input that is this very tensor.
     std::optional<int> sameAs;
+    /// No other tensor had its version counter, though others may lie in its storage.
+    bool hasOwnVersion = false;
   };
   struct Recording {
     std::vector<Slot> slots;

@@ -3,9 +3,11 @@
 #include <ATen/Parallel.h>
 #include <ATen/ops/_local_scalar_dense_native.h>
 #include <absl/container/flat_hash_map.h>
+#include <c10/core/CPUAllocator.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "runtime/base/simulated_streams.h"
+#include "runtime/capacity.h"
 #include "runtime/streams.h"
 #include "tracer/execute/host_evaluation.h"
 #include "tracer/execute/op_by_op.h"
@@ -95,13 +97,14 @@ Tracer::Verdict Tracer::record(const OpCall& call, std::span<c10::IValue> argume
   // Only a recorded op has its indices checked.
   bool mayStayEager = settings_.policy == Policy::Auto && !call.op.indexes;
   if (mayStayEager && graph().nodes.empty() && readAfterEachOp_.holds()) return Verdict::ReadAfterEachOp;
-  enterStream(call.device);
+  std::optional<c10::Stream> joining = enterOrJoin(call.device);
   if (meta->resizes) return resizeOutputs(call, *meta) ? Verdict::Retry : Verdict::RunEagerly;
   auto buildsAutogradGraph = [&] { return call.buildsAutogradGraph(); };
   regions_.noteRecordedOp();
   if (!regions_.forbidsCut(graph())) {
     if (const char* reason = flushPolicy_.reasonBefore(graph(), call.device, meta, buildsAutogradGraph)) cut(reason);
   }
+  if (joining && graph().nodes.empty()) return Verdict::Retry;
   if (mayStayEager && graph().nodes.empty() && noRepeats_.holds()) {
     noRepeats_.noteOp();
     if (!buildsAutogradGraph()) return Verdict::NoRepeats;
@@ -116,7 +119,9 @@ Tracer::Verdict Tracer::record(const OpCall& call, std::span<c10::IValue> argume
   Tensors made;
   auto makeResult = [&](const OpMeta::Result& result) BIDE_NEEDS_LOCK -> LazyStorage& {
     made.push_back(tensorOver(emptyStorage(call.device), result.layout, result.offset));
-    return LazyStorage::allocateLazily(storageOf(made.back()), result.bytes);
+    LazyStorage& buffer = LazyStorage::allocateLazily(storageOf(made.back()), result.bytes);
+    if (joining) buffer.owner = joining;
+    return buffer;
   };
   auto [status, draws, inputBytes] =
       builder_.append(*meta, operands, call.scalars, [&] { return call.generator(); }, makeResult);
@@ -126,6 +131,7 @@ Tracer::Verdict Tracer::record(const OpCall& call, std::span<c10::IValue> argume
   }
   if (status != GraphBuilder::Status::Appended) return Verdict::RunEagerly;
 
+  if (joining) followers_.add(*joining, position());
   TrieNode* trieNode = graph().nodes.back().trieNode;
   if (call.op.indexes || call.op.alwaysFallsBack) trieNode->source = frontend().currentLine();
   flushPolicy_.note(buildsAutogradGraph, inputBytes);
@@ -135,6 +141,21 @@ Tracer::Verdict Tracer::record(const OpCall& call, std::span<c10::IValue> argume
   __builtin_prefetch(trieNode->predicted);
   LazyStorage::prefetchIdle(call.device.type());
   return Verdict::Recorded;
+}
+
+std::optional<Tracer::Verdict> Tracer::rest(c10::Device device, bool buildsAutogradGraph) {
+  if (settings_.policy != Policy::Auto || settings_.simulateGpu || !graph().nodes.empty() || !errors_.empty())
+    return std::nullopt;
+  enterStream(device);
+  if (readAfterEachOp_.holds()) {
+    abortRegionCapture();
+    noteEagerOp();
+    return Verdict::ReadAfterEachOp;
+  }
+  if (!noRepeats_.holds() || buildsAutogradGraph) return std::nullopt;
+  abortRegionCapture();
+  noRepeats_.noteOp();
+  return Verdict::NoRepeats;
 }
 
 bool Tracer::hasReadyBadIndex(const OpCall& call, const OpMeta& meta) const {
@@ -196,8 +217,30 @@ bool Tracer::resizeOutputs(const OpCall& call, const OpMeta& meta) {
 }
 
 LazyStorage& Tracer::allocateLazily(c10::StorageImpl& storage, int64_t bytes) {
-  enterStream(storage.device());
-  return builder_.allocateLazily(storage, bytes);
+  std::optional<c10::Stream> joining = enterOrJoin(storage.device());
+  LazyStorage& buffer = builder_.allocateLazily(storage, bytes);
+  if (joining) buffer.owner = joining;
+  return buffer;
+}
+
+bool Tracer::resizeLazily(c10::StorageImpl& storage, int64_t bytes) {
+  noteThread();
+  if (!mayDefer(storage.device_type()) || !storage.resizable() || isSharedByThreads_ || errors_.hasErrors())
+    return false;
+  abortRegionCapture();
+  if (LazyStorage* buffer = LazyStorage::of(storage)) {
+    // A watched storage has nothing pending.
+    if (bytes != 0 || (buffer->index < 0 && buffer->input)) return false;
+    frontend().exclusively([&] { buffer->abandon(storage); });
+    return true;
+  }
+  const c10::Allocator* allocator = storage.allocator();
+  bool isUsual = allocator == allocatorFor(storage.device_type()) || allocator == c10::GetDefaultCPUAllocator();
+  if (bytes <= 0 || storage.nbytes() != 0 || !isUsual || !LazyStorage::canAdopt(storage) ||
+      !couldFit(bytes, storage.device()))
+    return false;
+  allocateLazily(storage, bytes);
+  return true;
 }
 
 std::optional<c10::Scalar> Tracer::peek(const at::Tensor& tensor) {
@@ -292,15 +335,17 @@ void Tracer::discardPoisoned() {
 }
 
 void Tracer::cut(const char* reason) {
-  NoRepeats history = noRepeats_;
-  if (settings_.policy == Policy::Auto && !flushPolicy_.isInTrainingStep()) history.noteFlush(graph());
-  flush({reason});
-  noRepeats_ = history;
+  if (settings_.policy == Policy::Auto && !flushPolicy_.isInTrainingStep()) noRepeats_.noteFlush(graph());
+  launchGraph({reason});
 }
 
 void Tracer::flush(Cause cause) {
   // A read or a sync may end a round of a long loop, which has to be recorded from its start.
   noRepeats_ = {};
+  launchGraph(cause);
+}
+
+void Tracer::launchGraph(Cause cause) {
   if (graph().nodes.empty()) return;
   TimedEvent event(EventKind::Flush, cause.str());
   RECORD_FUNCTION("bide::flush", c10::ArrayRef<const c10::IValue>());
@@ -310,6 +355,7 @@ void Tracer::flush(Cause cause) {
   builder_.setHasBackward(flushPolicy_.sawBackward());
   executor_->execute(graph(), settings_, cause, errors_);
   if (!graph().collectives.empty()) collectives_.noteLaunched(stream());
+  followers_.release(stream());
   builder_.finishGraph();
   waits_.noteFlush(stream());
   provenBytes_ = errors_.isUnsettled() ? 0 : std::max(provenBytes_, askedBytes_);
@@ -327,6 +373,38 @@ void Tracer::enterStream(c10::Device device) {
     collectives_.holdBack(current);
   }
   if (!streamOrder_.isCurrent(current)) streamOrder_.enter(current);
+}
+
+std::optional<c10::Stream> Tracer::enterOrJoin(c10::Device device) {
+  if (!followers_.empty()) {
+    noteThread();
+    c10::Stream current = currentStream(device);
+    if (!isSharedByThreads_ && followers_.positionOf(current) == position()) {
+      if (!streamOrder_.isCurrent(current)) streamOrder_.enter(current);
+      // The op also comes after whatever that stream has really been given.
+      orderAfter(current, stream());
+      return current;
+    }
+  }
+  enterStream(device);
+  return std::nullopt;
+}
+
+std::optional<int64_t> Tracer::postponeEvent(c10::Stream stream) {
+  noteThread();
+  bool hasStepEnded = flushPolicy_.sawBackward() && torch::autograd::get_current_graph_task_id() == -1;
+  // The default stream must not come to work in a side stream's graph.
+  if (graph().nodes.empty() || graph().stream.id() != 0 || hasStepEnded || isSharedByThreads_ || !threadMayRecord() ||
+      streamOrder_.hasLeftStream())
+    return std::nullopt;
+  abortRegionCapture();
+  return stream == graph().stream ? position() : followers_.positionOf(stream);
+}
+
+bool Tracer::followPendingOps(c10::Stream stream, int64_t position) {
+  if (position <= graph().firstPosition) return false;
+  if (stream != graph().stream) followers_.add(stream, position);
+  return true;
 }
 
 void Tracer::settleStreams() {

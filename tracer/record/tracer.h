@@ -6,6 +6,7 @@
 #include "tracer/record/backward_history.h"
 #include "tracer/record/collective_order.h"
 #include "tracer/record/flush_policy.h"
+#include "tracer/record/following_streams.h"
 #include "tracer/record/host_waits.h"
 #include "tracer/record/region_cache.h"
 #include "tracer/record/stream_order.h"
@@ -33,6 +34,8 @@ class Tracer final : public StorageObserver {
 
   /// If the op is recorded, `returns` gets what it returns.
   Verdict record(const OpCall& call, std::span<c10::IValue> arguments, OpMeta::Values& returns) BIDE_NEEDS_LOCK;
+  /// For an op that is plainly on the scope's device: the verdict, if `record` would leave any such op eager for now.
+  std::optional<Verdict> rest(c10::Device device, bool buildsAutogradGraph) BIDE_NEEDS_LOCK;
   void learn(std::unique_ptr<OpMeta> meta, const ShapePattern& pattern) BIDE_NEEDS_LOCK;
   OpMetaCache& metas() { return builder_.trie().metas(); }
   bool hasPendingOps() const { return !graph().nodes.empty(); }
@@ -46,6 +49,8 @@ class Tracer final : public StorageObserver {
   void forgetLearned() BIDE_NEEDS_LOCK;
   /// Defers the allocation of a storage's memory, which fusion may make needless.
   LazyStorage& allocateLazily(c10::StorageImpl& storage, int64_t bytes) BIDE_NEEDS_LOCK;
+  /// Frees all of a storage or gives an empty one a size, with no flush. False if PyTorch has to resize it.
+  bool resizeLazily(c10::StorageImpl& storage, int64_t bytes) BIDE_NEEDS_LOCK;
   std::optional<c10::Scalar> peek(const at::Tensor& tensor) BIDE_NEEDS_LOCK;
   /// A copy of a pending tensor that a few small ops make, if a flush would store what autograd has saved.
   at::Tensor computeAside(const at::Tensor& tensor) BIDE_NEEDS_LOCK;
@@ -69,6 +74,11 @@ class Tracer final : public StorageObserver {
   /// stream, and after a flush that the user's own events are to cover.
   void settleStreams() BIDE_NEEDS_LOCK;
   c10::Stream stream() const { return graph().stream; }
+  /// For an event that is recorded on a stream with no flush: the position of the pending ops that it then misses.
+  /// Nothing if the graph had better be flushed.
+  std::optional<int64_t> postponeEvent(c10::Stream stream);
+  /// Makes a stream wait for the ops before such a position. False if those have been launched.
+  bool followPendingOps(c10::Stream stream, int64_t position);
 
   /// Notes that this thread is using the tracer.
   void noteThread();
@@ -120,6 +130,11 @@ class Tracer final : public StorageObserver {
   void flush(Cause cause) BIDE_NEEDS_LOCK;
   /// A flush that the `FlushPolicy` has asked for.
   void cut(const char* reason) BIDE_NEEDS_LOCK;
+  /// What both of those come down to.
+  void launchGraph(Cause cause) BIDE_NEEDS_LOCK;
+  /// Like `enterStream`, but the ops of a stream that comes after all that is pending join the graph, and so run on its
+  /// stream. Returns the current stream if it is such a one.
+  std::optional<c10::Stream> enterOrJoin(c10::Device device) BIDE_NEEDS_LOCK;
   /// Flushes what was recorded after an op that is now known to have failed, and raises this thread's error.
   void raiseKnownErrors() BIDE_NEEDS_LOCK;
   void discardPoisoned() BIDE_NEEDS_LOCK;
@@ -149,6 +164,7 @@ class Tracer final : public StorageObserver {
   BackwardHistories backwardHistories_;
   AttentionLengths attentionLengths_;
   StreamOrder streamOrder_;
+  FollowingStreams followers_;
   CollectiveOrder collectives_;
   HostWaits waits_;
   /// The first thread that has used the tracer since deferring began, and whether another has.

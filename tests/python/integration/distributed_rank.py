@@ -85,7 +85,7 @@ def train(wrap, device, scope):
                 key = f"read in {type(scope).__name__}"
                 store.wait([key]) if dist.get_rank() else (bide.sync(wait=True), store.set(key, "yes"))
         metrics = bide.metrics()
-    return [p.full_tensor() if isinstance(p, DTensor) else p for p in model.parameters()], metrics
+    return [p.to_local() if isinstance(p, DTensor) else p for p in model.parameters()], metrics
 
 
 def check_order_and_errors(device, compile):
@@ -105,6 +105,19 @@ def check_order_and_errors(device, compile):
             ranks = torch.arange(1, 1 + dist.get_world_size())
             torch.testing.assert_close(pending.cpu(), (ranks.sin() * 2).sum().expand(4))
             assert dist.get_rank() != 0 or ready.item() == (ranks + 6).sum()
+
+
+def check_first_sums_wait(device):
+    """As DDP's buckets do, each of which has a size of its own."""
+    weight = torch.ones(9, device=device, requires_grad=True)
+    dist.barrier()
+    with bide.scope(device, compile="always"):
+        y = (weight * 2).detach()
+        for size in (5, 7):
+            dist.all_reduce(y[:size])
+            assert bide._C.is_pending(y._cdata)
+    ranks = dist.get_world_size()
+    assert y.tolist() == [2 * ranks**2] * 5 + [2 * ranks] * 2 + [2] * 2
 
 
 def check_coalescing():
@@ -131,11 +144,12 @@ def main(kind, compile, device="cpu", backend="gloo"):
     assert metrics["kernel_launches"] > 0
     assert metrics["compiles"] == metrics["disk_cache_hits"] == 0
     assert any(op.startswith("c10d::") for op in metrics["fallback_ops"]) or dist.get_world_size() == 1
-    # FSDP resizes storages, which ends a graph. So does the stream on which gloo broadcasts DDP's buffers from a GPU.
+    # The stream on which gloo broadcasts DDP's buffers from a GPU ends a graph, and so do FSDP's collectives.
     graphs = 2 if (kind, device, backend) == ("ddp", "cuda", "gloo") else 1
-    assert kind == "fsdp" or metrics["flushes"] == graphs * (STEPS - WARM_UP)
+    assert (kind == "fsdp" and dist.get_world_size() > 1) or metrics["flushes"] == graphs * (STEPS - WARM_UP)
     if kind == "hand":
         check_order_and_errors(device, compile)
+        check_first_sums_wait(device)
     if kind == "hand" and backend == "nccl":
         check_coalescing()
     dist.destroy_process_group()

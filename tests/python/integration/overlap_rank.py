@@ -14,13 +14,11 @@ from torch.distributed.tensor import DTensor
 import bide
 
 STEPS, WARM_UP = 20, 6
-# The bodies of fsdp::chunk_cat and fsdp::split_with_sizes_copy.
-FSDP_COPIES = {"aten::_chunk_cat", "aten::split_with_sizes_copy"}
 
 
 def with_ddp(model, events):
     def note_and_reduce(group, bucket):
-        events.append("collective")
+        events.extend(["collective", bucket.index()])
         return allreduce_hook(group, bucket)
 
     wrapped = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.004)
@@ -54,20 +52,22 @@ def train(wrap, scope):
             optimizer.zero_grad()
         metrics = bide.metrics()
     assert events.index("collective") < events.index("first layer"), "no collective overlaps the backward pass"
-    return [p.full_tensor() if isinstance(p, DTensor) else p for p in model.parameters()], metrics
+    return [p.full_tensor() if isinstance(p, DTensor) else p for p in model.parameters()], metrics, events
 
 
 def main(kind, compile):
     dist.init_process_group("gloo")
     wrap = {"ddp": with_ddp, "fsdp": with_fsdp}[kind]
-    want, _ = train(wrap, contextlib.nullcontext())
-    got, metrics = train(wrap, bide.scope("cpu", compile=compile))
+    want, _, eager_events = train(wrap, contextlib.nullcontext())
+    got, metrics, events = train(wrap, bide.scope("cpu", compile=compile))
     print(metrics, bide.explain())
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5)
+    assert events == eager_events
     assert metrics["kernel_launches"] > 0
+    assert metrics["replayed_ops"] > 0
     assert metrics["compiles"] == metrics["disk_cache_hits"] == 0
     if compile == "always":  # Under "auto", a graph of one op keeps its eager kernel.
-        assert not [op for op in metrics["fallback_ops"] if not op.startswith("c10d::") and op not in FSDP_COPIES]
+        assert not [op for op in metrics["fallback_ops"] if not op.startswith("c10d::")]
     dist.destroy_process_group()
 
 

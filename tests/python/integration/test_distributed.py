@@ -11,8 +11,9 @@ KINDS = ["ddp", "hook", "fsdp", "tensor", "hand"]
 CASES = [(2, kind, "auto", "cpu", "gloo") for kind in KINDS] + [
     (2, kind, "always", "cpu", "gloo") for kind in ("ddp", "fsdp")
 ]
+CASES += [(1, "fsdp", "auto", "cpu", "gloo")]
 if torch.cuda.is_available():
-    CASES += [(2, kind, "auto", "cuda", "gloo") for kind in ("ddp", "hand")]
+    CASES += [(2, kind, "auto", "cuda", "gloo") for kind in ("ddp", "fsdp", "hand")]
     CASES += [(1, kind, "auto", "cuda", "nccl") for kind in KINDS]
 
 

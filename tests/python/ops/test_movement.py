@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from harness import EXACT, assert_generated, over_cases, over_dtypes, sample, whole, with_gradients
+from harness import EXACT, LOOSE, assert_generated, over_cases, over_dtypes, sample, whole, with_gradients
 
 FACTORIES = {
     "constants": lambda x: (torch.zeros_like(x), torch.ones_like(x.t()), x.new_full((3, 2), 7)),
@@ -147,3 +147,31 @@ def test_lanes_in_a_fixed_pattern(native, dtype, columns):
 def test_a_large_scatter_loses_no_addition_to_another_thread(native, dim):
     ones, places = torch.ones(512, 512), torch.randint(3, (512, 512))
     native.check(lambda x, places: x.scatter_add(dim, places, x), ones, places, **EXACT)
+
+
+LARGE_PIECES = {
+    "cat": lambda x: torch.cat([x.sin(), x[..., :300], x.flip(0)], -1),
+    "roll": lambda x: x.roll((3, -1, 2000), (2, 0, -1)),
+    "roll by a whole row": lambda x: x.roll((700, 5), (2, 1)),
+    "flat roll": lambda x: x.roll(-77),
+    "repeat": lambda x: x.repeat(2, 1, 2, 3),
+    "glu": lambda x: torch.ops.aten.glu_backward(x[..., 1:351], x, -1),
+    "glu of channels": lambda x: torch.ops.aten.glu_backward(x[:, :50], x, 1),
+}
+
+
+@over_cases(LARGE_PIECES)
+def test_large_pieces_are_stored_apart(native, case):
+    native.check(lambda x: (case(x), case(x * 2) + 1), sample(4, 100, 700), **LOOSE)
+
+
+@pytest.mark.parametrize("shape", [(700, 400), (4, 7, 100, 100)], ids=str)
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_a_large_likelihoods_gradient_that_nothing_reads(native, shape, reduction):
+    def loss(x, classes):
+        return F.nll_loss(
+            x, classes, torch.arange(1.0, shape[1] + 1, device=x.device), ignore_index=2, reduction=reduction
+        )
+
+    x, classes = sample(*shape), torch.randint(shape[1], (shape[0], *shape[2:]))
+    native.check(with_gradients(loss), x, classes, sample(classes.numel()), **LOOSE)
