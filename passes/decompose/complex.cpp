@@ -95,10 +95,10 @@ Rule reduction(bool averages) {
 }
 
 /// For a real op on the two parts.
-Rule ofParts(Tensor (*body)(const Tensor& real, const Tensor& imaginary)) {
+Rule ofParts(Tensor (*body)(const Call&, const Tensor& real, const Tensor& imaginary)) {
   return [body](const Call& call) -> Results {
     if (givesComplex(call) || !call.isComplex("self")) return {};
-    Tensor result = body(partOf(call["self"], 0), partOf(call["self"], 1));
+    Tensor result = body(call, partOf(call["self"], 0), partOf(call["self"], 1));
     return result ? Results{result} : Results{};
   };
 }
@@ -134,8 +134,8 @@ const Rules& complexRules() {
       return {beside(call["abs"]) * join(apply<math::CosOp>(call["angle"]), apply<math::SinOp>(call["angle"]))};
     };
     rules["abs"] = ofParts(hypot);
-    rules["angle"] =
-        ofParts([](const Tensor& real, const Tensor& imaginary) { return apply<math::Atan2Op>(imaginary, real); });
+    rules["angle"] = ofParts(
+        [](const Call&, const Tensor& real, const Tensor& imaginary) { return apply<math::Atan2Op>(imaginary, real); });
     return rules;
   }();
   return kRules;

@@ -16,6 +16,22 @@ Rule binary(Tensor (*body)(const Tensor&, const Tensor&)) {
   return pointwise({"self", "other"}, Promotion::ToFloat, [body](const Call&, Operands x) { return body(x[0], x[1]); });
 }
 
+/// With the very bits of CUDA's, since the gradient of a maximum norm compares these with what an eager kernel found.
+/// Both sides are scaled by a power of two that brings the longer near 1. As an integer, NaN is the longest.
+Tensor scaledHypot(const Tensor& a, const Tensor& b) {
+  Type i32 = a.builder().getI32Type();
+  Tensor first = abs(a).bitcast(i32);
+  Tensor second = abs(b).bitcast(i32);
+  Tensor longer = maximum(first, second).bitcast(a.dtype());
+  Tensor shorter = minimum(first, second).bitcast(a.dtype());
+  Tensor exponent = longer.bitcast(i32) & first.constant(0x7E000000);
+  Tensor down = (0x7E800000 - exponent).bitcast(a.dtype());
+  Tensor x = longer * down;
+  Tensor y = shorter * down;
+  Tensor length = sqrt(fma(x, x, y * y)) * (exponent + 0x800000).bitcast(a.dtype());
+  return where(equal(shorter, kInfinity), kInfinity, where(equal(shorter, 0), longer, length));
+}
+
 template <typename Op>
 Rule rounding() {
   return pointwise({"self"}, Promotion::Plain, [](const Call& call, Operands x) {
@@ -68,8 +84,9 @@ Tensor logit(const Call& call, Operands operands) {
 }  // namespace
 
 /// The squares of float32 numbers cannot overflow in float64.
-Tensor hypot(const Tensor& a, const Tensor& b) {
+Tensor hypot(const Call& call, const Tensor& a, const Tensor& b) {
   if (a.dtype().isF64()) return {};
+  if (call.options().cuda) return scaledHypot(a, b);
   Tensor x = a.to(a.builder().getF64Type());
   Tensor y = b.to(x.dtype());
   return where(equal(abs(a), kInfinity) | equal(abs(b), kInfinity), kInfinity, sqrt(x * x + y * y).to(a.dtype()));
@@ -122,7 +139,8 @@ void addMathRules(Rules& rules) {
     Tensor rest = log1p(apply<math::Exp2Op>(-abs(a - b))) * std::numbers::log2e;
     return where(equal(a, b) & equal(abs(a), kInfinity), a, maximum(a, b) + rest);
   });
-  rules["hypot"] = binary(hypot);
+  rules["hypot"] = pointwise({"self", "other"}, Promotion::ToFloat,
+                             [](const Call& call, Operands x) { return hypot(call, x[0], x[1]); });
   rules["angle"] =
       unary([](const Tensor& x) { return where(isNan(x), x, where(x < 0, x.constant(std::numbers::pi), 0)); });
   rules["logit_backward"] = pointwise({"grad_output", "self"}, Promotion::Plain, [](const Call& call, Operands x) {

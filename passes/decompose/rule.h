@@ -133,7 +133,7 @@ bool gathersSlowly(const Call& call, llvm::StringRef name);
 /// Where each value belongs in a sorted sequence of constant length.
 Tensor bisect(const Tensor& sequence, const Tensor& value, bool right);
 /// Null for float64.
-Tensor hypot(const Tensor& a, const Tensor& b);
+Tensor hypot(const Call& call, const Tensor& a, const Tensor& b);
 
 /// The mean and the biased variance over `dims`, for a widened tensor whose layout was `layout`.
 std::pair<Tensor, Tensor> moments(const Tensor& x, llvm::ArrayRef<int64_t> dims, ViewType layout);

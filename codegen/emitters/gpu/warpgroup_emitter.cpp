@@ -82,12 +82,14 @@ class WarpgroupEmitter {
   void emit(const compiler::Target& target) {
     lanes_.when(lanes_.inRange(function_.thread, 1), [&] { initializeBarriers(); });
     NVVM::Barrier0Op::create(builder_);
+    // The sums of a narrower tile fit in an equal share of the registers.
+    bool isWide = tiling_.columns > 128;
     auto multipliers = [&] {
-      NVVM::SetMaxRegisterOp::create(builder_, kMultiplierRegisters, NVVM::SetMaxRegisterAction::increase);
+      if (isWide) NVVM::SetMaxRegisterOp::create(builder_, kMultiplierRegisters, NVVM::SetMaxRegisterAction::increase);
       forEachTile([&](const Expr& trip, const Tiling::Tile& tile) { multiply(trip, tile); });
     };
     auto others = [&] {
-      NVVM::SetMaxRegisterOp::create(builder_, kOtherRegisters, NVVM::SetMaxRegisterAction::decrease);
+      if (isWide) NVVM::SetMaxRegisterOp::create(builder_, kOtherRegisters, NVVM::SetMaxRegisterAction::decrease);
       Expr thread = function_.thread - kMultipliers;
       lanes_.when(lanes_.inRange(mma_.warp - kMultipliers / kWarpSize, schedule_.threads / kWarpSize), [&] {
         Expr own = lanes_.variable(lanes_.index(thread), schedule_.threads);

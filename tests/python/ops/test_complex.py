@@ -91,3 +91,20 @@ def test_a_replayed_call_sees_another_offset_as_complex(native, monkeypatch):
     square = Square()
     native.check(lambda x: [square(x[row // 6]) for row in range(24)], sample(4, 5, 2), rtol=1e-5, atol=1e-5)
     assert bide.metrics()["replayed_ops"] > 0
+
+
+def test_a_magnitude_has_eagers_bits(native):
+    """The gradient of a maximum norm finds its element by comparing the two."""
+    scales = 10.0 ** torch.arange(-42, 38, 4)[:, None]
+    special = torch.cartesian_prod(*[torch.tensor(SPECIAL_VALUES)] * 2)
+    parts = torch.cat([(sample(20, 500) * scales).view(-1, 2), special])
+    tolerance = EXACT if native.device == "cuda" else {}
+    native.check(lambda parts: torch.view_as_complex(parts).abs(), parts, **tolerance)
+
+
+def test_the_gradient_of_a_maximum_norm(native):
+    def gradient(parts):
+        z = torch.view_as_complex(parts).requires_grad_()
+        return torch.autograd.grad(torch.linalg.vector_norm(z, torch.inf, dim=1).sum(), z)
+
+    native.compare(gradient, sample(200, 5, 2))
