@@ -79,12 +79,12 @@ def test_the_page_links_lines_ops_kernels_and_code(irdump, hostile, tmp_path):
             [...document.querySelectorAll(`#${list} button`)].find((row) => row.textContent.includes(text)).click();
             return [marked("sources"), marked("ops"), marked("steps"), byId("details").textContent];
         };
-        return [click("ops", "mm"), click("steps", "relu_sum"), document.querySelectorAll("img, b").length];
+        return [click("ops", "mm"), click("steps", "joined_relu_softmax_sum"), document.querySelectorAll("img, b").length];
     """
     from_op, from_step, injected = in_browser(tmp_path, page, script)
     lines = [line.strip() for line in SOURCE.splitlines()[2:]]
     assert from_op[:3] == [lines[:1], ["mm"], ["mm"]]
-    assert from_step[:2] == [lines, ["relu", "sum.dim_IntList"]]
+    assert from_step[:2] == [lines, ["relu", "_softmax", "sum.dim_IntList"]]
     assert all(text in from_step[3] for text in (NAME, "bide.row_reduce", ".entry" if TARGET != "cpu" else "define"))
     assert injected == 0
 
