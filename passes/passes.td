@@ -107,12 +107,13 @@ def SplitTemporaries : GraphPass<"bide-split-temporaries"> {
     The steps are the kernels and matmuls that make or read it, such as a projection, its loss and their gradients:
       y = mm(x, w); g = kernel(y); dw = mm(g', x)  ->  for each part: y = mm(x[part], w); g = kernel(y); dw += mm(g', x[part])
     A product over the rows is summed in float32. Nothing is computed twice, so it declines if a part needs all rows,
-    as it does if sizes are symbolic, or if the graph's peak memory would hardly fall.
+    as it does if sizes are symbolic, or if the graph's peak memory would hardly fall. On a CPU, one of the kernels must
+    reduce the temporary's rows.
   }];
   let options = [
     Option<"partBytes", "part-bytes", "int64_t", "120000000", "the least of a temporary that a part has">,
     Option<"partRows", "part-rows", "int64_t", "4000", "the fewest rows that a part of a matmul has">,
-    Option<"gpu", "gpu", "bool", "false", "matmuls of 16-bit floats can add to a float32 result">,
+    Option<"gpu", "gpu", "bool", "false", "memory is scarce, and matmuls of 16-bit floats can add to a float32 result">,
   ];
 }
 

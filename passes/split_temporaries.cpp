@@ -96,7 +96,7 @@ class Group {
   /// False if it cannot be split, and then the graph is as it was.
   bool plan(const SplitTemporariesOptions& options) {
     if (!gather()) return false;
-    if (close()) chooseParts(options);
+    if (close() && (options.gpu || reducesRows())) chooseParts(options);
     if (parts_ == 0) undo();
     return parts_ != 0;
   }
@@ -206,6 +206,14 @@ class Group {
     return reversed.size() <= kMaxMembers && llvm::all_of(reversed, RowParts::hasRows) &&
            llvm::all_of(followers_, canMove) &&
            llvm::none_of(reversed, [&](Operation* op) { return updatesArgument(op); });
+  }
+
+  /// As a loss does to logits, or a minimum to distances.
+  bool reducesRows() const {
+    return llvm::any_of(steps_.members, [&](Operation* op) {
+      auto kernel = dyn_cast<KernelOp>(op);
+      return kernel && containsAny<RowReduceOp>(kernel) && !takesSamples(kernel, large_[0]);
+    });
   }
 
   bool updatesArgument(Operation* op) const {
