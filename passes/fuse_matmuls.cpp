@@ -1,5 +1,6 @@
 #include "mlir/IR/IRMapping.h"
-#include "passes/kernel_body.h"
+#include "passes/kernel_copier.h"
+#include "passes/memory_flow.h"
 #include "passes/passes.h"
 #include "passes/short_math.h"
 #include "passes/tensor_core_cost.h"
@@ -133,11 +134,23 @@ class Candidate {
  private:
   int64_t chunks() const { return llvm::divideCeilSigned(product_.batch() * product_.rows(), kTileRows); }
 
+  /// An output that takes over all of an operand only to save memory need not, if the product is then never stored.
+  bool canUntie() {
+    auto tied =
+        llvm::filter_to_vector(epilogue_->getResults(), [](OpResult result) { return tiedOperand(result) != nullptr; });
+    if (tied.empty()) return true;
+    Value buffer = epilogue_.getOutputBuffer(tied[0].getResultNumber());
+    auto store = buffer.hasOneUse() ? dyn_cast<StoreOp>(*buffer.user_begin()) : StoreOp();
+    return tied.size() == 1 && replaced_.empty() && store && !store.getAccumulate() &&
+           store.getAddress()[0] == denseAddress(epilogue_.getSpace()) &&
+           numelOf(tied[0]) == product(epilogue_.getSpace()) && !containsAny<CheckIndexOp>(epilogue_);
+  }
+
   bool fitsSpace() {
     Block& block = *epilogue_.getBody();
     auto sums = llvm::range_size(block.getOps<ColumnReduceOp>());
     if (sums > kMaxColumnSums || block.getOperations().size() > kMaxOperations || hasContraction(epilogue_) ||
-        llvm::any_of(epilogue_.getTies(), [](int64_t tie) { return tie >= 0; }))
+        !canUntie())
       return false;
     if (sums == 0 && block.getOps<RowReduceOp>().empty())
       return product(epilogue_.getSpace()) == product(body_.space());

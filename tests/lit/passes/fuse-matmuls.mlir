@@ -1,5 +1,7 @@
 // RUN: bide-opt %s --bide-materialize --bide-form-kernels --bide-fuse=gpu -o %t
 // RUN: bide-opt %t --bide-fuse-matmuls | FileCheck %s --check-prefixes=CHECK,COST,WGMMA
+// RUN: bide-opt %t --bide-lower-peak | FileCheck %s --check-prefix=TIED
+// RUN: bide-opt %t --bide-lower-peak --bide-fuse-matmuls | FileCheck %s --check-prefixes=CHECK,COST,WGMMA
 // RUN: bide-opt %t --bide-fuse-matmuls=always | FileCheck %s --check-prefixes=CHECK,ALWAYS,WGMMA
 // RUN: bide-opt %t --bide-fuse-matmuls="always wgmma=false" | FileCheck %s --check-prefixes=CHECK,ALWAYS,MMA
 
@@ -116,4 +118,20 @@ func.func @not_a_product(%x: !x, %w: !w) -> !y {
   %negated = arith.negf %y : !y
   %result = bide.pack %negated strides [1] : !y -> !y
   return %result : !y
+}
+
+// At the peak, the activation would overwrite the product. Never to store that saves as much.
+// TIED-LABEL: @between_two_products
+// TIED: ties = array<i64: 0>
+// CHECK-LABEL: @between_two_products
+// CHECK: bide.kernel {{.*}}ties = array<i64: -1>
+// CHECK-NEXT: ^bb0
+// CHECK-NEXT: bide.contract
+// CHECK-NEXT: arith.negf
+func.func @between_two_products(%x: !x, %w: !w) -> !x {
+  %y = bide.call "mm"(%x, %w) {layouts = [!X, !W, !Y], node = 0, product} : (!x, !w) -> !y
+  %negated = arith.negf %y : !y
+  %hidden = bide.pack %negated strides [1] : !y -> !y
+  %result = bide.call "f"(%hidden) {layouts = [!Y, !X], node = 1} : (!y) -> !x
+  return %result : !x
 }

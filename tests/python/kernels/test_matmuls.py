@@ -232,3 +232,14 @@ def test_results_too_large_for_32_bit_indices(monkeypatch, without_wgmma):
         got = (x @ w).relu()
     assert_launches(1)
     assert torch.equal(got[-256:], (x[-256:] @ w).relu())
+
+
+def test_an_activation_at_the_peak_of_memory_is_still_an_epilogue(gpu):
+    rows = 65536 if gpu.device == "cuda" else 1024
+    gpu.compare(lambda x, w: (x @ w).relu() @ w.T, signs(rows, 136), signs(136, 256), rtol=1e-2, atol=0)
+    assert_launches(1, calls=1)
+
+
+def test_an_update_of_a_part_keeps_the_rest(cores):
+    cores.compare(lambda x, w, z: z[8:48].copy_(x @ w), signs(40, 16), signs(16, 24), signs(64, 24), **EXACT)
+    assert bide.metrics()["library_calls"] == 0
