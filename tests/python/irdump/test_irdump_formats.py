@@ -79,7 +79,7 @@ def test_the_page_links_lines_ops_kernels_and_code(irdump, hostile, tmp_path):
             [...document.querySelectorAll(`#${list} button`)].find((row) => row.textContent.includes(text)).click();
             return [marked("sources"), marked("ops"), marked("steps"), byId("details").textContent];
         };
-        return [click("ops", "mm"), click("steps", "joined_relu_softmax_sum"), document.querySelectorAll("img, b").length];
+        return [click("ops", "mm"), click("steps", "joined_relu"), document.querySelectorAll("img, b").length];
     """
     from_op, from_step, injected = in_browser(tmp_path, page, script)
     lines = [line.strip() for line in SOURCE.splitlines()[2:]]
