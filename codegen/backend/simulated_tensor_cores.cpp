@@ -6,6 +6,7 @@
 #include <deque>
 #include <numeric>
 
+#include "llvm/ADT/APFloat.h"
 #include "llvm/Support/ErrorHandling.h"
 
 namespace bide::simulator {
@@ -34,7 +35,14 @@ T read(const void* address) {
 float readNumber(const void* address, MmaType type) {
   if (type == MmaType::Tf32) return toFloat(read<uint32_t>(address) & kTf32Bits);
   if (type == MmaType::BFloat16) return toFloat(int64_t{read<uint16_t>(address)} << 16);
-  return static_cast<float>(read<_Float16>(address));
+  // A cast from _Float16 would need a newer libgcc than the wheel may.
+  static const std::vector<float> kHalves = [] {
+    std::vector<float> all;
+    for (uint64_t bits = 0; bits <= UINT16_MAX; ++bits)
+      all.push_back(llvm::APFloat(llvm::APFloat::IEEEhalf(), llvm::APInt(16, bits)).convertToFloat());
+    return all;
+  }();
+  return kHalves[read<uint16_t>(address)];
 }
 
 void requireAligned(int64_t address, int64_t bytes) {
