@@ -74,6 +74,15 @@ PyObject* match(PyObject* /*module*/, PyObject* args) {
   return result ? result.release() : noneIf(PyErr_Occurred() == nullptr);
 }
 
+PyObject* hashLayouts(PyObject* /*module*/, PyObject* args) {
+  PyObject* arguments = nullptr;
+  PyObject* keywords = nullptr;
+  PyObject* tensorClass = nullptr;
+  if (PyArg_ParseTuple(args, "O!O!O", &PyTuple_Type, &arguments, &PyDict_Type, &keywords, &tensorClass) == 0)
+    return nullptr;
+  return PyLong_FromSize_t(hashOfLayouts(arguments, keywords, tensorClass));
+}
+
 PyObject* isIntercepted(PyObject* /*module*/, PyObject* /*args*/) {
   std::vector<int64_t> key;
   return PyBool_FromLong(appendCallModes(key) ? 0 : 1);
@@ -202,6 +211,7 @@ std::array methods{
     PyMethodDef{"is_intercepted", isIntercepted, METH_NOARGS},
     PyMethodDef{"make_pattern", makePattern, METH_O},
     PyMethodDef{"match", match, METH_VARARGS},
+    PyMethodDef{"hash_layouts", hashLayouts, METH_VARARGS},
     PyMethodDef{"changed_since", changedSince, METH_VARARGS},
     PyMethodDef{"begin_observing", beginObserving, METH_VARARGS},
     PyMethodDef{"is_in_op", isInOp, METH_NOARGS},

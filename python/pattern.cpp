@@ -19,6 +19,7 @@ constexpr int32_t kRoots = 3;
 constexpr size_t kMaxRememberedChecks = 1'000'000;
 /// Most of a match is spent waiting for objects to come from memory.
 constexpr size_t kPrefetchDistance = 24;
+constexpr size_t kUsualLayoutWords = 32;
 
 /// Up to Python 3.12, every change gives a dictionary a number that no other has had (PEP 509). Zero for later ones.
 uint64_t versionOf(PyObject* dictionary) {
@@ -155,6 +156,18 @@ int32_t parseOperand(Check& check) {
 }
 
 }  // namespace
+
+size_t hashOfLayouts(PyObject* arguments, PyObject* keywords, PyObject* tensorClass) {
+  std::vector<int64_t> words;
+  words.reserve(kUsualLayoutWords);
+  auto add = [&](PyObject* value) {
+    if (reinterpret_cast<PyObject*>(Py_TYPE(value)) == tensorClass) appendTensor(tensorIn(value), words);
+  };
+  for (Py_ssize_t i = 0; i < PyTuple_Size(arguments); ++i) add(PyTuple_GetItem(arguments, i));
+  PyObject* value = nullptr;
+  for (Py_ssize_t position = 0; PyDict_Next(keywords, &position, nullptr, &value) != 0;) add(value);
+  return absl::HashOf(words);
+}
 
 std::unique_ptr<Pattern> Pattern::of(PyObject* checks) {
   auto pattern = std::make_unique<Pattern>();

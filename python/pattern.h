@@ -81,4 +81,8 @@ class Pattern {
   absl::flat_hash_map<const PyObject*, std::unique_ptr<Memo>> memos_;
 };
 
+/// A hash of the layouts of the tensors in a call's arguments, whose class is `tensorClass`. It is far cheaper than a
+/// match, and calls that differ in it cannot have one key.
+size_t hashOfLayouts(PyObject* arguments, PyObject* keywords, PyObject* tensorClass);
+
 }  // namespace bide::python

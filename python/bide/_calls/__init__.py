@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from bide import _C
-from bide._calls.sites import forget, site_of
+from bide._calls.sites import FOR_EVER, find_site, forget, site_of
 from bide._guards import never_compiled
 from bide._skipping import ALWAYS, NEVER, is_python_watched
 
@@ -32,22 +32,22 @@ class _Hook:
     def __get__(self, module: nn.Module | None, _owner: type | None = None) -> Any:
         if torch.compiler.is_dynamo_compiling() or module is None:
             return None
+        site = find_site(id(module))
+        if site is not None and site.sleep == FOR_EVER:
+            return None
         caller = sys._getframe(1)
         if caller.f_code is not _CALLER:
             return None
+        policy = _C.python_policy()
         if caller.f_lasti >= _READS[1]:
-            return functools.partial(self._call, module)
-        if (policy := _C.python_policy()) == NEVER:
+            return functools.partial((site or site_of(module, policy == ALWAYS)).call, self, module, policy == ALWAYS)
+        if policy == NEVER:
             return None
-        site = site_of(module, policy == ALWAYS)
+        site = site or site_of(module, policy == ALWAYS)
         if site.sleep > 0:
             site.sleep -= 1
             return None
         return None if is_python_watched() else self
-
-    def _call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        is_forced = _C.python_policy() == ALWAYS
-        return site_of(module, is_forced).call(self, module, args, kwargs, is_forced)
 
 
 def install() -> None:

@@ -28,6 +28,9 @@ _MIN_OPS, _CHECKS_PER_OP = 3, 300
 _MAX_PATTERNS, _MAX_CLASSES = 8, 256
 # For one pattern: about 40 MB.
 _MAX_OPS, _MAX_KEYS_SEEN = 100_000, 1 << 14
+# For all modules: about 10 MB.
+_MAX_LAYOUTS_SEEN = 1 << 16
+FOR_EVER = float("inf")
 
 
 class _Backoff:
@@ -45,6 +48,29 @@ class _Backoff:
         self.wait = _BACKOFF ** (self._tries - _FREE_TRIES) if self._tries > _FREE_TRIES else 0
 
 
+class _Sightings:
+    """Tells what will come again from what has come twice by chance, and not as part of a loop."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        # For a value and a module: how often it has come, and the module's value before it.
+        self._seen: dict[int, tuple[int, int]] = {}
+
+    def recurs(self, value: int, previous: int, identity: int) -> bool:
+        sighting = value ^ identity
+        count, before = self._seen.get(sighting, (0, 0))
+        if count >= _CALLS_BEFORE_SURVEY:
+            return True
+        if len(self._seen) == self._limit:
+            self._seen.clear()
+        is_in_loop = count > 0 and previous in (value, before)
+        self._seen[sighting] = _CALLS_BEFORE_SURVEY if is_in_loop else count + 1, previous
+        return is_in_loop
+
+    def clear(self) -> None:
+        self._seen.clear()
+
+
 class _Captures:
     """Those of one pattern, which serves every module that is built alike."""
 
@@ -52,28 +78,26 @@ class _Captures:
         self.pattern = pattern
         # None for a key whose call had better run.
         self.by_key: dict[bytes, Capture | None] = {}
-        # For a key and a module: how often it has come, and a hash of the module's key before it.
-        self.seen: dict[int, tuple[int, int]] = {}
+        self._keys = _Sightings(_MAX_KEYS_SEEN)
+        # The layouts of arguments that have had a capture.
+        self.layouts: set[int] = set()
         self.ops = 0
         self.may_ask = True
         self.backoff = _Backoff()
         # Set once a call has run lines that the pattern does not allow for.
         self.is_too_narrow = False
 
-    def is_due(self, key: bytes, previous: bytes, module: nn.Module, is_forced: bool) -> bool:
-        """A size or a number that never comes again is not worth a capture, even if the next layer has it too. Nor is
-        one of many that has come twice by chance, and not as part of a loop."""
+    def is_due(self, key: bytes, previous: bytes, layouts: int, identity: int, is_forced: bool) -> bool:
+        """A size or a number that never comes again is not worth a capture, even if the next layer has it too. The
+        layouts are known to recur, and are taken to be all that differs the first time."""
         if key in self.by_key:
             return False
-        sighting = hash((key, id(module)))
-        count, before = self.seen.get(sighting, (0, 0))
-        is_in_loop = count > 0 and (previous == key or hash(previous) == before)
-        if is_forced or not self.by_key or is_in_loop or count >= _CALLS_BEFORE_SURVEY:
-            return self.ops < _MAX_OPS and self.backoff.allows()
-        if len(self.seen) == _MAX_KEYS_SEEN:
-            self.seen.clear()
-        self.seen[sighting] = count + 1, hash(previous)
-        return False
+        is_first = not self.by_key or layouts not in self.layouts
+        return (
+            (is_forced or is_first or self._keys.recurs(hash(key), hash(previous), identity))
+            and self.ops < _MAX_OPS
+            and self.backoff.allows()
+        )
 
 
 class _Budget:
@@ -90,14 +114,17 @@ class _Budget:
 
 
 _budget = _Budget()
+_layouts_seen = _Sightings(_MAX_LAYOUTS_SEEN)
 _observing = threading.Lock()
 _by_class: collections.OrderedDict[type, list[_Captures]] = collections.OrderedDict()
 _sites: dict[int, "Site"] = {}
+find_site = _sites.get
 
 
 def forget() -> None:
     _sites.clear()
     _by_class.clear()
+    _layouts_seen.clear()
 
 
 def site_of(module: nn.Module, is_forced: bool) -> "Site":
@@ -137,18 +164,24 @@ class Site:
 
     def __init__(self, module: nn.Module, is_forced: bool) -> None:
         identity, forget_site = id(module), _sites.pop
+        self._identity = identity
         self._reference = weakref.ref(module, lambda _: forget_site(identity, None))
         is_one_op = package_of(type(module)).startswith("torch.nn.") and not vars(module).get("_modules")
         # How many more calls go by without a look.
-        self.sleep = 0 if is_forced else float("inf") if is_one_op else _CALLS_BEFORE_SURVEY
+        self.sleep = 0 if is_forced else FOR_EVER if is_one_op else _CALLS_BEFORE_SURVEY - 1
         self._known: list[_Captures] = []
         self._survey: Survey | None = None
         self._backoff = _Backoff()
         self._misses = 0
-        self._last_key = b""
+        self._last_key, self._last_layouts = b"", 0
 
-    def call(self, hook: Any, module: nn.Module, args: Any, kwargs: Any, is_forced: bool) -> Any:
+    def call(self, hook: Any, module: nn.Module, is_forced: bool, /, *args: Any, **kwargs: Any) -> Any:
         """`is_forced` captures all that can be, whatever it costs."""
+        before, self._last_layouts = self._last_layouts, _C.hash_layouts(args, kwargs, torch.Tensor)
+        # With sizes that keep changing, the matches of all the modules would take half as long as their calls.
+        if not (is_forced or _layouts_seen.recurs(self._last_layouts, before, self._identity)):
+            self._note_miss()
+            return module._call_impl(*args, **kwargs)
         roots = (module, args, kwargs)
         captures, key, found, objects = self._match(self._known, roots)
         if captures is None and self._backoff.wait <= 0:
@@ -164,10 +197,11 @@ class Site:
             captures.may_ask, captures.ops = False, 0
             captures.by_key.clear()
             captures, key, _, objects = self._match([captures], roots)
-        self._misses += 1
-        if self._misses >= _MAX_MISSES and self._misses.bit_count() == 1:
-            self.sleep = self._misses
-        is_due = self._backoff.allows() if captures is None else captures.is_due(key, previous, module, is_forced)
+        self._note_miss()
+        if captures is None:
+            is_due = self._backoff.allows()
+        else:
+            is_due = captures.is_due(key, previous, self._last_layouts, self._identity, is_forced)
         if not (is_due and _can_observe() and _observing.acquire(blocking=False)):
             objects.clear()
             return module._call_impl(*args, **kwargs)
@@ -183,6 +217,11 @@ class Site:
                 _budget.spend(time.perf_counter() - start)
         finally:
             _observing.release()
+
+    def _note_miss(self) -> None:
+        self._misses += 1
+        if self._misses >= _MAX_MISSES and self._misses.bit_count() == 1:
+            self.sleep = self._misses
 
     @staticmethod
     def _match(
@@ -261,6 +300,7 @@ class Site:
             return None
         pays = is_forced or made.ops >= max(_MIN_OPS, len(captures.pattern.checks) / _CHECKS_PER_OP)
         captures.by_key[key] = made if pays else None
+        captures.layouts.add(self._last_layouts)
         if pays:
             captures.ops += made.ops
         else:

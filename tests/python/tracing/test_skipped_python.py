@@ -486,6 +486,27 @@ def test_sizes_are_captured_if_they_come_again_in_order(monkeypatch, in_order):
     assert captures == len(sizes) if in_order else 0 < captures < len(sizes) / 6
 
 
+def test_sizes_that_never_come_again_are_not_observed_or_checked(monkeypatch):
+    monkeypatch.delenv("BIDE_SKIP_PYTHON")
+    monkeypatch.setattr(bide._calls.sites._budget, "allows", lambda: True)
+    matches, match = [], bide._C.match
+    monkeypatch.setattr(bide._C, "match", lambda *args: matches.append(None) or match(*args))
+    model = Calls(lambda self, x: x.sin().cos().exp().tanh())
+
+    def run(sizes):
+        bide.reset_metrics()
+        matches.clear()
+        for size in sizes:
+            model(torch.ones(size)).sum().item()
+        return len(matches) > 0, bide.metrics()["captured_calls"], bide.metrics()["replayed_calls"]
+
+    with bide.scope("cpu", compile="never"):
+        assert run(range(2, 40)) == (False, 0, 0)
+        assert run([50] * 10) == (True, 1, 7)
+        assert run(range(60, 90)) == (False, 0, 0)
+        assert run([50]) == (True, 0, 1)
+
+
 def test_a_wrong_switch_is_refused(monkeypatch):
     monkeypatch.setenv("BIDE_SKIP_PYTHON", "sometimes")
     with pytest.raises(ValueError, match="BIDE_SKIP_PYTHON must be"), bide.scope("cpu"):
