@@ -27,7 +27,7 @@ target_link_libraries(bide_runtime_tests PRIVATE bide_torch bide_compiler GTest:
 
 add_executable(bide_tracer_tests
   unit/tracer/call_key_test.cpp unit/tracer/compile_failure_test.cpp unit/tracer/graph_builder_test.cpp
-  unit/tracer/overlap_test.cpp
+  unit/tracer/loops_test.cpp unit/tracer/overlap_test.cpp
   unit/tracer/policy_test.cpp unit/tracer/shape_rule_test.cpp unit/tracer/symbolic_sizes_test.cpp)
 target_compile_options(bide_tracer_tests PRIVATE -O0)
 target_precompile_headers(bide_tracer_tests PRIVATE ${PROJECT_SOURCE_DIR}/cmake/torch_precompiled.h)

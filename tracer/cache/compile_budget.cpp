@@ -49,7 +49,7 @@ bool isSteady(const Specialization& specialization) {
 void CompileBudget::earn(const Graph& graph, Specialization& specialization) {
   if (specialization.secondsToRun == 0 || specialization.sizes.isSymbolic())
     specialization.secondsToRun = secondsToRun(graph);
-  seconds_ += kShareOfWork * specialization.secondsToRun;
+  seconds_ += kShareOfWork * specialization.secondsToRun * (1 - specialization.shareInBodies);
   unsteadySeconds_ = isSteady(specialization) ? 0 : unsteadySeconds_ + specialization.secondsToRun;
   if (isSteady(specialization)) seconds_ += std::exchange(specialization.secondsCharged, 0);
 }

@@ -134,7 +134,7 @@ std::shared_ptr<const Program> ProgramCache::compile(const Graph& graph, Special
                                                      const Settings& settings) {
   RECORD_FUNCTION("bide::compile", c10::ArrayRef<const c10::IValue>());
   TimedEvent event(EventKind::Compile,
-                   c10::str("a graph of ", graph.nodes.size(), " ops", describeRecompile(graph, specialization)));
+                   c10::str(noun_, " of ", graph.nodes.size(), " ops", describeRecompile(graph, specialization)));
   for (const Graph::Node& node : graph.nodes) {
     node.trieNode->wasCompiled = true;
     node.trieNode->parent->compiled = node.trieNode;

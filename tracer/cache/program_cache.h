@@ -11,6 +11,9 @@ namespace bide {
 
 class ProgramCache {
  public:
+  /// `noun` is what its events call a graph.
+  explicit ProgramCache(const char* noun) : noun_(noun) {}
+
   /// Null if the graph is to run op by op.
   std::shared_ptr<const Program> programFor(const Graph& graph, const std::shared_ptr<Specialization>& specialization,
                                             const Settings& settings);
@@ -27,6 +30,7 @@ class ProgramCache {
   bool compilesSpeculatively(const Graph& graph, const Specialization& specialization);
   std::shared_ptr<const Program> compile(const Graph& graph, Specialization& specialization, const Settings& settings);
 
+  const char* noun_;
   /// By structure, which paths that differ only in the classes of their numbers share.
   absl::flat_hash_map<std::vector<int64_t>, std::shared_ptr<const Program>> programs_;
   absl::flat_hash_map<const Program*, int64_t> lastUse_;

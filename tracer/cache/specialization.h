@@ -33,6 +33,8 @@ struct Specialization {
   /// The `CompileBudget`'s estimates.
   double secondsToRun = 0;
   double secondsCharged = 0;
+  /// Of its nodes, those that programs for the bodies of loops have served the last time.
+  double shareInBodies = 0;
   int compiles = 0;
   /// Why it differs from the nearest graph that was compiled, where the path does not show that.
   const char* recompileReason = nullptr;

@@ -81,22 +81,15 @@ void allocateMissing(const Graph& graph, const std::vector<bool>& live, Deferred
   }
 }
 
-/// For the aids that must not keep a graph from running.
-void warnIfThrows(const char* what, c10::function_ref<void()> action) {
-  try {
-    action();
-  } catch (const std::exception& error) {
-    TORCH_WARN("bide could not ", what, ": ", error.what());
-  }
-}
-
 void saveOnce(const Graph& graph, Specialization& specialization, const Settings& settings, Cause cause) {
   if (settings.dumpFolder.empty() || std::exchange(specialization.savedIn, settings.dumpFolder) == settings.dumpFolder)
     return;
   std::string ending = cause.str() + ", at " + frontend().currentLine().str();
-  warnIfThrows("save a graph", [&] {
+  try {
     saveTrace(toTrace(graph, specialization.live, specialization, settings), settings.dumpFolder, ending);
-  });
+  } catch (const std::exception& error) {
+    TORCH_WARN("bide could not save a graph: ", error.what());
+  }
 }
 
 }  // namespace
@@ -132,34 +125,46 @@ void Executor::execute(const Graph& graph, const Settings& settings, Cause cause
 
 void Executor::run(const Graph& graph, const std::shared_ptr<Specialization>& specialization, const Settings& settings,
                    DeferredErrors& errors) {
-  const std::vector<bool>& live = specialization->live;
   std::shared_ptr<const Program> program = cache_.programFor(graph, specialization, settings);
   std::unique_ptr<BoundRun> bound = earlyLaunch_.claim(*specialization, program.get());
   if (settings.policy != Policy::Never && !settings.guard)
     earlyLaunch_.expectAfter(specialization, settings.cudaGraphs);
-  if (program) {
-    if (settings.check && graph.collectives.empty())
-      warnIfThrows("check a graph", [&]() BIDE_NEEDS_LOCK { checkProgram(graph, *specialization, program, settings); });
-    if (!bound) {
-      bound = std::make_unique<BoundRun>(program);
-      if (settings.cudaGraphs && !settings.guard) bound->run.useReplay(graph.stream);
-    }
-    if (settings.guard) bound->run.guardBuffers();
-    return runCompiled(graph, *specialization, std::move(bound), errors);
+  if (!program) return runUncompiled(graph, *specialization, settings, errors);
+  if (settings.check && graph.collectives.empty()) checkProgram(graph, *specialization, program, settings);
+  if (!bound) {
+    bound = std::make_unique<BoundRun>(program);
+    if (settings.cudaGraphs && !settings.guard) bound->run.useReplay(graph.stream);
   }
-  std::string cause = specialization->uncompilable ? "a graph that could not be compiled ran op by op"
-                                                   : "a graph that was not compiled ran op by op";
-  if (specialization->recompileReason != nullptr && settings.policy != Policy::Never)
-    cause += specialization->sizes.isSymbolic() ? ": its sizes keep changing"
-                                                : std::string(": ") + specialization->recompileReason;
+  if (settings.guard) bound->run.guardBuffers();
+  runCompiled(graph, *specialization, std::move(bound), errors);
+}
+
+void Executor::runUncompiled(const Graph& graph, Specialization& specialization, const Settings& settings,
+                             DeferredErrors& errors) {
+  std::string cause = specialization.uncompilable ? "a graph that could not be compiled ran op by op"
+                                                  : "a graph that was not compiled ran op by op";
+  if (specialization.recompileReason != nullptr && settings.policy != Policy::Never)
+    cause += specialization.sizes.isSymbolic() ? ": its sizes keep changing"
+                                               : std::string(": ") + specialization.recompileReason;
+  Shortcuts shortcuts;
+  if (settings.policy == Policy::Auto && !errors.hasErrors()) shortcuts.stretches = loopBodies_.stretchesOf(graph);
+  if (!shortcuts.stretches.empty()) cause += ", apart from the body of a loop whose length changes";
+  size_t served = 0;
+  shortcuts.run = [&](const Shortcuts::Task& task) BIDE_NEEDS_LOCK {
+    bool hasRun = loopBodies_.run(graph, task, settings);
+    served += hasRun ? task.nodes.size() : 0;
+    return hasRun;
+  };
   TimedEvent event(EventKind::Fallback, std::move(cause));
   if (settings.simulateGpu) simulated::beginLaunch(graph.stream.id());
-  runWithEagerKernels(graph, live, errors);
+  runWithEagerKernels(graph, specialization.live, errors, shortcuts);
+  specialization.shareInBodies = static_cast<double>(served) / static_cast<double>(graph.nodes.size());
 }
 
 OpMetaCache::Set Executor::sweep() {
   earlyLaunch_.drop();
   OpMetaCache::Set kept;
+  loopBodies_.sweep(kept);
   specializations_.sweep(kept);
   return kept;
 }
@@ -168,6 +173,7 @@ void Executor::forgetPaths() {
   earlyLaunch_.drop();
   specializations_ = {};
   cache_.forgetPaths();
+  loopBodies_.forgetPaths();
 }
 
 }  // namespace bide

@@ -5,6 +5,7 @@
 #include "tracer/cache/specialization_table.h"
 #include "tracer/execute/deferred_errors.h"
 #include "tracer/execute/early_launch.h"
+#include "tracer/execute/loop_bodies.h"
 #include "tracer/support/event_log.h"
 
 namespace bide {
@@ -21,9 +22,12 @@ class Executor {
  private:
   void run(const Graph& graph, const std::shared_ptr<Specialization>& specialization, const Settings& settings,
            DeferredErrors& errors) BIDE_NEEDS_LOCK;
+  void runUncompiled(const Graph& graph, Specialization& specialization, const Settings& settings,
+                     DeferredErrors& errors) BIDE_NEEDS_LOCK;
 
   SpecializationTable specializations_;
-  ProgramCache cache_;
+  ProgramCache cache_{"a graph"};
+  LoopBodies loopBodies_;
   EarlyLaunch earlyLaunch_;
 };
 

@@ -1,5 +1,7 @@
 #include "tracer/execute/op_by_op.h"
 
+#include <ranges>
+
 #include "tracer/execute/deferred_errors.h"
 #include "tracer/execute/launch_thread.h"
 #include "tracer/ops/index_check.h"
@@ -22,17 +24,30 @@ class OpByOpRun {
     for (const LazyStorage* buffer : graph.buffers) predatesFailure_.push_back(buffer->input);
   }
 
-  OpByOpOutcome run(const std::vector<bool>& wanted, bool counted) BIDE_NEEDS_LOCK {
+  OpByOpOutcome run(const std::vector<bool>& wanted, bool counted, const Shortcuts& shortcuts) BIDE_NEEDS_LOCK {
     std::vector<bool> needed = graph_.nodesFor(wanted);
     std::vector<int> lastUse(memory_.size(), -1);
     for (int node = 0; node < std::ssize(needed); ++node) {
       if (!needed[node]) continue;
       for (int buffer : buffersOf(graph_.nodes[node])) lastUse[buffer] = node;
     }
+    auto stretch = shortcuts.stretches.begin();
+    // The nodes before this one have been done by a shortcut.
+    int done = 0;
     for (int node = 0; node < std::ssize(needed); ++node) {
+      if (stretch != shortcuts.stretches.end() && stretch->begin == node) {
+        auto [begin, end] = *stretch++;
+        c10::SmallVector<int, 32> nodes;
+        std::ranges::copy_if(std::views::iota(begin, end), std::back_inserter(nodes),
+                             [&](int other) -> bool { return needed[other]; });
+        auto isNeededLater = [&](int buffer) { return wanted[buffer] || lastUse[buffer] >= end; };
+        if (attempt(shortcuts, {nodes, memory_, isNeededLater})) done = end;
+      }
       if (!needed[node]) continue;
-      if (counted && !graph_.collectives.contains(node)) count(*graph_.nodes[node].meta().eager->counter);
-      attempt(node);
+      if (node >= done) {
+        if (counted && !graph_.collectives.contains(node)) count(*graph_.nodes[node].meta().eager->counter);
+        attempt(node);
+      }
       for (int buffer : buffersOf(graph_.nodes[node])) {
         bool isHeld = graph_.buffers[buffer]->input && graph_.buffers[buffer]->isLive();
         if (lastUse[buffer] == node && !wanted[buffer] && !isHeld) memory_[buffer].clear();
@@ -51,6 +66,24 @@ class OpByOpRun {
   bool hasFailed(ThreadId thread) const {
     auto isOwn = [&](const auto& failure) { return mayBeSameThread(graph_.nodes[failure.first].thread, thread); };
     return std::ranges::any_of(outcome_.failures, isOwn) || (damage_.hasFailed && damage_.hasFailed(thread));
+  }
+
+  /// False if the nodes are still to be run.
+  bool attempt(const Shortcuts& shortcuts, const Shortcuts::Task& task) {
+    if (task.nodes.empty() || !outcome_.failures.empty()) return false;
+    try {
+      if (!shortcuts.run(task)) return false;
+    } catch (const std::exception&) {
+      outcome_.failures.emplace_back(task.nodes.front(), std::current_exception());
+    }
+    bool hasFailed = !outcome_.failures.empty();
+    for (int node : task.nodes) {
+      for (int buffer : graph_.writtenBy(graph_.nodes[node])) {
+        isUnusable_[buffer] = outcome_.poisoned[buffer] = hasFailed;
+        predatesFailure_[buffer] = !hasFailed;
+      }
+    }
+    return true;
   }
 
   void attempt(int index) BIDE_NEEDS_LOCK {
@@ -146,8 +179,8 @@ class OpByOpRun {
 }  // namespace
 
 OpByOpOutcome runOpByOp(const Graph& graph, const std::vector<bool>& wanted, c10::Device device,
-                        std::vector<c10::DataPtr>& memory, bool counted, Damage damage) {
-  return OpByOpRun(graph, device, memory, std::move(damage)).run(wanted, counted);
+                        std::vector<c10::DataPtr>& memory, bool counted, Damage damage, const Shortcuts& shortcuts) {
+  return OpByOpRun(graph, device, memory, std::move(damage)).run(wanted, counted, shortcuts);
 }
 
 at::Tensor runAside(const Graph& graph, const LazyStorage& buffer, const at::Tensor& tensor,

@@ -25,10 +25,33 @@ struct OpByOpOutcome {
   std::vector<bool> poisoned;
 };
 
+/// The nodes from `begin` up to `end`.
+struct Stretch {
+  int begin;
+  int end;
+};
+
+/// A faster way through some stretches of a graph, for as long as nothing has failed.
+struct Shortcuts {
+  struct Task {
+    /// Those of a stretch that are needed.
+    std::span<const int> nodes;
+    /// Of each buffer. It gets the results that are needed later.
+    std::span<c10::DataPtr> memory;
+    c10::function_ref<bool(int)> isNeededLater;
+  };
+
+  /// In order. None writes an input of the graph.
+  std::span<const Stretch> stretches;
+  /// False if it has changed nothing. If it throws, all that the nodes write is lost.
+  std::function<bool(const Task&)> run;
+};
+
 /// Computes the `wanted` buffers on `device`. `memory` comes with the inputs, and keeps only what is wanted.
 /// `counted` says whether the ops show in the metrics.
 OpByOpOutcome runOpByOp(const Graph& graph, const std::vector<bool>& wanted, c10::Device device,
-                        std::vector<c10::DataPtr>& memory, bool counted, Damage damage = {}) BIDE_NEEDS_LOCK;
+                        std::vector<c10::DataPtr>& memory, bool counted, Damage damage = {},
+                        const Shortcuts& shortcuts = {}) BIDE_NEEDS_LOCK;
 
 /// A copy of a pending tensor, if a few small integer ops of a large graph make it from inputs that are `sound`.
 /// Undefined if not. The graph stays pending, and will compute the same values again.

@@ -2,14 +2,12 @@
 
 #include <c10/util/ScopeExit.h>
 
-#include "tracer/execute/op_by_op.h"
-
 namespace bide {
 namespace {
 
 /// The memory of damaged inputs is left alone.
-void runDespite(Damage damage, const Graph& graph, const std::vector<bool>& wanted,
-                DeferredErrors& errors) BIDE_NEEDS_LOCK {
+void runDespite(Damage damage, const Graph& graph, const std::vector<bool>& wanted, DeferredErrors& errors,
+                const Shortcuts& shortcuts = {}) BIDE_NEEDS_LOCK {
   std::vector<c10::DataPtr> memory(graph.buffers.size());
   auto exchangeMemory = [&] {
     for (LazyStorage* buffer : graph.buffers) {
@@ -19,7 +17,7 @@ void runDespite(Damage damage, const Graph& graph, const std::vector<bool>& want
   exchangeMemory();
   auto giveBack = c10::make_scope_exit(exchangeMemory);
   damage.hasFailed = [&](ThreadId thread) { return errors.hasFailed(thread); };
-  OpByOpOutcome outcome = runOpByOp(graph, wanted, graph.stream.device(), memory, /*counted=*/true, damage);
+  OpByOpOutcome outcome = runOpByOp(graph, wanted, graph.stream.device(), memory, /*counted=*/true, damage, shortcuts);
   for (auto& [node, error] : outcome.failures) errors.add(error, graph, node);
   if (!errors.hasErrors()) return;
   for (size_t i = 0; i < wanted.size(); ++i) outcome.poisoned[i] = outcome.poisoned[i] && wanted[i];
@@ -119,11 +117,12 @@ std::vector<c10::DataPtr> finishOnCopies(const Graph& graph, Run& run, const Pro
 
 }  // namespace
 
-void runWithEagerKernels(const Graph& graph, const std::vector<bool>& live, DeferredErrors& errors) {
+void runWithEagerKernels(const Graph& graph, const std::vector<bool>& live, DeferredErrors& errors,
+                         const Shortcuts& shortcuts) {
   std::vector<bool> poisoned(live.size());
   for (size_t i = 0; i < live.size() && errors.isUnsettled(); ++i)
     poisoned[i] = graph.buffers[i]->input && errors.isPoisoned(graph.buffers[i]->storage()._unsafe_get_target());
-  runDespite({.inputs = std::move(poisoned)}, graph, live, errors);
+  runDespite({.inputs = std::move(poisoned)}, graph, live, errors, shortcuts);
 }
 
 void recoverAfterFailure(const Graph& graph, const std::vector<bool>& live, std::unique_ptr<BoundRun> bound,

@@ -3,11 +3,13 @@
 
 #include "tracer/execute/deferred_errors.h"
 #include "tracer/execute/early_launch.h"
+#include "tracer/execute/op_by_op.h"
 
 namespace bide {
 
 /// Computes the `live` buffers, as far as errors allow.
-void runWithEagerKernels(const Graph& graph, const std::vector<bool>& live, DeferredErrors& errors) BIDE_NEEDS_LOCK;
+void runWithEagerKernels(const Graph& graph, const std::vector<bool>& live, DeferredErrors& errors,
+                         const Shortcuts& shortcuts = {}) BIDE_NEEDS_LOCK;
 
 /// After a run has stopped, at a bad index or mostly for want of memory: keeps the results that were finished, and
 /// computes the others op by op. Where that takes an input that the run has changed or freed, the run itself finishes

@@ -100,7 +100,7 @@ std::optional<std::string> firstDifference(const Graph& graph, const Specializat
 }  // namespace
 
 void checkProgram(const Graph& graph, const Specialization& specialization, std::shared_ptr<const Program> program,
-                  const Settings& settings) {
+                  const Settings& settings) try {
   std::optional<std::string> difference =
       firstDifference(graph, specialization, specialization.live, std::move(program));
   if (!difference) return;
@@ -109,6 +109,8 @@ void checkProgram(const Graph& graph, const Specialization& specialization, std:
   std::optional<std::string> earlier = firstDifference(
       graph, specialization, all, compileGraph(graph, toTrace(graph, all, specialization, settings), settings));
   TORCH_WARN("bide: the result of ", earlier.value_or(*difference));
+} catch (const std::exception& error) {
+  TORCH_WARN("bide could not check a graph: ", error.what());
 }
 
 }  // namespace bide

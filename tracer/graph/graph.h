@@ -29,6 +29,10 @@ struct Graph {
   std::span<const Operand> operandsOf(const Node& node) const {
     return std::span(operands).subspan(node.firstOperand, node.meta().operands.size());
   }
+  std::span<const int64_t> scalarsOf(size_t node) const {
+    size_t end = node + 1 < nodes.size() ? nodes[node + 1].firstScalar : scalars.size();
+    return std::span(scalars).first(end).subspan(nodes[node].firstScalar);
+  }
   /// The buffers that a node makes or updates.
   c10::SmallVector<int, 4> writtenBy(const Node& node) const;
   /// Which buffers can still be read.

@@ -40,8 +40,12 @@ TrieNode* Trie::addChild(TrieNode& parent, TrieNode child) {
   return parent.predicted = &node;
 }
 
-void Trie::sweep(OpMetaCache::Set kept) {
+void Trie::addMetasTo(OpMetaCache::Set& kept) const {
   for (const TrieNode& node : nodes_) kept.insert(node.meta);
+}
+
+void Trie::sweep(OpMetaCache::Set kept) {
+  addMetasTo(kept);
   metas_.sweep(kept);
 }
 

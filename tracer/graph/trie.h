@@ -43,6 +43,7 @@ class Trie {
   TrieNode* findChild(TrieNode& parent, const OpMeta& meta, c10::IntArrayRef operandIds);
   TrieNode* addChild(TrieNode& parent, TrieNode child);
 
+  void addMetasTo(OpMetaCache::Set& kept) const;
   /// Drops the OpMetas that neither a node nor `kept` holds.
   void sweep(OpMetaCache::Set kept);
   bool isFull() const;

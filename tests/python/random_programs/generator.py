@@ -220,7 +220,7 @@ class Generator:
         self.draft.add(f"seen.append({self.tensor()[0]})")
         self.draft.add("bide.sync()")
 
-    def program(self):
+    def make_inputs(self):
         shape = [self.pick(*SIZES) for _ in range(self.pick(1, 2, 2, 2, 3, 3, 4))]
         while torch.Size(shape).numel() > MOST_ELEMENTS // 3:
             shape.pop()
@@ -228,7 +228,27 @@ class Generator:
         smaller = [self.pick(size, 1) for size in shape[self.rng.randint(0, len(shape)) :]]
         inputs = {"a": (shape, dtype), "b": (shape, dtype), "c": (self.pick(shape, smaller), self.pick(*DTYPES))}
         self.add_inputs(inputs, aliasing=0.2)
+        return shape, inputs
 
+    def program_over_lengths(self):
+        """Each graph has the same statements another number of times."""
+        _, inputs = self.make_inputs()
+        start = len(self.draft.statements)
+        for _ in range(self.rng.randint(4, 14)):
+            self.add_statement()
+        carried = self.tensor(lambda x: x.shape == self.draft.variables["a"].shape)[0]
+        self.draft.add(f"a = (whole(a) - whole({carried})).abs().to(a.dtype).contiguous()")
+        body = self.draft.statements[start:]
+        for length in self.rng.sample(range(8, 18), 8):
+            self.add_inputs(inputs, aliasing=0)
+            self.draft.add("bide.sync(); a, b = a.clone(), b.clone()")
+            for statement in body * length:
+                self.draft.add(statement)
+            self.end_round(inputs)
+        return self.draft.statements
+
+    def program(self):
+        shape, inputs = self.make_inputs()
         body = []
         interruptions = self.pick(0, 0.05, 0.2)
         for _ in range(self.rng.randint(4, 30)):
@@ -253,3 +273,7 @@ class Generator:
 
 def generate(seed):
     return Generator(seed).program()
+
+
+def generate_over_lengths(seed):
+    return Generator(seed).program_over_lengths()

@@ -169,6 +169,31 @@ print(int(optimizer.state[model[0].weight]["step"]), bide.metrics()["kernel_laun
 
 
 @pytest.mark.own_address_space
+def test_a_loop_that_is_served_by_its_body_and_does_not_fit_takes_no_step(native):
+    script = """
+def recur(length):
+    optimizer.zero_grad()
+    x = torch.ones(20_000, 4, device=device)
+    for _ in range(length):
+        x = (model(x) + x).sin() * 0.5
+    loss = x.square().mean()
+    loss.backward()
+    optimizer.step()
+    return loss
+
+with bide.scope(device):
+    for length in [8, 9, 10, 11, 12, 60, 13]:
+        bide.reset_metrics()
+        try:
+            assert recur(length).isfinite().item()
+        except RuntimeError:
+            print(length, "body of a loop" in bide.explain().full, bide.metrics()["kernel_launches"] > 0)
+print(int(optimizer.state[model[0].weight]["step"]), model[0].weight.isfinite().all().item())
+"""
+    assert run_with_little_memory(native.device, script) == ["60", "True", "True", "6", "True"]
+
+
+@pytest.mark.own_address_space
 @pytest.mark.other_programs
 def test_a_batch_size_finder_finds_a_size_that_trains(native):
     script = """

@@ -8,7 +8,7 @@ import torch
 import bide
 from harness import run_python
 from random_programs.definedness import is_defined, is_ordinary
-from random_programs.generator import generate
+from random_programs.generator import generate, generate_over_lengths
 from random_programs.loops import generate_loop
 from random_programs.modules import generate_module
 from random_programs.program import as_script, difference, shrink
@@ -28,9 +28,9 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("seeds", batches, ids=lambda batch: f"{batch[0]}to{batch[-1]}")
 
 
-def check_program(backend, seed, generate=generate):
+def check_program(backend, seed, generate=generate, policy=None):
     """Returns the number of kernels that the program launched."""
-    policy = {7: "auto", 8: "never"}.get(seed % 10, "always")
+    policy = policy or {7: "auto", 8: "never"}.get(seed % 10, "always")
 
     def differs(statements):
         return difference(statements, backend.device, lambda: backend.scope(compile=policy))
@@ -55,6 +55,15 @@ def test_programs_agree_with_eager(backend, seeds):
 @pytest.mark.threads
 def test_loops_agree_with_eager(backend, seeds):
     assert sum(check_program(backend, seed, generate_loop) for seed in seeds) > 0
+
+
+def test_loops_over_lengths_agree_with_eager(backend, seeds):
+    bodies = 0
+    for seed in seeds[::3]:
+        bide._C.forget_graphs()
+        launches = check_program(backend, seed, generate_over_lengths, "auto")
+        bodies += launches > 0 and "apart from the body of a loop" in bide.explain().full
+    assert bodies > 0 or len(seeds) < BATCH
 
 
 def test_replayed_modules_agree_with_eager(native, seeds, monkeypatch):
