@@ -9,11 +9,6 @@ using namespace mlir;
 namespace bide {
 namespace {
 
-/// log2(erfc(x)) / x for x >= 0, the highest power first: a minimax fit, which gives erfc to within 4e-8 and falls
-/// forever.
-constexpr std::array kErfcExponent{-3.31188494e-05, 0.000355385855, -0.00122997479, -0.001147517,
-                                   0.0285365824,    -0.148591548,   -0.918397069,   -1.62790966};
-
 Value number(ImplicitLocOpBuilder& builder, double value) {
   return arith::ConstantOp::create(builder, builder.getF32FloatAttr(static_cast<float>(value)));
 }

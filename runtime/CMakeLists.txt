@@ -1,7 +1,7 @@
 target_sources(bide_torch PRIVATE
   capacity.cpp check_schedule.cpp collective.cpp frame.cpp guarded_copy.cpp partial_product.cpp program.cpp run.cpp
   streams.cpp
-  base/eager_op.cpp base/global_op_state.cpp base/host_pool.cpp base/memory.cpp base/metrics.cpp base/placement.cpp
+  base/eager_op.cpp base/global_op_state.cpp base/host_pool.cpp base/memory.cpp base/metrics.cpp base/parallel.cpp base/placement.cpp
   base/random.cpp base/simulated_streams.cpp base/thread_mode.cpp
   cuda/find_ptxas.cpp
   replay/arena.cpp replay/arena_layout.cpp replay/call_history.cpp replay/memory_plan.cpp replay/piece.cpp

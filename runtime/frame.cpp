@@ -1,6 +1,7 @@
 #include "runtime/frame.h"
 
 #include "runtime/base/memory.h"
+#include "runtime/base/parallel.h"
 #include "runtime/cuda/cublaslt.h"
 #include "runtime/partial_product.h"
 
@@ -26,6 +27,12 @@ int64_t valueOf(const Plan::Word& word, const Frame& frame) {
     case Plan::Word::Kind::ErrorCode: break;
   }
   return word.index + 1;
+}
+
+void copyOnHost(char* to, const char* from, int64_t bytes) {
+  constexpr int64_t kBytesPerThread = 256 << 10;
+  parallelFor(bytes, kBytesPerThread,
+              [&](int64_t first, int64_t end) { std::memcpy(to + first, from + first, end - first); });
 }
 
 }  // namespace
@@ -75,7 +82,7 @@ Memories Frame::call(const Plan::Call& call, const std::optional<gpu::Queue>& qu
 
 void copyBytes(void* to, const void* from, int64_t bytes, const std::optional<gpu::Queue>& queue) {
   if (bytes == 0) return;
-  queue ? queue->copy(to, from, bytes) : static_cast<void>(std::memcpy(to, from, bytes));
+  queue ? queue->copy(to, from, bytes) : copyOnHost(static_cast<char*>(to), static_cast<const char*>(from), bytes);
 }
 
 }  // namespace bide

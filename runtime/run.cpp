@@ -1,13 +1,12 @@
 #include "runtime/run.h"
 
 #include <ATen/core/CachingHostAllocator.h>
-#include <torch/csrc/stable/c/shim.h>
-
 #include <c10/util/ScopeExit.h>
 
 #include <set>
 
 #include "runtime/base/memory.h"
+#include "runtime/base/parallel.h"
 #include "runtime/base/simulated_streams.h"
 #include "runtime/guarded_copy.h"
 #include "runtime/replay/replay.h"
@@ -19,21 +18,10 @@ using compiler::Plan;
 
 namespace {
 
-struct HostLaunch {
-  const compiler::Kernel& kernel;
-  const int64_t* words;
-};
-
 // Generated code lacks the type signature that UBSan looks for before a function.
-[[clang::no_sanitize("function")]] void runTasks(int64_t first, int64_t end, void* launch) {
-  auto [kernel, words] = *static_cast<HostLaunch*>(launch);
+[[clang::no_sanitize("function")]] void runTasks(const compiler::Kernel& kernel, const int64_t* words, int64_t first,
+                                                 int64_t end) {
   kernel.function(words, first, end);
-}
-
-void runOnHost(HostLaunch launch, int64_t tasks) {
-  if (launch.kernel.grain == 0 || tasks <= launch.kernel.grain) return runTasks(0, tasks, &launch);
-  TORCH_CHECK(torch_parallel_for(0, tasks, launch.kernel.grain, runTasks, &launch) == 0,
-              "bide: PyTorch's thread pool failed");
 }
 
 }  // namespace
@@ -209,7 +197,7 @@ void Run::launch(const Plan::Launch& launch, const std::optional<gpu::Queue>& qu
   } else if (program_->target.isGpu()) {
     compiler::simulate(kernel, words_.data(), tasks, launch.count);
   } else {
-    runOnHost({kernel, words_.data()}, tasks);
+    parallelFor(tasks, kernel.grain, [&](int64_t first, int64_t end) { runTasks(kernel, words_.data(), first, end); });
   }
 }
 

@@ -196,13 +196,16 @@ Value MemoryAccess::load(const Access& access, bool invariant) {
 
 void MemoryAccess::forEachLane(const Access& access, function_ref<void(Value, int64_t)> body) {
   Value indices = lanes_.index(access.address);
-  bool maskEach = VectorBuilder::isVector(access.mask);
-  lanes_.when(maskEach ? Value() : access.mask, [&] {
+  auto visit = [&](Value mask) {
     for (int64_t lane = 0; lane < lanes_.count(); ++lane) {
-      lanes_.when(maskEach ? lanes_.extract(access.mask, lane) : Value(),
+      lanes_.when(mask ? lanes_.extract(mask, lane) : Value(),
                   [&] { body(pointer(access, lanes_.extract(indices, lane)), lane); });
     }
-  });
+  };
+  if (!VectorBuilder::isVector(access.mask)) return lanes_.when(access.mask, [&] { visit({}); });
+  if (gpu_) return visit(access.mask);
+  // A branch for each lane would take as long as the scatter, and nearly always all are on.
+  lanes_.when(lanes_.reduce(ReduceKind::Min, access.mask), [&] { visit({}); }, [&] { visit(access.mask); });
 }
 
 void MemoryAccess::store(const Access& access, Value value) {

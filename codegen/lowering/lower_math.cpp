@@ -4,6 +4,7 @@
 #include "codegen/backend/host_jit.h"
 #include "codegen/emitters/vector_builder.h"
 #include "codegen/lowering/lower.h"
+#include "passes/short_math.h"
 
 using namespace mlir;
 
@@ -21,6 +22,11 @@ std::string libraryName(Operation* op) {
   if (isa<math::PowFOp>(op)) name = "pow";
   if (isa<arith::RemFOp>(op)) name = "fmod";
   return getElementTypeOrSelf(op->getResult(0)).isF32() ? name + "f" : name;
+}
+
+bool isApproximate(Operation* op) {
+  auto flags = dyn_cast<arith::ArithFastMathInterface>(op);
+  return flags && bitEnumContainsAll(flags.getFastMathFlagsAttr().getValue(), arith::FastMathFlags::afn);
 }
 
 int64_t laneCount(Type type) { return isa<VectorType>(type) ? cast<VectorType>(type).getNumElements() : 1; }
@@ -72,27 +78,40 @@ Value callPerRegister(VectorBuilder& lanes, ModuleOp module, StringRef name, Ope
   return LLVM::ShuffleVectorOp::create(builder, parts.front(), parts.back(), llvm::to_vector(llvm::seq(count)));
 }
 
+/// Adding this rounds a float32 to a whole number, and leaves that in the low bits.
+constexpr double kRounder = 0x1.8p23;
+
+Value float32(VectorBuilder& lanes, double value) {
+  ImplicitLocOpBuilder& builder = lanes.builder();
+  return lanes.spread(arith::ConstantOp::create(builder, builder.getF32FloatAttr(static_cast<float>(value))));
+}
+
+/// The highest power comes first.
+Value polynomial(VectorBuilder& lanes, ArrayRef<double> coefficients, Value x) {
+  Value sum = float32(lanes, coefficients.front());
+  for (double coefficient : coefficients.drop_front())
+    sum = math::FmaOp::create(lanes.builder(), sum, x, float32(lanes, coefficient));
+  return sum;
+}
+
 /// e^x in float32, within one unit in the last place. Inline, since softmax is full of it, and of minus infinity,
 /// for which the library leaves its fast path.
 Value inlineExp(VectorBuilder& lanes, Value x) {
   ImplicitLocOpBuilder& builder = lanes.builder();
   Type i32 = builder.getI32Type();
-  auto number = [&](double value) {
-    return lanes.spread(arith::ConstantOp::create(builder, builder.getF32FloatAttr(static_cast<float>(value))));
-  };
+  auto number = [&](double value) { return float32(lanes, value); };
   auto fma = [&](Value a, Value b, Value c) -> Value { return math::FmaOp::create(builder, a, b, c); };
   auto less = [&](Value a, Value b) -> Value {
     return arith::CmpFOp::create(builder, arith::CmpFPredicate::OLT, a, b);
   };
   Value vanishes = less(x, number(-104));
   x = lanes.select(vanishes, number(0), lanes.select(less(number(89), x), number(89), x));
-  // x = n ln 2 + r. Adding 1.5 * 2^23 rounds n to a whole number, and leaves it in the low bits.
-  Value shifted = fma(x, number(std::numbers::log2e), number(0x1.8p23));
-  Value n = lanes.apply<arith::SubFOp>(shifted, number(0x1.8p23));
+  // x = n ln 2 + r.
+  Value shifted = fma(x, number(std::numbers::log2e), number(kRounder));
+  Value n = lanes.apply<arith::SubFOp>(shifted, number(kRounder));
   constexpr double kLn2High = 0x1.62e4p-1;
   Value r = fma(n, number(kLn2High - std::numbers::ln2), fma(n, number(-kLn2High), x));
-  Value series = number(1.0 / 5040);
-  for (double factorial : {720, 120, 24, 6, 2, 1, 1}) series = fma(series, r, number(1 / factorial));
+  Value series = polynomial(lanes, {1.0 / 5040, 1.0 / 720, 1.0 / 120, 1.0 / 24, 1.0 / 6, 1.0 / 2, 1, 1}, r);
   // Scaling by 2^n in two halves reaches the denormals and infinity.
   Value bits = arith::BitcastOp::create(builder, lanes.vectorOf(i32), shifted);
   Value exponent = lanes.apply<arith::SubIOp>(bits, lanes.constant(i32, 0x4B400000));
@@ -103,6 +122,35 @@ Value inlineExp(VectorBuilder& lanes, Value x) {
     series = lanes.apply<arith::MulFOp>(series, arith::BitcastOp::create(builder, x.getType(), power));
   }
   return lanes.select(vanishes, number(0), series);
+}
+
+/// erf in float32, within two units in the last place. The library gathers from a table, which takes longer.
+/// An approximate one has that error only beside 1.
+Value inlineErf(VectorBuilder& lanes, Value x, bool approximate) {
+  /// erf(x) / x in powers of x^2, up to 1.
+  constexpr std::array kNearZero{7.88249712e-05, -0.0008018855, 0.00518931194, -0.0268543288,
+                                 0.112835975,    -0.376126269,  1.12837917};
+  /// 2^x, from -0.5 to 0.5.
+  constexpr std::array kPowerOfTwo{0.00132669704, 0.00967545975, 0.0555074262, 0.240221218, 0.693146949, 1.00000007};
+  ImplicitLocOpBuilder& builder = lanes.builder();
+  Value size = math::AbsFOp::create(builder, x);
+  // From here on the result is 1, so the power of two stays a normal number.
+  Value limit = float32(lanes, 4.5);
+  size = lanes.select(arith::CmpFOp::create(builder, arith::CmpFPredicate::OGT, size, limit), limit, size);
+  Value slope = polynomial(lanes, kErfcExponent, size);
+  Value rounder = float32(lanes, kRounder);
+  Value shifted = math::FmaOp::create(builder, slope, size, rounder);
+  Value fraction = math::FmaOp::create(builder, slope, size, lanes.apply<arith::SubFOp>(rounder, shifted));
+  Type i32 = builder.getI32Type();
+  Value whole = arith::BitcastOp::create(builder, lanes.vectorOf(i32), shifted);
+  Value power =
+      lanes.apply<arith::ShLIOp>(lanes.apply<arith::AddIOp>(whole, lanes.constant(i32, 127)), lanes.constant(i32, 23));
+  Value rest = lanes.apply<arith::MulFOp>(polynomial(lanes, kPowerOfTwo, fraction),
+                                          arith::BitcastOp::create(builder, x.getType(), power));
+  Value far = math::CopySignOp::create(builder, lanes.apply<arith::SubFOp>(float32(lanes, 1), rest), x);
+  if (approximate) return far;
+  Value near = lanes.apply<arith::MulFOp>(x, polynomial(lanes, kNearZero, lanes.apply<arith::MulFOp>(x, x)));
+  return lanes.select(arith::CmpFOp::create(builder, arith::CmpFPredicate::OLT, size, float32(lanes, 1)), near, far);
 }
 
 /// fmod, which glibc has in no vector form. While the quotient's whole part is exact, it is right or one too large, and
@@ -161,8 +209,7 @@ void lowerMathForGpu(ModuleOp module) {
   rewriteAll(module, [&](VectorBuilder& lanes, Operation* op) {
     std::string name = libraryName(op);
     if (name.empty()) return Value();
-    auto flags = dyn_cast<arith::ArithFastMathInterface>(op);
-    bool approximate = flags && bitEnumContainsAll(flags.getFastMathFlagsAttr().getValue(), arith::FastMathFlags::afn);
+    bool approximate = isApproximate(op);
     // libdevice has no fast form of this one.
     if (approximate && name == "exp2f") return callPerLane(lanes, module, "llvm.nvvm.ex2.approx.ftz.f32", op);
     return callPerLane(lanes, module, (approximate ? "__nv_fast_" : "__nv_") + name, op);
@@ -178,6 +225,7 @@ void lowerMathForCpu(ModuleOp module, int64_t vectorBytes) {
     std::string name = libraryName(op);
     if (name.empty() || isa<math::RsqrtOp>(op)) return {};
     if (name == "expf") return inlineExp(lanes, op->getOperand(0));
+    if (name == "erff") return inlineErf(lanes, op->getOperand(0), isApproximate(op));
     if (isa<arith::RemFOp>(op) && lanes.count() > 1)
       return inlineRemainder(lanes, op, [&] { return callPerLane(lanes, module, name, op); });
     Value result = callPerRegister(lanes, module, name, op, vectorBytes);

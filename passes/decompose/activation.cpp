@@ -35,16 +35,23 @@ constexpr double kGeluScale = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
 constexpr double kGeluCubic = 0.044715;
 
 Tensor geluTanh(const Tensor& x) { return tanh(kGeluScale * fma(x.constant(kGeluCubic), x * x * x, x)); }
-Tensor normalCdfTwice(const Tensor& x) { return 1 + apply<math::ErfOp>(x * kRootHalf); }
+
+/// Beside 1, a small erf need not have all its digits. On the CPU that saves a third of the work, as it does in eager.
+Tensor normalCdfTwice(const Tensor& x, const Call& call) {
+  Tensor erf = apply<math::ErfOp>(x * kRootHalf);
+  if (auto op = erf.value().getDefiningOp<math::ErfOp>(); op && !call.options().cuda)
+    op.setFastmath(arith::FastMathFlags::afn);
+  return 1 + erf;
+}
 
 Tensor gelu(const Tensor& x, Parameters p) {
-  return 0.5 * x * (p.call.text("approximate") == "tanh" ? 1 + geluTanh(x) : normalCdfTwice(x));
+  return 0.5 * x * (p.call.text("approximate") == "tanh" ? 1 + geluTanh(x) : normalCdfTwice(x, p.call));
 }
 
 Tensor geluBackward(const Tensor& grad, const Tensor& x, Parameters p) {
   if (p.call.text("approximate") != "tanh") {
     Tensor density = exp(-0.5 * x * x) * (kGeluScale / 2);
-    return grad * fma(x, density, 0.5 * normalCdfTwice(x));
+    return grad * fma(x, density, 0.5 * normalCdfTwice(x, p.call));
   }
   Tensor one = x.constant(1);
   Tensor t = geluTanh(x);

@@ -3,21 +3,32 @@
 #include <ATen/ops/aminmax.h>
 #include <ATen/ops/stack.h>
 
+#include "runtime/base/parallel.h"
 #include "runtime/base/thread_mode.h"
 
 namespace bide {
 namespace {
 
 /// Whether all of the indices but `ignored` are in [first, end).
+bool areWithin(std::span<const int64_t> indices, int64_t first, int64_t end, std::optional<int64_t> ignored) {
+  // With no comparison, this loop is vectorized for any processor. The top bit shows an index outside.
+  uint64_t signs = 0;
+  for (uint64_t index : indices)
+    signs |= (index - static_cast<uint64_t>(first)) | (static_cast<uint64_t>(end - 1) - index);
+  return static_cast<int64_t>(signs) >= 0 || std::ranges::all_of(indices, [&](int64_t index) {
+           return (index >= first && index < end) || index == ignored;
+         });
+}
+
 bool areWithin(const at::Tensor& indices, int64_t first, int64_t end, std::optional<int64_t> ignored) {
   if (indices.is_cpu() && indices.scalar_type() == c10::kLong && indices.is_non_overlapping_and_dense()) {
-    std::span all(indices.const_data_ptr<int64_t>(), indices.numel());
-    // With no comparison, this loop is vectorized for any processor. The top bit shows an index outside.
-    uint64_t signs = 0;
-    for (uint64_t index : all)
-      signs |= (index - static_cast<uint64_t>(first)) | (static_cast<uint64_t>(end - 1) - index);
-    return static_cast<int64_t>(signs) >= 0 ||
-           std::ranges::all_of(all, [&](int64_t index) { return (index >= first && index < end) || index == ignored; });
+    constexpr int64_t kIndicesPerThread = 32768;
+    const int64_t* all = indices.const_data_ptr<int64_t>();
+    std::atomic<bool> isAnyOutside = false;
+    parallelFor(indices.numel(), kIndicesPerThread, [&](int64_t from, int64_t to) {
+      if (!areWithin(std::span(all + from, all + to), first, end, ignored)) isAnyOutside = true;
+    });
+    return !isAnyOutside;
   }
   CleanDispatch clean;
   at::Tensor distinct = indices;

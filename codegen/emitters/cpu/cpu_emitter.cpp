@@ -15,6 +15,7 @@ constexpr int64_t kTransposedTile = 32;
 /// A sum starts afresh after this many vectors, so that its rounding errors stay small.
 constexpr int64_t kVectorsPerPartialSum = 64;
 constexpr int64_t kSumsSideBySide = 4;
+constexpr int64_t kRowsAtOnce = 4;
 constexpr int64_t kElementsPerThread = 32768;
 constexpr int64_t kMaxScratchBytes = int64_t{512} << 10;
 
@@ -34,13 +35,26 @@ bool scattersWithinRows(const KernelAnalysis& analysis) {
   return analysis.rowStores.empty() && analysis.columnReductions.empty() && llvm::all_of(analysis.stores, staysInRow);
 }
 
-/// A reduction with little else to do goes only as fast as each addition can follow the one before.
-bool waitsForItsSums(const KernelAnalysis& analysis) {
+bool doesLittle(const KernelAnalysis& analysis) {
   constexpr size_t kFewOps = 16;
+  return analysis.kernel.getBody()->getOperations().size() <= kFewOps;
+}
+
+bool hasLongDenseRows(const KernelAnalysis& analysis) {
   constexpr int64_t kLongRow = 256;
   auto isAlongRow = [](Operation* access) { return KernelAnalysis::stepOf(access, 1) == 1; };
-  return analysis.stages.size() == 1 && analysis.stores.empty() && analysis.columns.estimate() >= kLongRow &&
-         analysis.kernel.getBody()->getOperations().size() <= kFewOps && llvm::all_of(analysis.accesses, isAlongRow);
+  return analysis.columns.estimate() >= kLongRow && llvm::all_of(analysis.accesses, isAlongRow);
+}
+
+/// A reduction with little else to do goes only as fast as each addition can follow the one before.
+bool waitsForItsSums(const KernelAnalysis& analysis) {
+  return analysis.stages.size() == 1 && analysis.stores.empty() && doesLittle(analysis) && hasLongDenseRows(analysis);
+}
+
+/// Likewise for the steps of erf's two polynomials, between which those of a second register can go.
+bool waitsForErf(const KernelAnalysis& analysis) {
+  return analysis.stages.empty() && !analysis.kernel.getBody()->getOps<math::ErfOp>().empty() &&
+         hasLongDenseRows(analysis);
 }
 
 class CpuEmitter {
@@ -193,6 +207,30 @@ class CpuEmitter {
         stage < analysis_.stages.size() ? ArrayRef(analysis_.stages[stage]) : ArrayRef<RowReduceOp>());
   }
 
+  /// Adds positions of one column, in order, to the chunk's partial results.
+  void reduceColumns(MutableArrayRef<Position> positions, const Expr& chunk) {
+    for (ColumnReduceOp op : analysis_.columnReductions) {
+      Access partial = elements_.partial(op, chunk, positions[0].column, positions[0].inside);
+      Value total = lanes_.spread(elements_.memory().load(partial));
+      for (Position& position : positions)
+        total = accumulate(op.getKind(), total, lanes_.spread(elements_.at(position, op.getValue())));
+      elements_.memory().store(partial, total);
+    }
+  }
+
+  /// For a kernel that only reduces columns, and would spend its time on loading and storing the partial results.
+  void reduceRowsAtOnce(const Expr& first, const Expr& chunk) {
+    SmallVector<RowPosition> rows;
+    for (int64_t i = 0; i < kRowsAtOnce; ++i) elements_.prepareRow(rows.emplace_back(RowPosition{.row = first + i}), 0);
+    forEachColumn(rows[0], {}, [&](Position& position, ValueRange) {
+      auto positions = llvm::map_to_vector(rows, [&](RowPosition& row) {
+        return Position{.row = &row, .column = position.column, .inside = position.inside};
+      });
+      reduceColumns(positions, chunk);
+      return VectorBuilder::Carried();
+    });
+  }
+
   void emitRow(const Expr& index, const Expr& chunk) {
     RowPosition row{.row = index};
     for (auto [stage, reductions] : llvm::enumerate(analysis_.stages)) {
@@ -214,12 +252,7 @@ class CpuEmitter {
     elements_.prepareRow(row, analysis_.stages.size());
     if (!analysis_.stores.empty() || !analysis_.columnReductions.empty()) {
       pass(row, analysis_.stages.size(), {}, [&](Position& position, ValueRange) {
-        for (ColumnReduceOp op : analysis_.columnReductions) {
-          Access partial = elements_.partial(op, chunk, position.column, position.inside);
-          Value addend = lanes_.spread(elements_.at(position, op.getValue()));
-          elements_.memory().store(partial,
-                                   accumulate(op.getKind(), lanes_.spread(elements_.memory().load(partial)), addend));
-        }
+        reduceColumns(position, chunk);
         elements_.store(position);
         return VectorBuilder::Carried();
       });
@@ -237,6 +270,18 @@ class CpuEmitter {
       return VectorBuilder::Carried();
     });
     Value begin = lanes_.index(chunk * rowsPerTask_);
+    if (analysis_.stages.empty() && analysis_.stores.empty() && analysis_.rowStores.empty() &&
+        rowsPerTask_ % kRowsAtOnce == 0 && analysis_.rows.estimate() >= kRowsAtOnce && doesLittle(analysis_)) {
+      Expr groups = Ranges().div(analysis_.rows, kRowsAtOnce);
+      int64_t perTask = rowsPerTask_ / kRowsAtOnce;
+      Value end = least((chunk + 1) * perTask, groups);
+      lanes_.loop(lanes_.index(chunk * perTask), end, {}, [&](Value group, ValueRange) {
+        reduceRowsAtOnce(lanes_.variable(group, groups) * kRowsAtOnce, chunk);
+        return VectorBuilder::Carried();
+      });
+      if (groups * kRowsAtOnce == analysis_.rows) return;
+      begin = lanes_.apply<arith::MulIOp>(end, lanes_.index(kRowsAtOnce));
+    }
     lanes_.loop(begin, least((chunk + 1) * rowsPerTask_, analysis_.rows), {}, [&](Value row, ValueRange) {
       emitRow(lanes_.variable(row, analysis_.rows), chunk);
       return VectorBuilder::Carried();
@@ -270,6 +315,7 @@ void emitForCpu(const KernelAnalysis& analysis, int64_t vectorBytes, ModuleOp mo
   auto width =
       std::min<int64_t>(vectorBytes / 4, static_cast<int64_t>(llvm::PowerOf2Ceil(analysis.columns.estimate())));
   if (waitsForItsSums(analysis)) width *= kSumsSideBySide;
+  if (waitsForErf(analysis)) width *= 2;
   // Narrow indices pay only in vectors; as addresses they would each need widening.
   bool gathers =
       llvm::any_of(analysis.accesses, [](Operation* access) { return KernelAnalysis::stepOf(access, 1) != 1; });

@@ -52,6 +52,13 @@ func.func @rows(%flat: !t) -> tensor<64xf32> {
 
 // CHECK-LABEL: llvm.func @columns_0
 // CHECK: arith.addf {{.*}} : vector<
+// CPU-NOT: llvm.store
+// CPU: arith.addf
+// CPU-NOT: llvm.store
+// CPU: arith.addf
+// CPU-NOT: llvm.store
+// CPU: arith.addf
+// CPU: llvm.store
 // GPU: llvm.store {{.*}} !llvm.ptr<3>
 // GPU: nvvm.barrier0
 // GPU: llvm.load {{.*}} !llvm.ptr<3>

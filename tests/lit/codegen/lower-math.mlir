@@ -22,6 +22,17 @@ func.func @exp(%x: vector<4xf32>) -> vector<4xf32> {
   return %y : vector<4xf32>
 }
 
+// CHECK-LABEL: @erf
+// GPU-COUNT-4: llvm.call @__nv_erff(
+// CPU: math.copysign
+// CPU: arith.select
+// CHECK-NOT: {{llvm.call|math.erf}}
+// CHECK: return
+func.func @erf(%x: vector<4xf32>) -> vector<4xf32> {
+  %y = math.erf %x : vector<4xf32>
+  return %y : vector<4xf32>
+}
+
 // CHECK-LABEL: @select_of_bfloat16
 // GPU: arith.select {{.*}} : bf16
 // CPU: arith.select {{.*}} : i16

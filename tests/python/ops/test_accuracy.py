@@ -114,3 +114,27 @@ def test_a_bfloat16_factor_keeps_its_range_in_a_half_product(backend, tmp_path):
     graph = dump_graph(tmp_path, torch.Tensor.mul_, halves, factors).read_bytes()
     code = bide._C.inspect(graph, b"graph", "llvm", "sm_90")
     assert "fmul <8 x float>" in code
+
+
+def test_erf_and_gelu_are_within_a_few_roundings(backend):
+    sizes = torch.cat([torch.linspace(0, 6, 6000), torch.logspace(-44, 38, 500), torch.tensor([torch.inf, torch.nan])])
+    x = torch.cat([sizes, -sizes])
+    with backend.scope():
+        erf, gelu = x.to(backend.device).erf().cpu(), F.gelu(x.to(backend.device).nan_to_num()).cpu()
+    assert_generated()
+    unit = torch.finfo().eps
+    torch.testing.assert_close(erf.double(), x.double().erf(), rtol=2 * unit, atol=2e-45, equal_nan=True)
+    assert torch.equal(erf[x == 0].signbit(), x[x == 0].signbit())
+    finite = x.nan_to_num().double()
+    assert ((gelu - F.gelu(finite)).abs() <= 2 * unit * finite.abs() + 2e-45).all()
+
+
+@pytest.mark.parametrize("position", [0, 70_000, 149_999])
+def test_a_bad_one_among_many_ready_indices_is_found_at_the_call(position):
+    x, index = torch.ones(10), torch.zeros(150_000, dtype=torch.int64)
+    with bide.scope("cpu", compile="always"):
+        assert x.gather(0, index).sum().item() == len(index)
+        index[position] = 10
+        bide.sync()
+        with pytest.raises(RuntimeError, match="out of bounds"):
+            x.gather(0, index)
