@@ -25,11 +25,6 @@ Exprs memberPosition(ExprRange own, bool perRow, ExprRange space) {
   return {0, perRow ? row : row * space[1] + column};
 }
 
-Exprs moveExprs(Operation* op, Exprs position, ExprRange space) {
-  for (size_t i = 0; i < indexOperands(op).size(); ++i) position.push_back(Expr::dim(static_cast<int>(2 + i)));
-  return Ranges(space).substitute(indexExprs(op), position);
-}
-
 /// Cuts a flat space into the longest rows along which no address needs a division.
 Exprs chooseRows(const FusionGroup& group) {
   Expr count = group.space[1];
@@ -78,14 +73,14 @@ class Merger {
     IRMapping mapping;
     for (Operation& op : *kernel.getBody()) {
       if (auto load = dyn_cast<LoadOp>(op)) {
-        if (Value known = computed_.lookup(outerValue(kernel, load.getBuffer()))) {
+        if (Value known = computed_.lookup(outerValue(load.getBuffer()))) {
           mapping.map(load, known);
           continue;
         }
       }
       if (isa<StoreOp, ColumnReduceOp>(op) && !mapOutput(kernel, op, mapping)) continue;
       for (Value operand : op.getOperands()) {
-        if (!mapping.contains(operand)) mapping.map(operand, body_.input(outerValue(kernel, operand)));
+        if (!mapping.contains(operand)) mapping.map(operand, body_.input(outerValue(operand)));
       }
       Operation* clone = body_.builder().clone(op, mapping);
       setIndexExprs(clone, moveExprs(&op, position, body_.space()));
@@ -98,8 +93,8 @@ class Merger {
   bool mapOutput(KernelOp kernel, Operation& writer, IRMapping& mapping) {
     Value value = writer.getOperand(0);
     Value buffer = writer.getOperand(1);
-    auto result = cast<OpResult>(outerValue(kernel, buffer));
-    if (!mapping.contains(value)) mapping.map(value, body_.input(outerValue(kernel, value)));
+    auto result = cast<OpResult>(outerValue(buffer));
+    if (!mapping.contains(value)) mapping.map(value, body_.input(outerValue(value)));
     computed_[result] = mapping.lookup(value);
     if (llvm::all_of(result.getUsers(), [&](Operation* user) { return members_.contains(user); })) return false;
     int64_t tie = kernel.getTies()[result.getResultNumber()];
@@ -126,7 +121,7 @@ std::optional<Exprs> walkDownColumns(KernelOp loop, KernelOp rows) {
     Expr flat = (ranges.div(Expr::dim(0), width) * space[1] + Expr::dim(1)) * width + ranges.mod(Expr::dim(0), width);
     Exprs position{ranges.div(flat, loop.getSpace()[1]), ranges.mod(flat, loop.getSpace()[1])};
     auto readsInPlace = [&](LoadOp load) {
-      Value buffer = rows.getOutputBuffer(cast<OpResult>(operandFor(load.getBuffer())).getResultNumber());
+      Value buffer = rows.getOutputBuffer(cast<OpResult>(outerValue(load.getBuffer())).getResultNumber());
       return load.getIndices().empty() && moveExprs(load, position, space)[0] == indexExprs(*buffer.user_begin())[0];
     };
     if (llvm::all_of(loadsFrom(loop, llvm::to_vector_of<Value>(rows.getOutputs())), readsInPlace)) return position;

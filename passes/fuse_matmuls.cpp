@@ -36,7 +36,7 @@ bool canTile(const Product& product) {
 std::optional<SmallVector<LoadOp>> finalLoads(ColumnReduceOp reduce) {
   KernelOp kernel = reduce.getParentOp();
   Expr columns = kernel.getSpace()[1];
-  Value partial = outerValue(kernel, reduce.getBuffer());
+  Value partial = outerValue(reduce.getBuffer());
   SmallVector<LoadOp> loads;
   for (OpOperand& use : partial.getUses()) {
     auto reader = dyn_cast<KernelOp>(use.getOwner());
@@ -167,7 +167,7 @@ class Candidate {
       return false;
     for (LoadOp load : *loads) finalLoads_.emplace_back(load, reduce.getKind());
     mapping.map(reduce.getBuffer(), body_.output(tensorType(Expr(chunks() * product_.columns()), type)));
-    replaced_.push_back(outerValue(epilogue_, reduce.getBuffer()));
+    replaced_.push_back(outerValue(reduce.getBuffer()));
     return true;
   }
 
@@ -180,17 +180,15 @@ class Candidate {
       if (auto reduce = dyn_cast<ColumnReduceOp>(op); reduce && !addColumnSums(reduce, mapping)) return false;
       for (Value operand : op.getOperands()) {
         if (mapping.contains(operand)) continue;
-        Value outer = outerValue(epilogue_, operand);
+        Value outer = outerValue(operand);
         bool isOutput = outer.getDefiningOp() == epilogue_;
         mapping.map(operand, isOutput ? body_.output(outer) : body_.input(outer));
         if (isOutput) replaced_.push_back(outer);
       }
-      Exprs dims{ranges.div(position, length), ranges.mod(position, length)};
-      for (size_t i = 0; i < indexOperands(&op).size(); ++i) dims.push_back(Expr::dim(static_cast<int>(2 + i)));
       Operation* clone = body_.builder().clone(op, mapping);
-      setIndexExprs(clone, ranges.substitute(indexExprs(&op), dims));
+      setIndexExprs(clone, moveExprs(&op, {ranges.div(position, length), ranges.mod(position, length)}, body_.space()));
       auto load = dyn_cast<LoadOp>(op);
-      if (!load || outerValue(epilogue_, load.getBuffer()) != product_.result) continue;
+      if (!load || outerValue(load.getBuffer()) != product_.result) continue;
       if (!product_.isReadInPlace(cast<LoadOp>(clone))) return false;
       mapping.map(load, element_);
     }

@@ -74,7 +74,8 @@ KernelOp KernelBody::finish(OpBuilder& outer, int64_t chunk) {
   return kernel;
 }
 
-Value outerValue(KernelOp kernel, Value argument) {
+Value outerValue(Value argument) {
+  auto kernel = cast<KernelOp>(argument.getParentBlock()->getParentOp());
   unsigned number = cast<BlockArgument>(argument).getArgNumber();
   return number < kernel.getNumOperands() ? kernel.getOperand(number)
                                           : kernel.getResult(number - kernel.getNumOperands());
@@ -91,6 +92,11 @@ void setIndexExprs(Operation* op, ExprRange exprs) {
   llvm::TypeSwitch<Operation*>(op)
       .Case<LoadOp, StoreOp>([&](auto access) { access.setAddress(exprs); })
       .Case<IndexOp, InRangeOp, PhiloxOp>([&](auto indexed) { indexed.setIndex(exprs); });
+}
+
+Exprs moveExprs(Operation* op, Exprs position, ExprRange space) {
+  for (size_t i = 0; i < indexOperands(op).size(); ++i) position.push_back(Expr::dim(static_cast<int>(2 + i)));
+  return Ranges(space).substitute(indexExprs(op), position);
 }
 
 ValueRange indexOperands(Operation* op) {

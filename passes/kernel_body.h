@@ -42,10 +42,12 @@ class KernelBody {
 };
 
 /// The operand or the result of a kernel that an argument of its body stands for.
-mlir::Value outerValue(KernelOp kernel, mlir::Value argument);
+mlir::Value outerValue(mlir::Value argument);
 /// The index expressions of an op in a kernel, which may be none.
 ExprRange indexExprs(mlir::Operation* op);
 void setIndexExprs(mlir::Operation* op, ExprRange exprs);
+/// The same in another space, at each position of which the op's own row and column are `position`.
+Exprs moveExprs(mlir::Operation* op, Exprs position, ExprRange space);
 /// The operands that the dimensions past d1 stand for.
 mlir::ValueRange indexOperands(mlir::Operation* op);
 

@@ -21,7 +21,7 @@ void KernelCopier::copyOutput(OpResult result) {
 }
 
 void KernelCopier::copyOutput(OpResult result, const Expr& elements, int64_t start, Value tied) {
-  Value buffer = output(elements, getElementTypeOrSelf(result), tied);
+  Value buffer = body_.output(tensorType(elements, getElementTypeOrSelf(result)), tied);
   for (Operation* writer : kernel_.getOutputBuffer(result.getResultNumber()).getUsers()) {
     reducesColumns_ |= isa<ColumnReduceOp>(writer);
     clone(writer, buffer, start);
@@ -30,7 +30,8 @@ void KernelCopier::copyOutput(OpResult result, const Expr& elements, int64_t sta
 
 void KernelCopier::storeDensely(Value inner) {
   Value value = copy(inner);
-  StoreOp::create(body_.builder(), inner.getLoc(), value, output(product(body_.space()), inner.getType(), {}),
+  StoreOp::create(body_.builder(), inner.getLoc(), value,
+                  body_.output(tensorType(product(body_.space()), inner.getType())),
                   ExprRange(denseAddress(body_.space())), ValueRange());
 }
 
@@ -38,17 +39,13 @@ KernelOp KernelCopier::finish(OpBuilder& outer) {
   return body_.finish(outer, reducesColumns_ ? static_cast<int64_t>(kernel_.getChunk()) : 0);
 }
 
-Value KernelCopier::output(const Expr& elements, Type element, Value tied) {
-  return body_.output(results_.addArgument(tensorType(elements, element), kernel_.getLoc()), tied);
-}
-
 Value KernelCopier::copy(Value inner) {
   if (Value known = copies_.lookup(inner)) return known;
   Operation* op = inner.getDefiningOp();
-  if (op == nullptr) return body_.input(operandFor(inner));
+  if (op == nullptr) return body_.input(outerValue(inner));
   Stretch read;
   if (auto load = dyn_cast<LoadOp>(op)) {
-    Value operand = operandFor(load.getBuffer());
+    Value operand = outerValue(load.getBuffer());
     read = redirected_.lookup_or(operand, Stretch{.memory = operand});
   }
   Value copied = clone(op, read.memory ? body_.input(read.memory) : Value(), read.start)->getResult(0);
@@ -60,9 +57,7 @@ Operation* KernelCopier::clone(Operation* op, Value buffer, int64_t start) {
   for (Value operand : op->getOperands())
     mapping.map(operand, isa<BufferType>(operand.getType()) ? buffer : copy(operand));
   Operation* cloned = body_.builder().clone(*op, mapping);
-  Exprs dims = position_;
-  for (size_t i = 0; i < indexOperands(op).size(); ++i) dims.push_back(Expr::dim(static_cast<int>(2 + i)));
-  Exprs exprs = Ranges(body_.space()).substitute(indexExprs(op), dims);
+  Exprs exprs = moveExprs(op, position_, body_.space());
   if (isa<LoadOp, StoreOp>(op)) exprs[0] = exprs[0] - start;
   setIndexExprs(cloned, exprs);
   return cloned;
@@ -87,7 +82,7 @@ bool takesSamples(KernelOp kernel, Value flat) {
 
 SmallVector<LoadOp> loadsFrom(KernelOp kernel, ArrayRef<Value> operands) {
   return llvm::filter_to_vector(kernel.getBody()->getOps<LoadOp>(), [&](LoadOp load) {
-    return llvm::is_contained(operands, operandFor(load.getBuffer()));
+    return llvm::is_contained(operands, outerValue(load.getBuffer()));
   });
 }
 

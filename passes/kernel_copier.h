@@ -35,23 +35,14 @@ class KernelCopier {
  private:
   mlir::Value copy(mlir::Value inner);
   mlir::Operation* clone(mlir::Operation* op, mlir::Value buffer, int64_t start);
-  mlir::Value output(const Expr& elements, mlir::Type element, mlir::Value tied);
 
   KernelOp kernel_;
   Exprs position_;
   KernelBody body_;
-  /// Its arguments stand for the results until there are any.
-  mlir::Block results_;
   llvm::DenseMap<mlir::Value, Stretch> redirected_;
   llvm::DenseMap<mlir::Value, mlir::Value> copies_;
   bool reducesColumns_ = false;
 };
-
-/// The operand of a kernel that an argument of its body stands for.
-inline mlir::Value operandFor(mlir::Value argument) {
-  auto own = llvm::cast<mlir::BlockArgument>(argument);
-  return own.getOwner()->getParentOp()->getOperand(own.getArgNumber());
-}
 
 /// The ops of a kernel's body that `op` needs, and itself. The search does not go past the values that are `known`.
 llvm::SetVector<mlir::Operation*> opsBehind(mlir::Operation* op, llvm::function_ref<bool(mlir::Value)> known = {});

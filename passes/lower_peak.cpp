@@ -96,7 +96,7 @@ class PeakRound {
     for (Operation* op : opsBehind(store, [&](Value value) { return stored.contains(value); })) {
       // In another kernel, a reduction could add in another order. A check has its place in the order of errors.
       if (isa<RowReduceOp, CheckIndexOp, PhiloxOp>(op)) return std::nullopt;
-      if (auto load = dyn_cast<LoadOp>(op)) remake.sources.insert(operandFor(load.getBuffer()));
+      if (auto load = dyn_cast<LoadOp>(op)) remake.sources.insert(outerValue(load.getBuffer()));
       for (Value operand : op->getOperands()) {
         if (OpResult other = stored.lookup(operand)) {
           remake.loaded[operand] = other;
@@ -150,7 +150,7 @@ SmallVector<LoadOp> earlySamples(Operation* reader, Value temporary, Operation* 
   if (!kernel || !takesSamples(kernel, temporary)) return {};
   auto comesLate = [&](Operation* op) {
     return isa<RowReduceOp>(op) || llvm::any_of(op->getOperands(), [&](Value operand) {
-             Operation* source = isa<BlockArgument>(operand) ? operandFor(operand).getDefiningOp() : nullptr;
+             Operation* source = isa<BlockArgument>(operand) ? outerValue(operand).getDefiningOp() : nullptr;
              return source != nullptr && !source->isBeforeInBlock(step);
            });
   };

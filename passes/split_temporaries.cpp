@@ -28,7 +28,7 @@ using OpSet = SmallPtrSet<Operation*, 16>;
 SmallVector<OpResult> independentResults(KernelOp kernel, const OpSet& steps) {
   auto readsSteps = [&](Operation* op) {
     auto load = dyn_cast<LoadOp>(op);
-    return load && steps.contains(operandFor(load.getBuffer()).getDefiningOp());
+    return load && steps.contains(outerValue(load.getBuffer()).getDefiningOp());
   };
   return llvm::filter_to_vector(kernel->getResults(), [&](OpResult result) {
     return llvm::none_of(kernel.getOutputBuffer(result.getResultNumber()).getUsers(),

@@ -125,11 +125,10 @@ class Simulation {
   }
 
   void replace(Operation* op, StringRef name, ArrayRef<int64_t> constants = {}) {
-    auto words = llvm::map_to_vector(constants, [&](int64_t constant) { return lanes_.index(constant); });
-    SmallVector<Value> all(words);
-    for (Value operand : op->getOperands()) appendWords(operand, all);
-    for (int64_t number = 0; number < std::ssize(all); ++number)
-      LLVM::StoreOp::create(builder_, all[number], slot(number));
+    SmallVector<Value> words = llvm::map_to_vector(constants, [&](int64_t constant) { return lanes_.index(constant); });
+    for (Value operand : op->getOperands()) appendWords(operand, words);
+    for (int64_t number = 0; number < std::ssize(words); ++number)
+      LLVM::StoreOp::create(builder_, words[number], slot(number));
     call(name, LLVM::LLVMVoidType::get(builder_.getContext()), slot(0));
     for (Value result : op->getResults()) {
       auto parts = dyn_cast<LLVM::LLVMStructType>(result.getType());
