@@ -1,5 +1,7 @@
 #include "runtime/base/random.h"
 
+#include <ATen/Context.h>
+
 namespace bide {
 
 namespace {
@@ -7,6 +9,15 @@ namespace {
 /// Another generator over the same state. Setting a generator's own seed or offset would restart the dropout of cuDNN's
 /// RNNs, which drawing from it does not.
 at::Generator aliasOf(const at::Generator& generator) { return generator.graphsafe_get_state(); }
+
+PhiloxState exchange(at::Generator& generator, PhiloxState state) {
+  std::scoped_lock lock(generator.mutex());
+  PhiloxState before{generator.current_seed(), generator.get_offset()};
+  at::Generator alias = aliasOf(generator);
+  alias.set_current_seed(state.seed);
+  alias.set_offset(state.offset);
+  return before;
+}
 
 }  // namespace
 
@@ -18,17 +29,23 @@ PhiloxState reserveDraws(at::Generator generator, uint64_t increment) {
 }
 
 PhiloxGuard::PhiloxGuard(at::Generator generator, PhiloxState state)
-    : generator_(std::move(generator)), before_(exchange(state)) {}
+    : generator_(std::move(generator)), before_(exchange(generator_, state)) {}
 
-PhiloxGuard::~PhiloxGuard() { exchange(before_); }
+PhiloxGuard::~PhiloxGuard() { exchange(generator_, before_); }
 
-PhiloxState PhiloxGuard::exchange(PhiloxState state) {
+GeneratorPlace::GeneratorPlace(c10::Device device) : generator_(at::globalContext().defaultGenerator(device)) {
+  if (device.is_cuda()) {
+    onGpu_ = reserveDraws(generator_, 0);
+    return;
+  }
   std::scoped_lock lock(generator_.mutex());
-  PhiloxState before{generator_.current_seed(), generator_.get_offset()};
-  at::Generator alias = aliasOf(generator_);
-  alias.set_current_seed(state.seed);
-  alias.set_offset(state.offset);
-  return before;
+  onCpu_ = generator_.get_state();
+}
+
+void GeneratorPlace::restore() {
+  if (!onCpu_.defined()) return static_cast<void>(exchange(generator_, onGpu_));
+  std::scoped_lock lock(generator_.mutex());
+  generator_.set_state(onCpu_);
 }
 
 }  // namespace bide

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/Generator.h>
+#include <ATen/core/Tensor.h>
 
 namespace bide {
 
@@ -22,10 +23,21 @@ class PhiloxGuard {
   PhiloxGuard& operator=(const PhiloxGuard&) = delete;
 
  private:
-  PhiloxState exchange(PhiloxState state);
-
   at::Generator generator_;
   PhiloxState before_;
+};
+
+/// Where the default generator of a device stands, be that the CPU or a GPU.
+class GeneratorPlace {
+ public:
+  explicit GeneratorPlace(c10::Device device);
+  /// Takes back the draws that have been made since.
+  void restore();
+
+ private:
+  at::Generator generator_;
+  PhiloxState onGpu_{};
+  at::Tensor onCpu_;
 };
 
 }  // namespace bide

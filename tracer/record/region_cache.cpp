@@ -63,8 +63,13 @@ class RegionCache::Collector {
     const LazyStorage& buffer = *graph_.buffers[index];
     auto input = inputOf_.find(buffer.storage()._unsafe_get_target());
     bool isInput = input != inputOf_.end();
-    complete_ &= isInput || (!buffer.input && std::cmp_greater_equal(index, capture_.firstBuffer));
-    return slots_[index] = addSlot({isInput ? input->second : -1, buffer.bytes, buffer.dtype});
+    // No op makes a tensor with no elements, such as the one that a cache starts from.
+    bool isEmpty = !isInput && buffer.input && buffer.bytes == 0 && !buffer.written;
+    complete_ &= isInput || ((!buffer.input || isEmpty) && std::cmp_greater_equal(index, capture_.firstBuffer));
+    return slots_[index] = addSlot({.input = isInput ? input->second : -1,
+                                    .bytes = buffer.bytes,
+                                    .dtype = buffer.dtype,
+                                    .isEmpty = isEmpty});
   }
 
   void addOutput(const at::Tensor& tensor) {
@@ -80,6 +85,7 @@ class RegionCache::Collector {
     if (buffer != nullptr && buffer->index >= 0) {
       output.slot = slotOf(buffer->index);
       recording_.slots[output.slot].isOutput = true;
+      complete_ &= !recording_.slots[output.slot].isEmpty;
     } else if (auto input = inputOf_.find(&storageOf(tensor)); input != inputOf_.end()) {
       output.slot = addSlot({input->second, 0, c10::ScalarType::Undefined});
     } else {
@@ -148,6 +154,7 @@ RegionCache::Outputs RegionCache::replay(const Recording& recording, const Input
     if (slot.isOutput) storages[index] = emptyStorage(device);
     buffers[index] = slot.isOutput ? &LazyStorage::allocateLazily(*storages[index].unsafeGetStorageImpl(), slot.bytes)
                                    : &LazyStorage::temporary(device.type(), slot.bytes);
+    buffers[index]->input = slot.isEmpty;
     return *buffers[index];
   };
   auto shiftOf = [&](const Slot& slot) { return inputs.tensors[slot.input].storage_offset() - slot.origin; };

@@ -39,6 +39,8 @@ class RegionCache {
     bool isOutput = false;
     /// The region sees the input as elements of another size, so it serves no other offset.
     bool isReinterpreted = false;
+    /// It has no bytes, and has come into the graph as an input.
+    bool isEmpty = false;
   };
   struct Output {
     int slot;

@@ -1,5 +1,6 @@
 #include "tracer/script/op_observer.h"
 
+#include <ATen/SavedTensorHooks.h>
 #include <absl/strings/match.h>
 #include <torch/csrc/autograd/variable.h>
 
@@ -17,6 +18,8 @@ namespace {
 constexpr size_t kMaxSteps = 16384;
 /// Fewer ops are dispatched as fast as their nodes are used again.
 constexpr size_t kMinPooledSteps = 4;
+/// The ops before a test are dispatched one by one. With more, the modules inside had better be replayed as regions.
+constexpr size_t kMaxOpsBeforeTest = 128;
 
 thread_local OpObserver* observer = nullptr;
 
@@ -144,8 +147,16 @@ void OpObserver::begin(const at::RecordFunction& call) {
   c10::OperatorHandle op = c10::Dispatcher::singleton().findOp(call.operator_name().value()).value();
   const std::string& name = op.operator_name().name;
   if (hasSizeFromValues(op, argumentsOf(call))) return noteObstacle("calls " + name + ", whose size depends on values");
-  hasHadEffect_ |= hasEffect(op) || (depth_ == 0 && op.schema().is_mutable());
+  if (depth_ == 0)
+    inDropoutOn_ = name == "aten::dropout" ? std::optional(argumentsOf(call)[0].toTensor().device()) : std::nullopt;
+  // A dropout does nothing but move its device's generator on, which can be taken back.
+  if (hasEffect(op) && inDropoutOn_ && hasDrawnOn_.value_or(*inDropoutOn_) == inDropoutOn_) {
+    hasDrawnOn_ = inDropoutOn_;
+  } else {
+    hasHadEffect_ |= hasEffect(op) || (depth_ == 0 && op.schema().is_mutable());
+  }
   if (depth_ > 0) return;
+  hasHadEffect_ |= ++ops_ > kMaxOpsBeforeTest && (hasHistory_ || hasDrawnOn_);
   if (!name.starts_with("aten::")) return noteObstacle("calls " + name + ", which is not one of PyTorch's own ops");
   // If a replay gets another answer, the call starts again with its Python.
   isAsking_ = mayAsk_ && !hasHadEffect_ && tellsTruth(op, argumentsOf(call));
@@ -159,19 +170,29 @@ void OpObserver::begin(const at::RecordFunction& call) {
   if (!script_) return;
   OpScript::Step& step = addStep(op);
   if (step.mode.isInference != outerMode_.isInference) noteObstacle("switches inference mode");
-  for (const c10::IValue& value : argumentsOf(call)) step.arguments.push_back(argumentOf(value));
+  for (const c10::IValue& value : argumentsOf(call)) {
+    step.arguments.push_back(argumentOf(value));
+    if (step.mode.autocasts() && step.mode != outerMode_)
+      castsAsOutside_ &= std::ranges::none_of(tensorsIn(value), &at::Tensor::requires_grad);
+  }
 }
 
 void OpObserver::end(const at::RecordFunction& call) {
   if (std::uncaught_exceptions() > exceptions_) return noteObstacle("has an op that raised an exception");
-  // Hooks may have seen what autograd has saved.
-  for (const c10::IValue& result : call.outputs())
-    hasHadEffect_ |= result.isTensor() && result.toTensor().defined() && result.toTensor().requires_grad() &&
-                     c10::GradMode::is_enabled();
+  for (const c10::IValue& result : call.outputs()) {
+    if (!result.isTensor() || !result.toTensor().defined() || !result.toTensor().requires_grad() ||
+        !c10::GradMode::is_enabled())
+      continue;
+    hasHistory_ = true;
+    // A history that nothing holds goes away, but hooks may have seen what it has saved.
+    hasHadEffect_ |= at::SavedTensorDefaultHooks::get_hooks().has_value();
+  }
   if (!script_) return;
   if (isAsking_) {
     script_->steps_.back().answer = call.outputs()[0].toBool();
     script_->tail_ = script_->steps_.size();
+    script_->drawsBeforeTailOn_ = hasDrawnOn_;
+    if (script_->pooledTail_ != 0) script_->pooledTail_ = script_->tail_;
     return;
   }
   for (const c10::IValue& result : call.outputs()) {
@@ -246,12 +267,15 @@ void OpObserver::addResult(const at::Tensor& tensor) {
   results.push_back({valueOf(tensor), tensor.numel()});
 }
 
-bool OpObserver::fitsRegion() const {
-  if (spansDevices_ || script_->tailInputs_.empty()) return false;
-  return std::ranges::none_of(script_->steps_, [](const OpScript::Step& step) {
+bool OpObserver::fitsRegion(size_t first, std::span<const int> inputs) const {
+  if (spansDevices_ || inputs.empty()) return false;
+  return std::ranges::none_of(std::span(script_->steps_).subspan(first), [&](const OpScript::Step& step) {
     // as_strided may name an offset.
-    return !step.op || step.op->hasTag(at::Tag::inplace_view) ||
-           step.op->operator_name().name.starts_with("aten::as_strided");
+    if (!step.op || step.op->operator_name().name.starts_with("aten::as_strided")) return true;
+    // `torch.tensor([])` ends with `detach_`.
+    bool detachesOwn = step.op->operator_name().name == "aten::detach_" &&
+                       std::ranges::count(inputs, step.arguments[0].values[0]) == 0;
+    return step.op->hasTag(at::Tag::inplace_view) && !detachesOwn;
   });
 }
 
@@ -264,9 +288,7 @@ bool OpObserver::onlyAddsNodes() const {
 
 bool OpObserver::canPoolNodes() const {
   size_t first = script_->pooledTail_;
-  auto castsAsOutside = [&](const OpScript::Step& step) { return !step.mode.autocasts() || step.mode == outerMode_; };
-  return first > script_->tail_ && script_->steps_.size() >= first + kMinPooledSteps &&
-         std::ranges::all_of(script_->steps_, castsAsOutside);
+  return first != 0 && script_->steps_.size() >= first + kMinPooledSteps && castsAsOutside_;
 }
 
 std::unique_ptr<OpScript> OpObserver::finish(std::span<const at::Tensor> outputs) {
@@ -278,12 +300,12 @@ std::unique_ptr<OpScript> OpObserver::finish(std::span<const at::Tensor> outputs
   }
   if (obstacle_) return nullptr;
   script_->tailInputs_ = script_->inputsFrom(script_->tail_);
-  if (!fitsRegion()) return std::move(script_);
+  if (!fitsRegion(0, script_->tailInputs_)) return std::move(script_);
   script_->recomputed_.number = newScriptRegion();
   if (onlyAddsNodes() && !hasViewOfLiveBase(outputs, inputStorages_)) script_->plain_.number = newScriptRegion();
   if (canPoolNodes()) {
     script_->pooledInputs_ = script_->inputsFrom(script_->pooledTail_);
-    if (!script_->pooledInputs_.empty()) script_->nodePool_ = std::make_shared<NodePool>();
+    if (fitsRegion(script_->pooledTail_, script_->pooledInputs_)) script_->nodePool_ = std::make_shared<NodePool>();
   }
   return std::move(script_);
 }

@@ -55,7 +55,8 @@ class OpObserver {
   int valueOf(const at::Tensor& tensor);
   void addResult(const at::Tensor& tensor);
   int addValue(const at::Tensor& tensor);
-  bool fitsRegion() const;
+  /// Whether the steps from `first` on do, given the values that they take from before.
+  bool fitsRegion(size_t first, std::span<const int> inputs) const;
   bool onlyAddsNodes() const;
   bool canPoolNodes() const;
 
@@ -65,6 +66,11 @@ class OpObserver {
   bool mayAsk_;
   bool isAsking_ = false;
   bool hasHadEffect_ = false;
+  bool hasHistory_ = false;
+  size_t ops_ = 0;
+  /// The device of the dropout that is under way, and of any that has drawn.
+  std::optional<c10::Device> inDropoutOn_;
+  std::optional<c10::Device> hasDrawnOn_;
   at::CallbackHandle callback_;
   int depth_ = 0;
   int exceptions_ = std::uncaught_exceptions();
@@ -75,6 +81,8 @@ class OpObserver {
   std::optional<c10::Device> device_;
   bool spansDevices_ = false;
   bool usesWeights_ = false;
+  /// Every cast that autocast may keep is made in the caller's mode.
+  bool castsAsOutside_ = true;
   bool makesGradients_ = false;
 };
 

@@ -139,6 +139,23 @@ bool OpScript::dispatch(std::span<const Step> steps, std::span<at::Tensor> value
   return true;
 }
 
+bool OpScript::dispatchUpToTail(std::span<at::Tensor> values) const {
+  auto isAlone = [] {
+    TracerLock lock;
+    Tracer::get().noteThread();
+    return !Tracer::get().isSharedByThreads();
+  };
+  std::optional<GeneratorPlace> before;
+  if (drawsBeforeTailOn_) {
+    // Other threads' draws would be taken back too. The tracer sees those on its own device.
+    if (!mayDefer(drawsBeforeTailOn_->type()) || !isAlone()) return false;
+    before.emplace(*drawsBeforeTailOn_);
+  }
+  if (dispatch(std::span(steps_).first(tail_), values)) return true;
+  if (before && isAlone()) before->restore();
+  return false;
+}
+
 std::vector<at::Tensor> OpScript::dispatchFrom(size_t step, std::span<at::Tensor> values) const {
   dispatch(std::span(steps_).subspan(step), values);
   std::vector<at::Tensor> outputs;
@@ -234,7 +251,7 @@ std::optional<std::vector<at::Tensor>> OpScript::replay(std::vector<at::Tensor> 
   std::vector<at::Tensor> values(values_);
   for (size_t i = 0; i < inputs.size(); ++i) values[inputs_[i].value] = std::move(inputs[i]);
   for (const auto& [value, tensor] : constants_) values[value] = tensor;
-  if (tail_ != 0 && !dispatch(std::span(steps_).first(tail_), values)) return std::nullopt;
+  if (tail_ != 0 && !dispatchUpToTail(values)) return std::nullopt;
   count(Metric::ReplayedCalls);
   if (nodePool_ && (packing != nullptr || !at::SavedTensorDefaultHooks::get_hooks()) && nodePool_->isWorthTrying())
     return replayWithHistory(values, packing);

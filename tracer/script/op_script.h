@@ -82,6 +82,8 @@ class OpScript {
 
   /// False at an answer that differs.
   static bool dispatch(std::span<const Step> steps, std::span<at::Tensor> values);
+  /// False if that is so before the tail, or if their draws could not then be taken back.
+  bool dispatchUpToTail(std::span<at::Tensor> values) const;
   std::vector<at::Tensor> dispatchFrom(size_t step, std::span<at::Tensor> values) const;
   std::vector<at::Tensor> replayTail(std::span<at::Tensor> values);
   std::vector<at::Tensor> recomputeTail(std::span<at::Tensor> values, Recomputation& recomputation);
@@ -98,6 +100,7 @@ class OpScript {
   /// The first of the steps after the last answer, and the values that they take from before.
   size_t tail_ = 0;
   std::vector<int> tailInputs_;
+  std::optional<c10::Device> drawsBeforeTailOn_;
   /// For ops that do nothing but add nodes to the graph.
   Region plain_;
   /// For ops that also build an autograd graph, of which a recomputation needs only the saved tensors.

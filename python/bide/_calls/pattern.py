@@ -68,6 +68,7 @@ _PARTS: dict[type, tuple[str, ...]] = {
     functools.partial: ("func", "args", "keywords"),
     collections.defaultdict: ("default_factory",),
 }
+_NUMPY_FUNCTIONS = ("ufunc", "_ArrayFunctionDispatcher")
 _CACHE = type(functools.cache(abs))
 _PLAIN_BASES: set[type] = {object, types.SimpleNamespace, threading.local, dict, collections.OrderedDict, list, tuple}
 # What they make takes attributes by names that are data.
@@ -84,7 +85,7 @@ def is_value(value: Any) -> bool:
     kind = type(value)
     if kind in (tuple, frozenset, torch.Size):
         return all(map(is_value, value))
-    is_number = package_of(kind) == "numpy" and (kind.__name__ == "ufunc" or hasattr(kind, "__round__"))
+    is_number = package_of(kind) == "numpy" and (kind.__name__ in _NUMPY_FUNCTIONS or hasattr(kind, "__round__"))
     return kind in (int, float) or kind in _EQUAL or kind in _FIXED or is_number or hasattr(kind, "__members__")
 
 

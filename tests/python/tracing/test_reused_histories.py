@@ -159,6 +159,36 @@ def test_a_checkpointed_step(native, monkeypatch, case, autocasts):
     test_a_step_in_a_warm_loop(native, monkeypatch, case, autocasts)
 
 
+def shifts_by_position(x):
+    with torch.no_grad():
+        shift = torch.arange(8, device=x.device).float().cos()
+    return x + shift
+
+
+def starts_a_cache(x):
+    return torch.cat([torch.tensor([], device=x.device), x], -2)
+
+
+def checks_a_mask(x):
+    return x if (torch.arange(4, device=x.device) >= 0).all() else -x
+
+
+@over_cases({part.__name__: part for part in (shifts_by_position, starts_a_cache, checks_a_mask)})
+@pytest.mark.parametrize("autocasts", [False, True], ids=["float32", "autocast"])
+@pytest.mark.parametrize("step", ["plain", "a weight used again", "changed_in_autocast"])
+def test_a_model_with_what_transformers_do_between_layers(native, monkeypatch, case, autocasts, step):
+    class Model(Block):
+        def __init__(self):
+            super().__init__()
+            self.embedding = nn.Linear(8, 8)
+
+        def forward(self, x):
+            return super().forward(case(self.embedding(x).float()))
+
+    monkeypatch.setitem(globals(), "Block", Model)
+    test_a_step_in_a_warm_loop(native, monkeypatch, STEPS[step], autocasts)
+
+
 def test_nodes_come_back_when_the_next_loss_replaces_theirs(native, monkeypatch):
     monkeypatch.setenv("BIDE_SKIP_PYTHON", "always")
     layers = [Block().to(native.device) for _ in range(3)]

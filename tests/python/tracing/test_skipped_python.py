@@ -1,5 +1,6 @@
 """A replayed call of a module cannot be told from one whose Python has run."""
 
+import contextlib
 import copy
 import functools
 import gc
@@ -12,6 +13,7 @@ import warnings
 import weakref
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -253,7 +255,7 @@ RUN = {
     "Python's random": (lambda self, x: x * random.random(), "random"),
     "value": (lambda self, x: x * x.sum().item(), "reads a value"),
     "test after a write": (lambda self, x: x * 2 if x.add_(1).any() else x, "reads a value"),
-    "test after a draw": (lambda self, x: x * 2 if F.dropout(x + 1).numel() and x.any() else x, "reads a value"),
+    "test after a draw": (lambda self, x: x * 2 if torch.rand_like(x).numel() and x.any() else x, "reads a value"),
     "list of values": (lambda self, x: x * x.tolist()[0], "memory"),
     "size from values": (lambda self, x: x * len(x[x > 5]), "depends on values"),
     "data": (lambda self, x: x + self.weight.data, "no op has made"),
@@ -294,6 +296,86 @@ def test_a_test_of_values_is_made_again_in_each_replay(native, turn):
         got = run_loop(function, native.device, steps=14)
     assert replays() >= min(turn, 14) - 3
     assert_same(got, want, **EXACT)
+
+
+def drop_and_test(self, x, turn):
+    y = F.dropout((x * self.weight).repeat(8))
+    y = y + 1 if x[0] < turn else y - 1
+    return F.dropout(y.sin() * self.weight[0]).cos().sum() * 2
+
+
+@pytest.mark.parametrize("turn", [3, 8, 99])
+@pytest.mark.parametrize("beside", ["nothing", "a thread", "hooks on saved tensors"])
+def test_a_test_may_follow_a_dropout_and_a_history(native, turn, beside):
+    def run():
+        torch.manual_seed(0)
+        model, results, packed = Calls(functools.partial(drop_and_test, turn=turn)).to(native.device), [], []
+        hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: packed.append(None) or x, lambda x: x)
+        for step in range(12):
+            if beside == "a thread" and step == 6:
+                thread = threading.Thread(target=lambda: results.append(torch.rand(2, device=native.device)))
+                thread.start()
+                thread.join()
+            with hooks if beside == "hooks on saved tensors" else contextlib.nullcontext():
+                loss = model(torch.arange(4.0, device=native.device) + step)
+            loss.backward()
+            results.append(loss.detach())
+        return results, model.weight.grad, len(packed), torch.rand(2, device=native.device)
+
+    want = run()
+    with native.scope():
+        got = run()
+    assert_same(got, want, **LOOSE)
+    if beside == "hooks on saved tensors":
+        assert replays() == 0
+    else:
+        assert replays() >= min(turn, 12 if beside == "nothing" else 6) - 2
+
+
+def test_a_test_late_in_a_long_history_leaves_the_call_to_the_modules_inside(native):
+    def function(self, x):
+        y = functools.reduce(lambda y, _: y.sin(), range(200), x * self.weight)
+        return y if (x >= 0).all() else -y
+
+    with native.scope():
+        run_loop(function, native.device)
+    assert replays() == 0
+    assert "reads a value" in reason()
+
+
+def test_an_empty_tensor_that_a_call_makes_does_not_keep_it_from_being_a_region(native):
+    def function(self, x):
+        return torch.cat([torch.tensor([], device=x.device), x.sin().cos()]).exp()
+
+    want = run_loop(function, native.device)
+    with native.scope():
+        got = run_loop(function, native.device)
+    assert bide.metrics()["replayed_ops"] > 0
+    assert_same(got, want, **LOOSE)
+
+
+def test_a_function_of_numpy_that_shares_a_name_with_one_that_is_used_is_no_obstacle(native):
+    with native.scope():
+        run_loop(lambda self, x: torch.where(x > 1, x, x * np.pi), native.device)
+    assert replays() > 0
+
+
+def test_the_history_after_a_test_is_used_again(native):
+    def function(self, x):
+        y = (x * self.weight).sin()
+        return ((y * self.weight).cos().exp() * y).tanh().sum() if (x >= 0).all() else y.sum()
+
+    def run():
+        model = Calls(function).to(native.device)
+        for step in [*range(10), -1, 3]:
+            model(torch.arange(4.0, device=native.device) + step).backward()
+        return model.weight.grad
+
+    want = run()
+    with native.scope():
+        got = run()
+    assert bide.metrics()["reused_histories"] > 0
+    assert_same(got, want, **LOOSE)
 
 
 ARGUMENTS = {
