@@ -124,7 +124,7 @@ bool appendNumber(PyObject* number, std::vector<int64_t>& key) {
 
 bool appendTensor(const at::Tensor& tensor, std::vector<int64_t>& key) {
   if (tensor.layout() != c10::kStrided || tensor.is_nested() || tensor.key_set().has_any(namedKeys()) ||
-      tensor.key_set().has(c10::DispatchKey::Python))
+      tensor.key_set().has(c10::DispatchKey::Python) || tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides())
     return false;
   int64_t kind = (tensor.dim() << 32) | (int64_t{tensor.device().index() + 1} << 16) |
                  (static_cast<int64_t>(tensor.scalar_type()) << 1) | int64_t{tensor.requires_grad()};

@@ -1,6 +1,7 @@
 """A loop whose length keeps changing is served by programs for its body."""
 
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -8,7 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import bide
-from harness import LOOSE, assert_same, over_cases
+from harness import LOOSE, assert_same, over_cases, whole
+from side_stream import SideStream
 
 LENGTHS = [12, 9, 15, 11, 14, 10, 13, 16, 8]
 
@@ -115,6 +117,40 @@ def test_a_bad_index_in_a_round_stops_the_updates_after_it(backend):
     assert_same(run(backend.scope(compile="auto")), want)
     assert want[1] == [17]
     assert bide.metrics()["kernel_launches"] > 0
+
+
+def fold(x, rows, length):
+    for number in range(length):
+        x = (x * 3 + rows[number % len(rows)]) % 11 - 5
+    return x
+
+
+@pytest.mark.threads
+def test_rounds_read_their_rows_only_after_the_wait_for_another_stream(backend):
+    def run(ring, feed):
+        side, results = SideStream(ring, feed), []
+        for length in LENGTHS:
+            side.follow_main()
+            for arrived in [side.copy(row, (row + length) % 4, -1) for row in range(4)]:
+                side.wait(arrived)
+            results.append(fold(feed[0], ring, 3 * length).tolist())
+        return results
+
+    backend.compare(run, torch.zeros(4, 8), whole(4, 8), compile="auto")
+    assert "a loop's body" in bide.explain().full
+
+
+@pytest.mark.threads
+def test_threads_run_such_loops_in_turn_and_at_once(native):
+    def run(rows):
+        def work(first):
+            return [fold(rows[first], rows, 3 * length).tolist() for length in LENGTHS]
+
+        with ThreadPoolExecutor(3) as pool:
+            return [pool.submit(work, first).result() for first in range(2)], list(pool.map(work, range(3)))
+
+    native.compare(run, whole(4, 8), compile="auto")
+    assert "a loop's body" in bide.explain().full
 
 
 def test_bodies_are_checked_and_guarded_like_any_program(native, monkeypatch, recwarn):
