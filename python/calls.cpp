@@ -37,6 +37,11 @@ PyObject* pythonPolicy(PyObject* /*module*/, PyObject* /*args*/) {
   return PyLong_FromLong(static_cast<int>(OpObserver::current() == nullptr ? skipsPython() : Policy::Never));
 }
 
+PyObject* recordedOps(PyObject* /*module*/, PyObject* /*args*/) {
+  int64_t position = 0;
+  return callTracer([&] { position = opsRecordedInAll(); }) ? PyLong_FromLongLong(position) : nullptr;
+}
+
 PyObject* makePattern(PyObject* /*module*/, PyObject* checks) {
   std::unique_ptr<Pattern> pattern = Pattern::of(checks);
   return pattern ? toCapsule(std::move(pattern)) : nullptr;
@@ -208,6 +213,7 @@ PyObject* replay(PyObject* /*module*/, PyObject* args) {
 
 std::array methods{
     PyMethodDef{"python_policy", pythonPolicy, METH_NOARGS},
+    PyMethodDef{"recorded_ops", recordedOps, METH_NOARGS},
     PyMethodDef{"is_intercepted", isIntercepted, METH_NOARGS},
     PyMethodDef{"make_pattern", makePattern, METH_O},
     PyMethodDef{"match", match, METH_VARARGS},

@@ -95,6 +95,11 @@ Policy skipsPython() {
   return Tracer::defersAnything() && threadMode() == ThreadMode::Record ? Tracer::skipsPython() : Policy::Never;
 }
 
+int64_t opsRecordedInAll() {
+  TracerLock lock;
+  return Tracer::get().position();
+}
+
 void sync(bool wait, const char* reason) {
   if (isInsideFlush()) return;
   std::optional<c10::Stream> stream;

@@ -29,6 +29,8 @@ bool lastRanOnGpu();
 bool isDeferring();
 /// Whether a module that this thread calls now may be replayed. It takes no lock.
 Policy skipsPython();
+/// Unlike the metric, it is never reset.
+int64_t opsRecordedInAll();
 
 /// Launches what is pending. `wait` also waits for it, and raises what its index checks have found.
 void sync(bool wait, const char* reason);

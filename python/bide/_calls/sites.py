@@ -2,7 +2,6 @@
 
 import collections
 import threading
-import time
 import weakref
 from typing import Any
 
@@ -19,6 +18,10 @@ from bide._checkpoints import FirstPass, Recomputation, current_pass
 _CALLS_BEFORE_SURVEY = 8
 # Observing takes at most this share of the time, and saves up no more than so many seconds.
 _TIME_SHARE, _MAX_CREDIT = 0.25, 2.0
+# The seconds of a model's Python for each op, as it is and observed, and those of writing and trying a pattern's check.
+_SECONDS_PER_OP, _SECONDS_PER_OBSERVED_OP, _SECONDS_PER_CHECK = 30e-6, 160e-6, 12e-6
+# What a pattern is taken to have had if it met an obstacle.
+_CHECKS_OF_FAILURE = 10_000
 # A call may go a few ways, such as with a cache and without. After that each try waits so many times as long.
 _FREE_TRIES, _BACKOFF = 3, 4
 # After so many calls in a row that no capture has served, as many again are not even checked.
@@ -101,16 +104,22 @@ class _Captures:
 
 
 class _Budget:
+    """It reads no clock. A replay whose test goes the other way leaves ops in the graph, which may then run op by op
+    and round otherwise, so the program alone must decide when replays begin."""
+
     def __init__(self) -> None:
-        self._credit, self._time = 0.0, time.perf_counter()
+        self._credit, self._ops = _MAX_CREDIT, 0
 
     def allows(self) -> bool:
-        now = time.perf_counter()
-        self._credit, self._time = min(self._credit + (now - self._time) * _TIME_SHARE, _MAX_CREDIT), now
+        before, self._ops = self._ops, _C.recorded_ops()
+        self._credit = min(self._credit + (self._ops - before) * _SECONDS_PER_OP * _TIME_SHARE, _MAX_CREDIT)
         return self._credit >= 0
 
     def spend(self, seconds: float) -> None:
         self._credit -= seconds
+
+    def refill(self) -> None:
+        self._credit = _MAX_CREDIT
 
 
 _budget = _Budget()
@@ -125,6 +134,7 @@ def forget() -> None:
     _sites.clear()
     _by_class.clear()
     _layouts_seen.clear()
+    _budget.refill()
 
 
 def site_of(module: nn.Module, is_forced: bool) -> "Site":
@@ -205,16 +215,16 @@ class Site:
         if not (is_due and _can_observe() and _observing.acquire(blocking=False)):
             objects.clear()
             return module._call_impl(*args, **kwargs)
-        start = time.perf_counter()
         try:
             if not is_forced and not _budget.allows():
                 # The lock keeps the modules inside from spending what this one is waiting for.
                 objects.clear()
                 return module._call_impl(*args, **kwargs)
+            start = _C.recorded_ops()
             try:
                 return self._observe(hook, roots, captures, key, objects, is_forced)
             finally:
-                _budget.spend(time.perf_counter() - start)
+                _budget.spend((1 + _C.recorded_ops() - start) * _SECONDS_PER_OBSERVED_OP)
         finally:
             _observing.release()
 
@@ -240,7 +250,12 @@ class Site:
 
     def _add_pattern(self, survey: Survey, hook: Any, roots: tuple[Any, ...]) -> None:
         self._survey = None
-        captures = _Captures(Pattern(survey, roots, hook))
+        checks = _CHECKS_OF_FAILURE
+        try:
+            captures = _Captures(Pattern(survey, roots, hook))
+            checks = len(captures.pattern.checks)
+        finally:
+            _budget.spend(checks * _SECONDS_PER_CHECK)
         _keep(self._known, captures)
         _keep(_by_class.setdefault(type(roots[0]), []), captures)
         if len(_by_class) > _MAX_CLASSES:

@@ -8,6 +8,7 @@ import pickle
 import random
 import sys
 import threading
+import time
 import types
 import warnings
 import weakref
@@ -587,6 +588,27 @@ def test_sizes_that_never_come_again_are_not_observed_or_checked(monkeypatch):
         assert run([50] * 10) == (True, 1, 7)
         assert run(range(60, 90)) == (False, 0, 0)
         assert run([50]) == (True, 0, 1)
+
+
+def test_how_long_calls_take_does_not_decide_which_are_replayed(monkeypatch):
+    monkeypatch.delenv("BIDE_SKIP_PYTHON")
+    monkeypatch.setattr(bide._calls.sites, "_MAX_CREDIT", 0.002)
+
+    def replays_with(pause):
+        bide._calls.forget()
+        models, counts = [Calls(lambda self, x: x.sin().cos().exp().tanh()) for _ in range(2)], []
+        with bide.scope("cpu", compile="never"):
+            for _ in range(150):
+                bide.reset_metrics()
+                for size, model in enumerate(models, 2):
+                    model(torch.ones(size)).sum().item()
+                counts.append(replays())
+                time.sleep(pause)
+        return counts
+
+    counts = replays_with(0)
+    assert counts == replays_with(0.003)
+    assert counts[12] < counts[-1] == 2
 
 
 def test_a_wrong_switch_is_refused(monkeypatch):
