@@ -38,10 +38,10 @@ double secondsToCompile(const Graph& graph) {
          (kSecondsPerDistinctCall * static_cast<double>(distinct.size()));
 }
 
-/// A loop that keeps its shapes and its rhythm is taken to go on for long.
+/// A loop that keeps its shapes and its rhythm is taken to go on for long. So is a graph that has often run op by op.
 bool isSteady(const Specialization& specialization) {
-  return !specialization.sizes.isSymbolic() &&
-         (specialization.isPeriodic || specialization.hitCount >= compile_policy::kSteadyHits);
+  double hits = static_cast<double>(specialization.hitCount) * (1 - specialization.shareInBodies);
+  return !specialization.sizes.isSymbolic() && (specialization.isPeriodic || hits >= compile_policy::kSteadyHits);
 }
 
 }  // namespace
