@@ -6,8 +6,8 @@ target_sources(bide_torch PRIVATE
   dispatch/collectives.cpp dispatch/custom_ops.cpp
   dispatch/decompose_bins.cpp dispatch/decompose_convolution.cpp dispatch/decompose_sequences.cpp
   dispatch/decompositions.cpp dispatch/factories.cpp
-  dispatch/intercept.cpp dispatch/probe_policy.cpp dispatch/region_ops.cpp dispatch/registration.cpp
-  dispatch/sdpa_backend.cpp dispatch/transfer.cpp dispatch/unboxed_kernel.cpp
+  dispatch/intercept.cpp dispatch/patch_embedding.cpp dispatch/probe_policy.cpp dispatch/region_ops.cpp
+  dispatch/registration.cpp dispatch/sdpa_backend.cpp dispatch/transfer.cpp dispatch/unboxed_kernel.cpp
   execute/deferred_errors.cpp execute/early_launch.cpp execute/executor.cpp execute/recovery.cpp
   execute/host_evaluation.cpp execute/launch_thread.cpp execute/loop_bodies.cpp execute/op_by_op.cpp
   execute/prefix_matcher.cpp execute/self_check.cpp

@@ -39,13 +39,16 @@ class _Holder(dict[Any, Any]):
 class FirstPass:
     def __init__(self, frame: Any) -> None:
         self._holders, self._descriptions = frame.weak_holders, frame.x_metadatas
+        # Equal descriptions are kept once, or their number would set off Python's full collections.
+        self._distinct: dict[Any, Any] = {}
         # While it is not empty, it gets each holder and its tensor. A replay learns from that what its call saves.
         self.watched: list[Any] = []
 
     def pack(self, tensor: torch.Tensor) -> _Holder:
         holder = _Holder()
         self._holders.append(weakref.ref(holder))
-        self._descriptions.append(_describe(tensor))
+        description = _describe(tensor)
+        self._descriptions.append(self._distinct.setdefault(description, description))
         if self.watched:
             self.watched += holder, tensor
         return holder

@@ -11,9 +11,12 @@ namespace {
 constexpr double kShareOfWork = 0.3;
 /// A graph that repeats only after more work than this many of its own runs may have done so by chance.
 constexpr double kRunsOfYoungLoop = 6;
+/// A rare graph that is cheaper to compile must not spend what a common one has earned.
+constexpr double kShareOfBusiest = 0.5;
 
-// What eager takes: Python and dispatch, and then memory.
-constexpr double kSecondsPerOp = 8e-6;
+// What eager takes: Python, dispatch and a GPU's launch, and then memory.
+constexpr double kSecondsPerOpOnCpu = 8e-6;
+constexpr double kSecondsPerOpOnGpu = 24e-6;
 constexpr double kBytesPerSecondOnCpu = 1e10;
 constexpr double kBytesPerSecondOnGpu = 2e12;
 
@@ -25,8 +28,10 @@ constexpr double kSecondsPerDistinctCall = 0.012;
 double secondsToRun(const Graph& graph) {
   int64_t bytes = 0;
   for (const Graph::Node& node : graph.nodes) bytes += node.meta().bytesMoved;
-  double bandwidth = graph.stream.device_type() == c10::kCPU ? kBytesPerSecondOnCpu : kBytesPerSecondOnGpu;
-  return (kSecondsPerOp * static_cast<double>(graph.nodes.size())) + (static_cast<double>(bytes) / bandwidth);
+  bool isCpu = graph.stream.device_type() == c10::kCPU;
+  double perOp = isCpu ? kSecondsPerOpOnCpu : kSecondsPerOpOnGpu;
+  double bandwidth = isCpu ? kBytesPerSecondOnCpu : kBytesPerSecondOnGpu;
+  return (perOp * static_cast<double>(graph.nodes.size())) + (static_cast<double>(bytes) / bandwidth);
 }
 
 double secondsToCompile(const Graph& graph) {
@@ -49,23 +54,30 @@ bool isSteady(const Specialization& specialization) {
 void CompileBudget::earn(const Graph& graph, Specialization& specialization) {
   if (specialization.secondsToRun == 0 || specialization.sizes.isSymbolic())
     specialization.secondsToRun = secondsToRun(graph);
-  seconds_ += kShareOfWork * specialization.secondsToRun * (1 - specialization.shareInBodies);
+  double work = specialization.secondsToRun * (1 - specialization.shareInBodies);
+  specialization.secondsRun += work;
+  seconds_ += kShareOfWork * work;
   unsteadySeconds_ = isSteady(specialization) ? 0 : unsteadySeconds_ + specialization.secondsToRun;
   if (isSteady(specialization)) seconds_ += std::exchange(specialization.secondsCharged, 0);
 }
 
-bool CompileBudget::affords(const Graph& graph, const Specialization& specialization) const {
+bool CompileBudget::affords(const Graph& graph, const Specialization& specialization) {
   if (isSteady(specialization)) return true;
-  // One graph may borrow, so that a plain loop need not wait until it has shown its rhythm.
-  bool mayBorrow =
-      !specialization.sizes.isSymbolic() && unsteadySeconds_ <= kRunsOfYoungLoop * specialization.secondsToRun;
-  return seconds_ >= (mayBorrow ? 0 : secondsToCompile(graph));
+  if (!specialization.sizes.isSymbolic()) {
+    // One graph may borrow, so that a plain loop need not wait until it has shown its rhythm.
+    bool mayBorrow = unsteadySeconds_ <= kRunsOfYoungLoop * specialization.secondsToRun;
+    return seconds_ >= (mayBorrow ? 0 : secondsToCompile(graph));
+  }
+  if (seconds_ >= secondsToCompile(graph)) return specialization.secondsRun >= kShareOfBusiest * busiestWaiting_;
+  busiestWaiting_ = std::max(busiestWaiting_, specialization.secondsRun);
+  return false;
 }
 
 void CompileBudget::spend(const Graph& graph, Specialization& specialization) {
   if (isSteady(specialization)) return;
   specialization.secondsCharged = secondsToCompile(graph);
   seconds_ -= specialization.secondsCharged;
+  busiestWaiting_ = 0;
 }
 
 }  // namespace bide

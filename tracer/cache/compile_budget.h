@@ -10,7 +10,7 @@ class CompileBudget {
  public:
   /// Call it for each graph that runs.
   void earn(const Graph& graph, Specialization& specialization);
-  bool affords(const Graph& graph, const Specialization& specialization) const;
+  bool affords(const Graph& graph, const Specialization& specialization);
   void spend(const Graph& graph, Specialization& specialization);
 
  private:
@@ -20,6 +20,8 @@ class CompileBudget {
   double seconds_ = kFirstSeconds;
   /// The work since a graph was last steady.
   double unsteadySeconds_ = 0;
+  /// The most work that a graph with symbolic sizes has done, among those refused since the last compile.
+  double busiestWaiting_ = 0;
 };
 
 }  // namespace bide

@@ -32,6 +32,7 @@ struct Specialization {
   bool isPeriodic = false;
   /// The `CompileBudget`'s estimates.
   double secondsToRun = 0;
+  double secondsRun = 0;
   double secondsCharged = 0;
   /// Of its nodes, those that programs for the bodies of loops have served the last time.
   double shareInBodies = 0;

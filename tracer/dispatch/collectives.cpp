@@ -29,19 +29,6 @@ const OpInfo& nodeOp() {
   return *kOp;
 }
 
-/// Each of these writes its first argument, and reads its other tensors.
-bool canWait(const OpInfo& op) {
-  static const absl::flat_hash_set<std::string> kNames{"c10d::allreduce_",
-                                                       "c10d::allreduce_coalesced_",
-                                                       "c10d::broadcast_",
-                                                       "c10d::_allgather_base_",
-                                                       "c10d::allgather_into_tensor_coalesced_",
-                                                       "c10d::_reduce_scatter_base_",
-                                                       "c10d::reduce_scatter_tensor_coalesced_",
-                                                       "c10d::alltoall_base_"};
-  return kNames.contains(op.name);
-}
-
 template <typename Class>
 bool holds(const c10::IValue& value) {
   return value.isCustomClass() && value.type() == c10::getCustomClassType<c10::intrusive_ptr<Class>>();
@@ -150,7 +137,7 @@ class RecordedWork final : public c10d::Work {
 /// The arguments of the collective's node, or none if it cannot have one now.
 Stack nodeFor(const OpInfo& op, c10::ArrayRef<c10::IValue> arguments, c10::DeviceType scope) BIDE_NEEDS_LOCK {
   Tracer& tracer = Tracer::get();
-  if (!canWait(op) || !tracer.isBeforeEndOfStep() || tracer.collectives().hasEagerUnderWay() ||
+  if (!onlyExchangesTensors(op) || !tracer.isBeforeEndOfStep() || tracer.collectives().hasEagerUnderWay() ||
       tracer.collectives().isCoalescing())
     return {};
   Tensors written = tensorsIn(arguments.slice(0, 1));
@@ -164,6 +151,18 @@ Stack nodeFor(const OpInfo& op, c10::ArrayRef<c10::IValue> arguments, c10::Devic
 }
 
 }  // namespace
+
+bool onlyExchangesTensors(const OpInfo& op) {
+  static const absl::flat_hash_set<std::string> kNames{"c10d::allreduce_",
+                                                       "c10d::allreduce_coalesced_",
+                                                       "c10d::broadcast_",
+                                                       "c10d::_allgather_base_",
+                                                       "c10d::allgather_into_tensor_coalesced_",
+                                                       "c10d::_reduce_scatter_base_",
+                                                       "c10d::reduce_scatter_tensor_coalesced_",
+                                                       "c10d::alltoall_base_"};
+  return kNames.contains(op.name);
+}
 
 void interceptCollective(const OpInfo& op, Stack& stack, c10::DeviceType scope, c10::function_ref<void()> runNow) {
   c10::ArrayRef<c10::IValue> arguments = torch::jit::last(stack, op.arguments.size());

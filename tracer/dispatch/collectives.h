@@ -5,6 +5,9 @@
 
 namespace bide {
 
+/// Whether it is a collective that writes its first argument and reads its other tensors, and has no other effect.
+bool onlyExchangesTensors(const OpInfo& op);
+
 /// Records the collective, and leaves on the stack a `Work` that is complete: whatever uses its tensors comes after it
 /// in the graph. Other ranks wait for it, so this is done only within a training step, which is launched when it ends.
 /// Otherwise it calls `runNow`.

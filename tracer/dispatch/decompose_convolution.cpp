@@ -3,6 +3,7 @@
 #include <ATen/ops/_unsafe_view.h>
 #include <ATen/ops/convolution.h>
 
+#include "tracer/dispatch/patch_embedding.h"
 #include "tracer/record/tracer.h"
 
 namespace bide {
@@ -98,6 +99,12 @@ struct Backward {
     return at::_unsafe_view(products.sum(0), arguments[kWeight].toTensor().sizes());
   }
 
+  std::optional<PatchEmbedding> patchEmbedding() const {
+    std::optional<PatchEmbedding> embedding = PatchEmbedding::of(
+        arguments[kInput].toTensor(), arguments[kWeight].toTensor(), std::span(arguments).subspan(kStride));
+    return embedding && embedding->fits(gradient) ? embedding : std::nullopt;
+  }
+
   torch::jit::Stack arguments;
   at::Tensor gradient;
 };
@@ -105,21 +112,28 @@ struct Backward {
 }  // namespace
 
 bool decomposeConvolution(torch::jit::Stack& stack, RunKernel record) {
-  enum : uint8_t { kInput, kWeight, kBias, kTransposed = 6, kGroups = 8, kCount };
+  enum : uint8_t { kInput, kWeight, kBias, kStride, kTransposed = 6, kGroups = 8, kCount };
   std::span<c10::IValue> arguments = std::span(stack).last(kCount);
-  if (!arguments[kBias].isTensor() || !arguments[kGroups].isInt()) return false;
-  at::Tensor bias = arguments[kBias].toTensor();
   const at::Tensor& input = arguments[kInput].toTensor();
   const at::Tensor& weight = arguments[kWeight].toTensor();
-  if (!bias.defined() || !isOnGpu(input) || !isPlain(bias) || weight.dim() < 3) return false;
+  if (!arguments[kGroups].isInt() || !weight.defined() || weight.dim() < 3 || !isOnGpu(input)) return false;
+  at::Tensor bias = arguments[kBias].isTensor() ? arguments[kBias].toTensor() : at::Tensor();
   int64_t channels = arguments[kTransposed].toBool() ? weight.size(1) * arguments[kGroups].toInt() : weight.size(0);
   // Any mistake is for the convolution to report.
-  if (!bias.sizes().equals(channels) || bias.dtype() != input.dtype() || bias.device() != input.device()) return false;
+  if (bias.defined() && (!isPlain(bias) || !bias.sizes().equals(channels) || bias.dtype() != input.dtype() ||
+                         bias.device() != input.device()))
+    return false;
   c10::DimVector shape(weight.dim() - 1, 1);
   shape[0] = channels;
-  arguments[kBias] = {};
-  record(stack);
-  stack.back().toTensor().add_(bias.view(shape));
+  if (std::optional<PatchEmbedding> embedding = PatchEmbedding::of(input, weight, arguments.subspan(kStride))) {
+    torch::jit::drop(stack, kCount);
+    stack.emplace_back(embedding->convolve());
+  } else {
+    if (!bias.defined()) return false;
+    arguments[kBias] = {};
+    record(stack);
+  }
+  if (bias.defined()) stack.back().toTensor().add_(bias.view(shape));
   return true;
 }
 
@@ -127,13 +141,20 @@ bool decomposeConvolutionBackward(torch::jit::Stack& stack, RunKernel record) {
   Backward call(stack);
   c10::List<bool> wanted = stack.back().toBoolList();
   if (!call.gradient.defined() || !isOnGpu(call.gradient)) return false;
-  // Eager's own call stays, for the weight's gradient or the input's, and reports any mistake.
+  // But for a patch embedding, which is checked in full, eager's own call stays and reports any mistake.
   bool mirrors = wanted.get(0) && wanted.get(1) && call.isDepthwiseWithUnitStride();
   bool sums = wanted.get(2) && (wanted.get(0) || wanted.get(1));
   bool multiplies = wanted.get(0) && wanted.get(1) && call.mixesFewChannelsOfLargeImages();
-  if (!mirrors && !sums && !multiplies) return false;
-  stack.back() = c10::List<bool>{wanted.get(0) && !mirrors, wanted.get(1) && !multiplies, false};
-  record(stack);
+  std::optional<PatchEmbedding> embedding = wanted.get(1) ? call.patchEmbedding() : std::nullopt;
+  if (!mirrors && !sums && !multiplies && !embedding) return false;
+  if (embedding && !wanted.get(0)) {
+    torch::jit::drop(stack, Backward::kCount);
+    stack.insert(stack.end(), wanted.size(), at::Tensor());
+  } else {
+    stack.back() = c10::List<bool>{wanted.get(0) && !mirrors, wanted.get(1) && !multiplies && !embedding, false};
+    record(stack);
+  }
+  if (embedding) stack.end()[-2] = embedding->weightGradient(call.gradient);
   if (multiplies) stack.end()[-2] = call.multiplyImages();
   if (mirrors) stack.end()[-3] = call.convolveWithMirroredWeight();
   if (!sums) return true;

@@ -3,7 +3,7 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/ops/_to_copy_ops.h>
 #include <ATen/ops/empty_ops.h>
-#include <ATen/ops/empty_strided_ops.h>
+#include <ATen/ops/empty_strided.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <c10/util/ScopeExit.h>
 
@@ -110,14 +110,19 @@ at::Tensor recordCast(const at::Tensor& source, c10::ScalarType dtype) {
 at::Tensor copyOf(const at::Tensor& source, std::optional<c10::ScalarType> dtype, std::optional<c10::Layout> layout,
                   std::optional<c10::Device> device, std::optional<bool> pinned, bool nonBlocking,
                   std::optional<c10::MemoryFormat> format) {
-  bool onlyCasts = dtype && layout.value_or(c10::kStrided) == c10::kStrided &&
-                   (!device || *device == source.device()) && !pinned.value_or(false) &&
-                   format.value_or(c10::MemoryFormat::Preserve) == c10::MemoryFormat::Preserve;
+  bool keepsLayout = layout.value_or(c10::kStrided) == c10::kStrided && !pinned.value_or(false) &&
+                     format.value_or(c10::MemoryFormat::Preserve) == c10::MemoryFormat::Preserve;
+  bool onlyCasts = dtype && keepsLayout && (!device || *device == source.device());
   // Otherwise the `copy_` would add to the result's version.
   bool isBelowAutograd = c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::ADInplaceOrView);
   if (onlyCasts && isBelowAutograd && mayDefer(source.device().type())) {
     if (at::Tensor result = recordCast(source, *dtype); result.defined()) return result;
   }
+  // A copy from the host runs eagerly, which would keep a call that starts an empty cache from being a region.
+  bool uploadsNothing = device && device->is_cuda() && source.is_cpu() && isPlain(source) && source.numel() == 0 &&
+                        dtype.value_or(source.scalar_type()) == source.scalar_type();
+  if (uploadsNothing && keepsLayout && isBelowAutograd && mayDefer(c10::kCUDA))
+    return at::empty_strided(source.sizes(), source.strides(), source.options().device(*device));
   c10::DispatchKeySet keys = c10::impl::computeDispatchKeySet(
       c10::DispatchKeySet(c10::computeDispatchKey(dtype, layout, device)) | source.key_set(), kBelowTracer);
   return at::_ops::_to_copy::redispatch(keys, source, dtype, layout, device, pinned, nonBlocking, format);

@@ -332,7 +332,10 @@ void intercept(const OpInfo& op, c10::DispatchKeySet keys, Stack& stack, RunKern
       runEagerly(op, arguments, run, *reason);
   };
   if (op.readsValue && answerFromHost(stack)) return;
-  if (op.decompose == nullptr || op.isOverriddenOn(deferredType()) || !op.decompose(stack, record)) record(stack);
+  if (op.decompose == nullptr || op.isOverriddenOn(deferredType())) return record(stack);
+  // Autocast has had its say on the op itself, and must not cast the ops that stand for it.
+  c10::impl::ExcludeDispatchKeyGuard noCasts(c10::autocast_dispatch_keyset);
+  if (!op.decompose(stack, record)) record(stack);
 }
 
 }  // namespace bide

@@ -4,13 +4,14 @@
 #include <c10/core/StreamGuard.h>
 
 #include "runtime/streams.h"
+#include "tracer/dispatch/collectives.h"
 
 namespace bide {
 
 Transfer::Transfer(const OpInfo& op, const torch::jit::Stack& stack, bool involvesHost, bool isOutermost)
-    : isForeign_(op.foreign), isOutermost_(isOutermost) {
+    : isForeign_(op.foreign && !onlyExchangesTensors(op)), isOutermost_(isOutermost) {
   if (!Tracer::defersOn(c10::kCUDA)) return;
-  if (involvesHost || op.foreign) kind_ = Kind::Async;
+  if (involvesHost || isForeign_) kind_ = Kind::Async;
   if (op.readsValue && stack.back().toTensor().is_cuda()) {
     kind_ = Kind::Read;
     onGpu_ = stack.back().toTensor();

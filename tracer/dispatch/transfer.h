@@ -32,6 +32,7 @@ class Transfer {
   bool canStage() const;
 
   Kind kind_ = Kind::None;
+  /// Bide does not know all that its kernel does.
   bool isForeign_;
   bool isOutermost_;
   bool isShortened_ = false;

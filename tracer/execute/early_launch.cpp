@@ -9,7 +9,7 @@ constexpr size_t kMinNodes = 32;
 constexpr size_t kNodesPerVisit = 8;
 /// An op on a longer list takes Python long enough for the GPU to run dry.
 constexpr size_t kLongList = 16;
-/// A graph that has come this often in a row is expected again.
+/// A graph that has come this often in a row, now or the last time, is expected again.
 constexpr int64_t kSteadyStreak = 3;
 
 }  // namespace
@@ -78,8 +78,8 @@ void EarlyLaunch::expectAfter(const std::shared_ptr<Specialization>& flushed, bo
   }
   streak_ = last == flushed ? streak_ + 1 : 1;
   last_ = flushed;
+  std::shared_ptr<Specialization> next = std::max(streak_, flushed->streak) >= kSteadyStreak ? flushed : nullptr;
   // The last round of an inner loop begins like the others, so a guess that it is one of them would be run in vain.
-  std::shared_ptr<Specialization> next = streak_ >= kSteadyStreak ? flushed : nullptr;
   if (flushed->successorIsSteady && streak_ <= flushed->streak)
     next = streak_ < flushed->streak ? flushed : flushed->successor.lock();
   if (!next || next->path.size() < kMinNodes) return;

@@ -229,6 +229,8 @@ OpScript::Argument OpObserver::argumentOf(const c10::IValue& value) {
 }
 
 int OpObserver::addValue(const at::Tensor& tensor) {
+  // `torch.tensor([], device=...)` starts on the host.
+  if (tensor.numel() == 0) return script_->values_++;
   spansDevices_ |= device_.value_or(tensor.device()) != tensor.device();
   device_ = tensor.device();
   return script_->values_++;

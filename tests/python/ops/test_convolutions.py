@@ -189,6 +189,62 @@ def test_the_weight_gradient_of_few_channels_on_large_images(backend, weights):
     assert bide.metrics()["library_calls"] == (2 if backend.runs_gpu_kernels else 1)
 
 
+def test_a_backward_pass_inside_autocast_keeps_a_float32_convolutions_precision(backend):
+    def gradients(x, weight, upstream):
+        leaves = [x.requires_grad_(), weight.requires_grad_()]
+        y = F.conv2d(x, weight)
+        with torch.autocast(x.device.type, torch.bfloat16):
+            return torch.autograd.grad(y, leaves, upstream)
+
+    backend.compare(gradients, whole(2, 5, 64, 64) + 300, whole(3, 5, 1, 1), whole(2, 3, 64, 64), **EXACT)
+
+
+def with_channels_last(x):
+    return x.contiguous(memory_format=torch.channels_last)
+
+
+# The sizes of the images and of the weight, and a function that lays each out.
+PATCHES = {
+    "plain": ((2, 3, 16, 24), (16, 3, 4, 4), torch.clone, torch.clone),
+    "input with channels last": ((2, 3, 16, 24), (16, 3, 4, 4), with_channels_last, torch.clone),
+    "weight with channels last": ((2, 3, 16, 24), (16, 3, 4, 4), torch.clone, with_channels_last),
+    "edges left over": ((3, 3, 15, 11), (8, 3, 2, 3), torch.clone, torch.clone),
+    "one channel": ((2, 1, 16, 20), (5, 1, 4, 5), torch.clone, torch.clone),
+    "one patch": ((12, 3, 4, 4), (16, 3, 4, 4), torch.clone, torch.clone),
+    "transposed images": ((2, 3, 16, 16), (16, 3, 4, 4), lambda x: x.mT, torch.clone),
+    "video": ((2, 3, 4, 8, 8), (16, 3, 2, 4, 4), torch.clone, torch.clone),
+}
+
+
+@over_cases(PATCHES)
+@pytest.mark.parametrize("trains_input", [False, True])
+@over_dtypes(torch.bfloat16, torch.float16)
+def test_a_patch_embedding_is_a_matmul(gpu, case, trains_input, dtype, tmp_path, monkeypatch):
+    images, window, lay_out_images, lay_out_weight = case
+
+    def run(x, weight, bias, upstream):
+        leaves = [tensor.requires_grad_() for tensor in (weight, bias, x)[: 2 + trains_input]]
+        y = (F.conv2d if x.dim() == 4 else F.conv3d)(x, weight, bias, stride=window[2:])
+        return y, torch.autograd.grad(y, leaves, upstream[: y.numel()].view(y.shape))
+
+    monkeypatch.setenv("BIDE_DUMP", str(tmp_path))
+    x, weight = lay_out_images(whole(*images, dtype=dtype).sign()), lay_out_weight(whole(*window, dtype=dtype))
+    gpu.check(run, x, weight, whole(window[0], dtype=dtype), whole(2000, dtype=dtype), **EXACT)
+    graphs = "".join(path.read_text() for path in tmp_path.glob("*.mlir"))
+    assert '"mm"' in graphs
+    assert '"convolution"' not in graphs
+    assert ('"convolution_backward"' in graphs) == trains_input
+
+
+@pytest.mark.parametrize(
+    ("images", "message"), [((2, 3, 3, 8), "Kernel size can't be greater"), ((2, 5, 8, 8), "to have 3 channels")]
+)
+def test_a_patch_embedding_that_does_not_fit_is_eagers_error(gpu, images, message):
+    x, weight = (gpu.sample(*sizes, dtype=torch.bfloat16) for sizes in (images, (8, 3, 4, 4)))
+    with gpu.scope(), pytest.raises(RuntimeError, match=message):
+        F.conv2d(x, weight, stride=4)
+
+
 @pytest.mark.parametrize("width", [2, 4, 6, 8])
 @pytest.mark.parametrize("stride", [1, 2])
 def test_a_grouped_convolution_takes_the_layout_that_suits_its_width(gpu, width, stride):

@@ -162,6 +162,24 @@ def test_changing_sizes_are_compiled_once_the_work_has_paid_for_it(native):
     assert_generated()
 
 
+def test_a_rare_graph_does_not_spend_what_a_common_one_has_earned(native):
+    ops = [torch.sin, torch.cos, torch.tanh, torch.sigmoid, torch.erf, torch.atan, torch.abs, torch.neg, torch.asinh]
+    inputs, first_served = native.sample(9000, 5), {}
+    with native.scope(compile="auto"):
+        for rows in range(2, len(inputs)):
+            is_rare = rows % 8 == 0
+            results = [inputs[:rows, :columns].clone() for columns in (2, 3, 4)]
+            for op in ops[is_rare:]:
+                results = [op(x) for x in results]
+            bide.reset_metrics()
+            bide.sync()
+            if bide.metrics()["kernel_launches"]:
+                first_served.setdefault("rare" if is_rare else "common", rows)
+            if len(first_served) == 2:
+                break
+    assert list(first_served) == ["common", "rare"]
+
+
 def test_one_short_batch_is_not_compiled(native):
     with native.scope(compile="auto"):
         for rows in [8] * 6 + [5] + [8] * 3:

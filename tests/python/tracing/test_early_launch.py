@@ -49,6 +49,18 @@ def test_launches_begin_before_the_step_ends(backend, case):
     torch.testing.assert_close(result, layers(x, weight), rtol=1e-3, atol=1e-3)
 
 
+def test_a_step_is_expected_again_soon_after_an_odd_one(gpu):
+    x, weight = gpu.sample(4, 8), gpu.sample(8, 8) / 8
+    with gpu.scope():
+        for count in [*[24] * 5, 20, 24]:
+            result = layers(x, weight, count)
+            bide.sync()
+        bide.reset_metrics()
+        result = layers(x, weight)
+        assert_launching(gpu)
+    torch.testing.assert_close(result, layers(x, weight), rtol=1e-3, atol=1e-3)
+
+
 @pytest.mark.parametrize("further", [0, 6], ids=["foreseen", "longer"])
 def test_a_small_update_at_the_start_does_not_hold_launches_up(backend, further):
     """As DistributedDataParallel makes to a model's buffers."""

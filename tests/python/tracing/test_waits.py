@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import bide
 from harness import assert_generated, needs_cuda, over_cases, programs_built
@@ -140,6 +141,25 @@ def test_read_still_ends_the_users_own_copies():
         target.copy_(source, non_blocking=True)
         assert has_full_rows(mask)
         assert torch.equal(target, torch.arange(4096))
+
+
+@needs_cuda
+def test_a_check_on_the_host_does_not_wait_for_a_collective(monkeypatch):
+    """DistributedDataParallel sends a model's buffers just before the model tests its mask."""
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    step, buffer = SlowTail(), torch.ones(4, device="cuda")
+    try:
+        with bide.scope("cuda", compile="always"):
+            for _ in range(4):
+                torch.cuda.synchronize()
+                step()
+                bide.sync()
+                dist.broadcast(buffer, 0)
+                assert has_full_rows(torch.arange(1, 5, device="cuda"))
+            assert is_busy(torch.cuda.current_stream())
+    finally:
+        dist.destroy_process_group()
 
 
 @needs_cuda
