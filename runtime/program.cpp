@@ -144,22 +144,15 @@ Program::Program(const Trace& trace, std::span<const std::shared_ptr<const Eager
     fallbacks.push_back(call->node);
     if (ops[call->node]->isForeign) firstInputWrite = std::min(firstInputWrite, step);
   }
-  auto firstLibrary = std::ranges::find_if(ops, [](const auto& op) { return op->globalState.coversLibraries(); });
-  const GlobalOpState& usual = (firstLibrary != ops.end() ? *firstLibrary : ops.front())->globalState;
-  mixesSettings = std::ranges::any_of(ops, [&](const auto& op) { return !op->globalState.agreesWith(usual); });
+  std::vector<const EagerOp*> calls;
+  calls.reserve(ops.size());
+  for (const auto& op : ops) calls.push_back(op.get());
+  mixesSettings = differInSettings(calls);
   if (device.is_cuda()) earlyResults = findEarlyResults(trace, plan, dueSteps);
   if (device.is_cuda()) functions = loadKernels(plan, device.index());
   count(plan.fromDisk ? Metric::DiskCacheHits : Metric::Compiles);
   count(Metric::DiskCacheHits, plan.kernelsFromDisk);
   count(Metric::KernelsCompiled, plan.kernelsCompiled);
-}
-
-bool Program::touchesGlobalState(size_t step) const {
-  const auto* call = std::get_if<Plan::Call>(&plan.steps[step].action);
-  if (call == nullptr) return false;
-  const EagerOp& op = *nodes[call->node].op;
-  return op.drawsRandomly || op.isForeign || op.isCollective ||
-         !op.globalState.agreesWith(GlobalOpState::capture(op.globalState.coversLibraries()));
 }
 
 }  // namespace bide

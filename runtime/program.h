@@ -23,9 +23,6 @@ struct Program {
   Program(const compiler::Trace& trace, std::span<const std::shared_ptr<const EagerOp>> ops,
           const compiler::Target& target, c10::Device device, std::span<const int> backwardChecks = {});
 
-  /// Whether a step borrows a generator, needs other settings than are in force, or runs code that may do anything.
-  bool touchesGlobalState(size_t step) const;
-
   compiler::Target target;
   c10::Device device;
   compiler::Plan plan;

@@ -75,6 +75,11 @@ std::pair<size_t, size_t> Run::rangeOf(size_t step) const {
   return piece != nullptr ? std::pair(piece->begin(), piece->end()) : std::pair(step, step + 1);
 }
 
+bool Run::touchesGlobalState(size_t step) const {
+  const auto* call = std::get_if<Plan::Call>(&program_->plan.steps[step].action);
+  return call != nullptr && program_->nodes[call->node].op->touchesGlobalState();
+}
+
 size_t Run::earlyEnd() const { return replay_ != nullptr && replay_->captures() ? 0 : program_->firstInputWrite; }
 
 void Run::provide(int slot) {

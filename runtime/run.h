@@ -5,6 +5,7 @@
 
 #include "runtime/collective.h"
 #include "runtime/frame.h"
+#include "runtime/steps.h"
 
 namespace bide {
 
@@ -33,12 +34,10 @@ class ErrorFlags {
 /// Stops a run before it updates an input. The run's flags say which checks have failed.
 class BadIndex final : public std::exception {};
 
-class Run {
+class Run final : public Steps {
  public:
   explicit Run(std::shared_ptr<const Program> program);
-  ~Run();
-  Run(const Run&) = delete;
-  Run& operator=(const Run&) = delete;
+  ~Run() override;
 
   /// Lets it use the program's graphs and arena, and teach the program. Comes before the first step.
   void useReplay(c10::Stream stream);
@@ -64,11 +63,10 @@ class Run {
   /// From now on, no bad index stops it.
   void ignoreChecks() { heedsChecks_ = false; }
 
-  /// Takes the steps before `end`. The stream must be the current one.
-  void advance(size_t end, c10::Stream stream);
-  size_t stepsTaken() const { return next_; }
-  /// The steps that are launched together with this one. It is fastest to stop only between such ranges.
-  std::pair<size_t, size_t> rangeOf(size_t step) const;
+  void advance(size_t end, c10::Stream stream) override;
+  size_t stepsTaken() const override { return next_; }
+  std::pair<size_t, size_t> rangeOf(size_t step) const override;
+  bool touchesGlobalState(size_t step) const override;
   /// The steps before this one can be taken while the user's code runs, and can be dropped.
   size_t earlyEnd() const;
 

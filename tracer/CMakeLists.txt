@@ -10,7 +10,7 @@ target_sources(bide_torch PRIVATE
   dispatch/registration.cpp dispatch/sdpa_backend.cpp dispatch/transfer.cpp dispatch/unboxed_kernel.cpp
   execute/deferred_errors.cpp execute/early_launch.cpp execute/executor.cpp execute/recovery.cpp
   execute/host_evaluation.cpp execute/launch_thread.cpp execute/loop_bodies.cpp execute/op_by_op.cpp
-  execute/prefix_matcher.cpp execute/self_check.cpp
+  execute/prefix_matcher.cpp execute/run_ahead.cpp execute/self_check.cpp
   graph/graph.cpp graph/graph_builder.cpp graph/guard_page.cpp graph/lazy_storage.cpp graph/storage_hook.cpp
   graph/loops.cpp graph/trie.cpp
   ops/call_key.cpp ops/index_check.cpp ops/kernel_override.cpp ops/op_call.cpp ops/op_info.cpp ops/op_meta.cpp

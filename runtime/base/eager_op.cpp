@@ -81,4 +81,15 @@ Tensors EagerOp::call(std::span<at::Tensor> operands, const int64_t* scalars, c1
   return fresh;
 }
 
+bool EagerOp::touchesGlobalState() const {
+  return drawsRandomly || isForeign || isCollective ||
+         !globalState.agreesWith(GlobalOpState::capture(globalState.coversLibraries()));
+}
+
+bool differInSettings(std::span<const EagerOp* const> ops) {
+  auto firstLibrary = std::ranges::find_if(ops, [](const EagerOp* op) { return op->globalState.coversLibraries(); });
+  const GlobalOpState& usual = (firstLibrary != ops.end() ? *firstLibrary : ops.front())->globalState;
+  return std::ranges::any_of(ops, [&](const EagerOp* op) { return !op->globalState.agreesWith(usual); });
+}
+
 }  // namespace bide

@@ -48,6 +48,8 @@ struct EagerOp {
   static int64_t nextSerial();
   /// Returns the new results.
   Tensors call(std::span<at::Tensor> operands, const int64_t* scalars, c10::Device device) const;
+  /// Whether it borrows a generator, needs other settings than are in force, or runs code that may do anything.
+  bool touchesGlobalState() const;
 
   c10::OperatorHandle handle;
   /// None stands in the placeholders.
@@ -73,5 +75,8 @@ struct EagerOp {
   /// Tells it from any other, also from one that had its address.
   int64_t serial = nextSerial();
 };
+
+/// Whether one of the settings that all threads share changed between these ops.
+bool differInSettings(std::span<const EagerOp* const> ops);
 
 }  // namespace bide

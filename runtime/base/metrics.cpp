@@ -10,7 +10,7 @@ namespace {
 constexpr std::array kNames{
     "recorded_ops",  "reused_nodes",    "flushes",        "compiles",       "kernels_compiled", "kernel_launches",
     "library_calls", "disk_cache_hits", "host_ops",       "replayed_ops",   "graph_captures",   "graph_launches",
-    "graph_steps",   "waits_skipped",   "captured_calls", "replayed_calls", "reused_histories"};
+    "graph_steps",   "waits_skipped",   "captured_calls", "replayed_calls", "reused_histories", "ops_ahead"};
 
 struct Counters {
   /// The recording thread and the launching one count different things at the same time.

@@ -26,6 +26,7 @@ enum class Metric : uint8_t {
   CapturedCalls,
   ReplayedCalls,
   ReusedHistories,
+  OpsAhead,
 };
 
 using Counter = std::atomic<int64_t>;

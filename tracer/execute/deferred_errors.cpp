@@ -156,6 +156,14 @@ void DeferredErrors::awaitAll(const Graph& pending) {
   watches_.clear();
 }
 
+bool DeferredErrors::isSureToBeSound() {
+  watches_.remove_if([](const Watch& watch) {
+    if (watch.done) watch.done->synchronize();
+    return !watch.flags.any();
+  });
+  return empty() && !unsettled_;
+}
+
 void DeferredErrors::discardPoisoned() {
   unsettled_ = false;
   for (const auto& [address, result] : std::exchange(poisoned_, {})) {

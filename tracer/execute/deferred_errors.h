@@ -37,6 +37,8 @@ class DeferredErrors {
   /// Waits for those that the graph's inputs depend on or, if it updates inputs, for any that should stop it.
   void awaitChecksBefore(const Graph& pending, const std::vector<bool>& live);
   void awaitAll(const Graph& pending);
+  /// Waits for all checks, and says whether nothing has failed. A failure is left for the functions above to find.
+  bool isSureToBeSound();
 
   /// Whether something has been found since `discardPoisoned`. The pending graph must then be flushed before that.
   bool isUnsettled() const { return unsettled_; }

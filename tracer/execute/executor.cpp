@@ -1,6 +1,7 @@
 #include "tracer/execute/executor.h"
 
 #include <c10/core/StreamGuard.h>
+#include <c10/util/ScopeExit.h>
 
 #include "runtime/base/simulated_streams.h"
 #include "runtime/guarded_copy.h"
@@ -94,7 +95,20 @@ void saveOnce(const Graph& graph, Specialization& specialization, const Settings
 
 }  // namespace
 
+void Executor::runAhead(const Graph& graph, const Settings& settings, DeferredErrors& errors) {
+  if (!ahead_) {
+    // It applies updates at once, so no earlier error may be on its way.
+    if (!RunAhead::isDue(graph) || settings.policy != Policy::Auto || !settings.runsGpuKernels() ||
+        !errors.isSureToBeSound())
+      return;
+    earlyLaunch_.drop();
+    ahead_ = std::make_unique<RunAhead>(graph.stream, settings.simulateGpu);
+  }
+  ahead_->follow(graph);
+}
+
 void Executor::execute(const Graph& graph, const Settings& settings, Cause cause, DeferredErrors& errors) {
+  auto endRunAhead = c10::make_scope_exit([&] { ahead_.reset(); });
   std::vector<bool> live = graph.liveness();
   if (std::ranges::none_of(graph.buffers,
                            [&](const LazyStorage* buffer) { return buffer->written && live[buffer->index]; })) {
@@ -126,10 +140,12 @@ void Executor::execute(const Graph& graph, const Settings& settings, Cause cause
 void Executor::run(const Graph& graph, const std::shared_ptr<Specialization>& specialization, const Settings& settings,
                    DeferredErrors& errors) {
   std::shared_ptr<const Program> program = cache_.programFor(graph, specialization, settings);
+  if (program && !graph.nodes.back().trieNode->hasProgram) RunAhead::noteProgram(graph);
+  if (program && ahead_ && ahead_->isReversible()) ahead_.reset();
   std::unique_ptr<BoundRun> bound = earlyLaunch_.claim(*specialization, program.get());
   if (settings.policy != Policy::Never && !settings.guard)
     earlyLaunch_.expectAfter(specialization, settings.cudaGraphs);
-  if (!program) return runUncompiled(graph, *specialization, settings, errors);
+  if (!program || ahead_) return runUncompiled(graph, *specialization, settings, errors);
   if (settings.check && graph.collectives.empty()) checkProgram(graph, *specialization, program, settings);
   if (!bound) {
     bound = std::make_unique<BoundRun>(program);
@@ -148,6 +164,9 @@ void Executor::runUncompiled(const Graph& graph, Specialization& specialization,
                                                : std::string(": ") + specialization.recompileReason;
   Shortcuts shortcuts;
   if (settings.policy == Policy::Auto && !errors.hasErrors()) shortcuts.stretches = loopBodies_.stretchesOf(graph);
+  if (settings.runsGpuKernels())
+    RunAhead::notePath(graph, specialization.recompileReason != nullptr && shortcuts.stretches.empty());
+  if (ahead_) shortcuts = {.headStart = ahead_->finish(graph)};
   if (!shortcuts.stretches.empty()) cause += ", apart from the body of a loop whose length changes";
   size_t served = 0;
   shortcuts.run = [&](const Shortcuts::Task& task) BIDE_NEEDS_LOCK {

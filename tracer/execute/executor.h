@@ -6,6 +6,7 @@
 #include "tracer/execute/deferred_errors.h"
 #include "tracer/execute/early_launch.h"
 #include "tracer/execute/loop_bodies.h"
+#include "tracer/execute/run_ahead.h"
 #include "tracer/support/event_log.h"
 
 namespace bide {
@@ -15,6 +16,8 @@ class Executor {
   /// Never throws: what goes wrong is kept in `errors`.
   void execute(const Graph& graph, const Settings& settings, Cause cause, DeferredErrors& errors) BIDE_NEEDS_LOCK;
   void follow(const Graph& graph) BIDE_NEEDS_LOCK { earlyLaunch_.follow(graph); }
+  /// Called after each op or whole region, when only tensors can still use a temporary.
+  void runAhead(const Graph& graph, const Settings& settings, DeferredErrors& errors) BIDE_NEEDS_LOCK;
   /// The OpMetas that it still needs.
   OpMetaCache::Set sweep();
   void forgetPaths();
@@ -29,6 +32,7 @@ class Executor {
   ProgramCache cache_{"a graph"};
   LoopBodies loopBodies_;
   EarlyLaunch earlyLaunch_;
+  std::unique_ptr<RunAhead> ahead_;
 };
 
 }  // namespace bide

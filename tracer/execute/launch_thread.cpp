@@ -68,13 +68,13 @@ bool LaunchThread::startThread(c10::DeviceType type) {
   return true;
 }
 
-void LaunchThread::start(Run& run, c10::Stream stream) {
-  run_ = &run;
+void LaunchThread::start(Steps& steps, c10::Stream stream, bool mayUseThread) {
+  steps_ = &steps;
   stream_ = stream;
   allowed_ = 0;
   handedBack_ = SIZE_MAX;
   failed_ = false;
-  usesThread_ = !run.program().mixesSettings && startThread(stream.device_type());
+  usesThread_ = mayUseThread && startThread(stream.device_type());
   if (usesThread_) state_ = State::Working;
 }
 
@@ -106,7 +106,7 @@ void LaunchThread::runOnThread(c10::function_ref<void()> task, c10::Device devic
 
 void LaunchThread::attempt(size_t end) {
   try {
-    run_->advance(end, *stream_);
+    steps_->advance(end, *stream_);
   } catch (const std::exception&) {
     failure_ = std::current_exception();
     failed_ = true;
@@ -116,13 +116,13 @@ void LaunchThread::attempt(size_t end) {
 void LaunchThread::allow(size_t end) {
   if (allowed_ != end) allowed_ = end;
   size_t own = usesThread_ ? std::min(end, handedBack_ == SIZE_MAX ? 0 : handedBack_ + 1) : end;
-  if (!failed_ && run_->stepsTaken() < own) {
+  if (!failed_ && steps_->stepsTaken() < own) {
     CleanDispatch clean;
     c10::StreamGuard stream(*stream_);
     attempt(own);
     handedBack_ = SIZE_MAX;
   }
-  if (asleep_ && !failed_ && run_->stepsTaken() < end) wake();
+  if (asleep_ && !failed_ && steps_->stepsTaken() < end) wake();
 }
 
 bool LaunchThread::stop() {
@@ -132,7 +132,7 @@ bool LaunchThread::stop() {
     lock.unlock();
     waitUntil([&] { return state_ == State::Idle; });
   }
-  run_ = nullptr;
+  steps_ = nullptr;
   return !failed_;
 }
 
@@ -173,13 +173,13 @@ void LaunchThread::serve() {
   }
 }
 
-size_t LaunchThread::nextStep() const { return handedBack_ == SIZE_MAX && !failed_ ? run_->stepsTaken() : SIZE_MAX; }
+size_t LaunchThread::nextStep() const { return handedBack_ == SIZE_MAX && !failed_ ? steps_->stepsTaken() : SIZE_MAX; }
 
 bool LaunchThread::takeStep() {
   size_t next = nextStep();
   if (next >= allowed_) return false;
-  size_t end = std::min<size_t>(run_->rangeOf(next).second, allowed_);
-  auto touchesGlobalState = [&](size_t step) { return run_->program().touchesGlobalState(step); };
+  size_t end = std::min<size_t>(steps_->rangeOf(next).second, allowed_);
+  auto touchesGlobalState = [&](size_t step) { return steps_->touchesGlobalState(step); };
   if (std::ranges::any_of(std::views::iota(next, end), touchesGlobalState)) {
     handedBack_ = end - 1;
   } else {

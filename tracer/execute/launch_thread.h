@@ -14,7 +14,8 @@ class LaunchThread {
  public:
   static LaunchThread& get() BIDE_NEEDS_LOCK;
 
-  void start(Run& run, c10::Stream stream);
+  void start(Run& run, c10::Stream stream) { start(run, stream, !run.program().mixesSettings); }
+  void start(Steps& steps, c10::Stream stream, bool mayUseThread = true);
   /// Lets the steps before `end` be taken. Those that touch global state are taken here, by the caller.
   void allow(size_t end);
   bool awaitsCaller() const { return handedBack_ != SIZE_MAX; }
@@ -38,7 +39,7 @@ class LaunchThread {
   size_t nextStep() const;
   void attempt(size_t end);
 
-  Run* run_ = nullptr;
+  Steps* steps_ = nullptr;
   std::optional<c10::Stream> stream_;
   /// False where there is no core to spare, or where steps change settings that all threads share.
   bool usesThread_ = false;

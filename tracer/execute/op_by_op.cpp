@@ -34,6 +34,10 @@ class OpByOpRun {
     auto stretch = shortcuts.stretches.begin();
     // The nodes before this one have been done by a shortcut.
     int done = 0;
+    const HeadStart& headStart = shortcuts.headStart;
+    for (const Graph::Node& node : std::span(graph_.nodes).first(headStart.nodes)) {
+      for (int buffer : graph_.writtenBy(node)) predatesFailure_[buffer] = true;
+    }
     for (int node = 0; node < std::ssize(needed); ++node) {
       if (stretch != shortcuts.stretches.end() && stretch->begin == node) {
         auto [begin, end] = *stretch++;
@@ -46,7 +50,7 @@ class OpByOpRun {
       if (!needed[node]) continue;
       if (node >= done) {
         if (counted && !graph_.collectives.contains(node)) count(*graph_.nodes[node].meta().eager->counter);
-        attempt(node);
+        if (node >= headStart.nodes) attempt(node, node == headStart.nodes ? headStart.failure : nullptr);
       }
       for (int buffer : buffersOf(graph_.nodes[node])) {
         bool isHeld = graph_.buffers[buffer]->input && graph_.buffers[buffer]->isLive();
@@ -86,7 +90,7 @@ class OpByOpRun {
     return true;
   }
 
-  void attempt(int index) BIDE_NEEDS_LOCK {
+  void attempt(int index, const std::exception_ptr& knownFailure) BIDE_NEEDS_LOCK {
     const Graph::Node& node = graph_.nodes[index];
     bool followsFailure = hasFailed(node.thread);
     std::span<const Graph::Operand> operands = graph_.operandsOf(node);
@@ -105,6 +109,7 @@ class OpByOpRun {
     } else if (!followsFailure ||
                std::ranges::none_of(written, [&](int buffer) -> bool { return predatesFailure_[buffer]; })) {
       try {
+        if (knownFailure) std::rethrow_exception(knownFailure);
         call(index);
         for (int buffer : written) predatesFailure_[buffer] = predatesFailure_[buffer] || !followsFailure;
         return;
@@ -135,13 +140,7 @@ class OpByOpRun {
       operands.push_back(isLatest ? std::move(latest_.tensor)
                                   : tensorOver(memory_[buffer].get(), bytes, device_, layout, offset));
     }
-    if (meta.op->indexes) {
-      // Eager's CUDA kernels would end the context.
-      c10::SmallVector<const at::Tensor*, 8> pointers;
-      for (const at::Tensor& operand : operands) pointers.push_back(&operand);
-      if (hasBadIndex(meta, pointers, [](const at::Tensor&) { return true; }))
-        std::rethrow_exception(badIndexError(node));
-    }
+    if (hasBadIndex(meta, operands)) std::rethrow_exception(badIndexError(node));
     if (meta.op->standsForCollective) {
       graph_.collectives.at(index)->start(operands);
       return graph_.collectives.at(index)->wait();

@@ -31,6 +31,13 @@ struct Stretch {
   int end;
 };
 
+/// What has been done of a graph before its flush.
+struct HeadStart {
+  int nodes = 0;
+  /// Of the next node's kernel, which must not run again.
+  std::exception_ptr failure;
+};
+
 /// A faster way through some stretches of a graph, for as long as nothing has failed.
 struct Shortcuts {
   struct Task {
@@ -45,6 +52,8 @@ struct Shortcuts {
   std::span<const Stretch> stretches;
   /// False if it has changed nothing. If it throws, all that the nodes write is lost.
   std::function<bool(const Task&)> run;
+  /// Only with no stretches.
+  HeadStart headStart;
 };
 
 /// Computes the `wanted` buffers on `device`. `memory` comes with the inputs, and keeps only what is wanted.

@@ -29,6 +29,9 @@ struct alignas(64) TrieNode {
   /// The last child that was compiled.
   const TrieNode* compiled = nullptr;
   bool wasCompiled = false;
+  /// For `RunAhead`: the last graph to come by here was one for it, and any has had a program.
+  bool runsAhead = false;
+  bool hasProgram = false;
   /// The path up to here is one round of a loop, and worth a graph of its own.
   bool endsRound = false;
 };

@@ -35,6 +35,10 @@ bool areWithin(const at::Tensor& indices, int64_t first, int64_t end, std::optio
   for (int64_t dim = 0; dim < indices.dim(); ++dim) {
     if (indices.stride(dim) == 0) distinct = distinct.narrow(dim, 0, 1);
   }
+  // One copy takes less time than the launches of a reduction.
+  constexpr int64_t kFewIndices = 16384;
+  if (distinct.numel() <= kFewIndices)
+    return areWithin(distinct.cpu().to(c10::kLong).contiguous(), first, end, ignored);
   distinct = distinct.to(c10::kLong);
   auto [least, greatest] = at::aminmax(ignored ? distinct.masked_fill(distinct.eq(*ignored), 0) : distinct);
   return areWithin(at::stack({least, greatest}).cpu(), first, end, std::nullopt);
@@ -90,6 +94,13 @@ bool hasBadIndex(const OpMeta& meta, std::span<const at::Tensor* const> operands
     if (!areWithin(*operands[i], wraps ? -size : 0, size, ignored)) return true;
   }
   return false;
+}
+
+bool hasBadIndex(const OpMeta& meta, const Tensors& operands) {
+  if (!meta.op->indexes) return false;
+  c10::SmallVector<const at::Tensor*, 8> pointers;
+  for (const at::Tensor& operand : operands) pointers.push_back(&operand);
+  return hasBadIndex(meta, pointers, [](const at::Tensor&) { return true; });
 }
 
 }  // namespace bide

@@ -137,6 +137,7 @@ Tracer::Verdict Tracer::record(const OpCall& call, std::span<c10::IValue> argume
   flushPolicy_.note(buildsAutogradGraph, inputBytes);
   returns = meta->buildReturns(arguments, made, draws);
   executor_->follow(graph());
+  executor_->runAhead(graph(), settings_, errors_);
   // Python runs long enough between ops to push these out of the cache, and for them to come back meanwhile.
   __builtin_prefetch(trieNode->predicted);
   LazyStorage::prefetchIdle(call.device.type());
@@ -190,10 +191,13 @@ std::optional<RegionCache::Outputs> Tracer::replayRegion(const RegionCache::Inpu
     if (!inputs.isAlone) regions_.beginCapture(std::move(*key), graph(), inputs.keepsCuts);
     return std::nullopt;
   }
-  return RegionCache::replay(*recording, inputs, builder_, [&](int64_t inputBytes) BIDE_NEEDS_LOCK {
+  auto onNode = [&](int64_t inputBytes) BIDE_NEEDS_LOCK {
     flushPolicy_.note([] { return false; }, inputBytes);
     executor_->follow(graph());
-  });
+  };
+  RegionCache::Outputs outputs = RegionCache::replay(*recording, inputs, builder_, onNode);
+  executor_->runAhead(graph(), settings_, errors_);
+  return outputs;
 }
 
 bool Tracer::resizeOutputs(const OpCall& call, const OpMeta& meta) {

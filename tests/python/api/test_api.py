@@ -20,6 +20,7 @@ COUNTERS = {
     "captured_calls",
     "replayed_calls",
     "reused_histories",
+    "ops_ahead",
     "flushes",
     "compiles",
     "kernels_compiled",

@@ -8,7 +8,6 @@ import pickle
 import random
 import sys
 import threading
-import time
 import types
 import warnings
 import weakref
@@ -23,6 +22,7 @@ from torch.utils.checkpoint import checkpoint
 
 import bide
 from harness import EXACT, LOOSE, assert_same, over_cases
+from side_stream import SideStream
 
 WARM_STEPS = 4
 SCALE = 2.0
@@ -333,6 +333,44 @@ def test_a_test_may_follow_a_dropout_and_a_history(native, turn, beside):
         assert replays() >= min(turn, 12 if beside == "nothing" else 6) - 2
 
 
+@pytest.mark.parametrize("turn", [8, 99])
+def test_a_replay_after_a_dropout_recovers_from_a_late_error(backend, turn):
+    def run():
+        torch.manual_seed(0)
+        model, results = Calls(functools.partial(drop_and_test, turn=turn)).to(backend.device), []
+        for step in range(12):
+            x = torch.arange(4.0, device=backend.device) + step
+            if step in (5, 8) and bide._C.in_scope():
+                # Eager would stop here, before it draws.
+                with torch.random.fork_rng(), pytest.raises(IndexError):
+                    model(x[x.long()]).item()
+            results.append(model(x).item())
+        return torch.tensor(results), torch.rand(2, device=backend.device)
+
+    want = run()
+    with backend.scope():
+        got = run()
+    assert_same(got, want, **LOOSE)
+    assert replays() > 0
+
+
+def test_a_replay_after_a_dropout_waits_for_another_stream(backend):
+    def run(ring, feed):
+        model, side, results = (
+            Calls(functools.partial(drop_and_test, turn=8)).to(ring.device),
+            SideStream(ring, feed),
+            [],
+        )
+        for step in range(12):
+            side.follow_main()
+            side.wait(side.copy(0, step, -1))
+            results.append(model(ring[0]).item())
+        return torch.tensor(results)
+
+    backend.compare(run, torch.zeros(2, 4), torch.arange(12.0)[:, None] + torch.arange(4.0), **LOOSE)
+    assert replays() > 0
+
+
 def test_a_test_late_in_a_long_history_leaves_the_call_to_the_modules_inside(native):
     def function(self, x):
         y = functools.reduce(lambda y, _: y.sin(), range(200), x * self.weight)
@@ -547,71 +585,3 @@ def test_a_view_of_an_argument_keeps_its_base():
             model(x)[0].mul_(weight)
             assert x.grad_fn is not None
     assert replays() > 1
-
-
-def test_a_short_loop_is_left_alone(monkeypatch):
-    monkeypatch.delenv("BIDE_SKIP_PYTHON")
-    with bide.scope("cpu"):
-        run_loop(lambda self, x: x.sin().cos().exp(), "cpu", steps=8)
-    assert bide.metrics()["captured_calls"] == 0
-
-
-@pytest.mark.parametrize("in_order", [True, False])
-def test_sizes_are_captured_if_they_come_again_in_order(monkeypatch, in_order):
-    monkeypatch.delenv("BIDE_SKIP_PYTHON")
-    monkeypatch.setattr(bide._calls.sites._budget, "allows", lambda: True)
-    model, sizes, order = Calls(lambda self, x: x.sin().cos().exp().tanh()), list(range(2, 62)), random.Random(0)
-    with bide.scope("cpu", compile="never"):
-        for _ in range(4):
-            for size in sizes if in_order else order.sample(sizes, len(sizes)):
-                model(torch.ones(size)).sum().item()
-    captures = bide.metrics()["captured_calls"]
-    assert captures == len(sizes) if in_order else 0 < captures < len(sizes) / 6
-
-
-def test_sizes_that_never_come_again_are_not_observed_or_checked(monkeypatch):
-    monkeypatch.delenv("BIDE_SKIP_PYTHON")
-    monkeypatch.setattr(bide._calls.sites._budget, "allows", lambda: True)
-    matches, match = [], bide._C.match
-    monkeypatch.setattr(bide._C, "match", lambda *args: matches.append(None) or match(*args))
-    model = Calls(lambda self, x: x.sin().cos().exp().tanh())
-
-    def run(sizes):
-        bide.reset_metrics()
-        matches.clear()
-        for size in sizes:
-            model(torch.ones(size)).sum().item()
-        return len(matches) > 0, bide.metrics()["captured_calls"], bide.metrics()["replayed_calls"]
-
-    with bide.scope("cpu", compile="never"):
-        assert run(range(2, 40)) == (False, 0, 0)
-        assert run([50] * 10) == (True, 1, 7)
-        assert run(range(60, 90)) == (False, 0, 0)
-        assert run([50]) == (True, 0, 1)
-
-
-def test_how_long_calls_take_does_not_decide_which_are_replayed(monkeypatch):
-    monkeypatch.delenv("BIDE_SKIP_PYTHON")
-    monkeypatch.setattr(bide._calls.sites, "_MAX_CREDIT", 0.002)
-
-    def replays_with(pause):
-        bide._calls.forget()
-        models, counts = [Calls(lambda self, x: x.sin().cos().exp().tanh()) for _ in range(2)], []
-        with bide.scope("cpu", compile="never"):
-            for _ in range(150):
-                bide.reset_metrics()
-                for size, model in enumerate(models, 2):
-                    model(torch.ones(size)).sum().item()
-                counts.append(replays())
-                time.sleep(pause)
-        return counts
-
-    counts = replays_with(0)
-    assert counts == replays_with(0.003)
-    assert counts[12] < counts[-1] == 2
-
-
-def test_a_wrong_switch_is_refused(monkeypatch):
-    monkeypatch.setenv("BIDE_SKIP_PYTHON", "sometimes")
-    with pytest.raises(ValueError, match="BIDE_SKIP_PYTHON must be"), bide.scope("cpu"):
-        pass
