@@ -125,6 +125,13 @@ void LaunchThread::allow(size_t end) {
   if (asleep_ && !failed_ && steps_->stepsTaken() < end) wake();
 }
 
+void LaunchThread::await(size_t end) {
+  waitUntil([&] {
+    allow(end);
+    return failed_ || steps_->stepsTaken() >= end;
+  });
+}
+
 bool LaunchThread::stop() {
   if (usesThread_) {
     std::unique_lock lock(mutex_);
@@ -143,10 +150,7 @@ void LaunchThread::finish(Run& run, c10::Stream stream) {
   if (end > run.stepsTaken()) {
     end = run.rangeOf(end - 1).second;
     start(run, stream);
-    waitUntil([&] {
-      allow(end);
-      return failed_ || run.stepsTaken() >= end;
-    });
+    await(end);
     if (!stop()) std::rethrow_exception(std::exchange(failure_, {}));
   }
   run.advance(steps.size(), stream);

@@ -18,6 +18,8 @@ class LaunchThread {
   void start(Steps& steps, c10::Stream stream, bool mayUseThread = true);
   /// Lets the steps before `end` be taken. Those that touch global state are taken here, by the caller.
   void allow(size_t end);
+  /// Allows them, and returns once they have been taken or one has thrown.
+  void await(size_t end);
   bool awaitsCaller() const { return handedBack_ != SIZE_MAX; }
   /// Waits for the step that is under way, and lets go of the run. False if a step has thrown.
   bool stop();

@@ -106,6 +106,8 @@ void RunAhead::freeDropped(const Graph& graph, size_t firstNewTask) {
 }
 
 HeadStart RunAhead::finish(const Graph& graph) {
+  // Libraries keep their plans by thread, so an op had better not run now here and now there.
+  thread_->await(tasks_.size());
   std::exchange(thread_, nullptr)->stop();
   for (size_t i = 0; i < slots_.size(); ++i) {
     if (slots_[i].owned) graph.buffers[i]->memory = std::move(slots_[i].owned);

@@ -1,7 +1,7 @@
 // Runs a graph op by op on the launch thread while it is still being recorded, where no program is to be expected.
 //
 // Python then pays only for recording, and the GPU does not wait for the flush. Unlike an early launch, it makes no
-// guess: it runs what has been recorded, updates included, and the flush takes over wherever it has got to.
+// guess: it runs what has been recorded, updates included, and the flush does the rest, and deals with any failure.
 #pragma once
 
 #include <deque>
@@ -26,7 +26,7 @@ class RunAhead final : public Steps {
   void follow(const Graph& graph) BIDE_NEEDS_LOCK;
   /// Whether the graph could still start afresh. It depends on the recording alone, not on how far the thread is.
   bool isReversible() const { return isReversible_; }
-  /// Stops the thread, and gives the buffers their memory.
+  /// Waits for what has been handed over, and gives the buffers their memory.
   HeadStart finish(const Graph& graph);
 
   void advance(size_t end, c10::Stream stream) override;
