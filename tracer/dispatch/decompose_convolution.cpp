@@ -12,11 +12,12 @@ namespace {
 /// cuBLASLt does not share out the terms of a batched product, so each is kept short.
 constexpr int64_t kPositionsPerProduct = 256;
 
-bool isOnGpu(const at::Tensor& tensor) {
+/// On a GPU, unless the user wants the op's own kernel.
+bool mayDecompose(const char* op, const at::Tensor& tensor) {
   TracerLock lock;
   const Settings& settings = Tracer::get().settings();
   return isPlain(tensor) && tensor.is_floating_point() && tensor.numel() != 0 && settings.runsGpuKernels() &&
-         tensor.device().type() == settings.device;
+         tensor.device().type() == settings.device && !settings.fallbacks.contains(op);
 }
 
 /// The arguments of convolution_backward.
@@ -116,7 +117,8 @@ bool decomposeConvolution(torch::jit::Stack& stack, RunKernel record) {
   std::span<c10::IValue> arguments = std::span(stack).last(kCount);
   const at::Tensor& input = arguments[kInput].toTensor();
   const at::Tensor& weight = arguments[kWeight].toTensor();
-  if (!arguments[kGroups].isInt() || !weight.defined() || weight.dim() < 3 || !isOnGpu(input)) return false;
+  if (!arguments[kGroups].isInt() || !weight.defined() || weight.dim() < 3 || !mayDecompose("convolution", input))
+    return false;
   at::Tensor bias = arguments[kBias].isTensor() ? arguments[kBias].toTensor() : at::Tensor();
   int64_t channels = arguments[kTransposed].toBool() ? weight.size(1) * arguments[kGroups].toInt() : weight.size(0);
   // Any mistake is for the convolution to report.
@@ -140,7 +142,7 @@ bool decomposeConvolution(torch::jit::Stack& stack, RunKernel record) {
 bool decomposeConvolutionBackward(torch::jit::Stack& stack, RunKernel record) {
   Backward call(stack);
   c10::List<bool> wanted = stack.back().toBoolList();
-  if (!call.gradient.defined() || !isOnGpu(call.gradient)) return false;
+  if (!call.gradient.defined() || !mayDecompose("convolution_backward", call.gradient)) return false;
   // But for a patch embedding, which is checked in full, eager's own call stays and reports any mistake.
   bool mirrors = wanted.get(0) && wanted.get(1) && call.isDepthwiseWithUnitStride();
   bool sums = wanted.get(2) && (wanted.get(0) || wanted.get(1));

@@ -236,6 +236,13 @@ def test_a_patch_embedding_is_a_matmul(gpu, case, trains_input, dtype, tmp_path,
     assert ('"convolution_backward"' in graphs) == trains_input
 
 
+def test_the_user_can_keep_a_patch_embeddings_own_kernel(gpu, monkeypatch):
+    monkeypatch.setenv("BIDE_FALLBACK", "convolution")
+    inputs = sample(2, 3, 16, 16, dtype=torch.bfloat16), sample(8, 3, 4, 4, dtype=torch.bfloat16)
+    gpu.compare(lambda x, weight: F.conv2d(x, weight, stride=4), *inputs, **EXACT)
+    assert bide.metrics()["recorded_ops"] == 1
+
+
 @pytest.mark.parametrize(
     ("images", "message"), [((2, 3, 3, 8), "Kernel size can't be greater"), ((2, 5, 8, 8), "to have 3 channels")]
 )

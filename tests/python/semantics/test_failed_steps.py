@@ -194,6 +194,30 @@ print(int(optimizer.state[model[0].weight]["step"]), model[0].weight.isfinite().
 
 
 @pytest.mark.own_address_space
+def test_a_batch_that_does_not_fit_while_its_ops_run_ahead_takes_no_step(gpu):
+    script = """
+calls, bends = torch.zeros(1, device=device), [torch.sin, torch.cos, torch.tanh, torch.erf, torch.atan, torch.neg]
+def count_and_bend(module, inputs):
+    calls.add_(1)
+    x = inputs[0]
+    for bend in bends * 2:
+        x = bend(x)
+    return x
+model.register_forward_pre_hook(count_and_bend)
+
+with bide.scope(device):
+    for rows in [*range(300, 310), 500_000, 300]:
+        bide.reset_metrics()
+        try:
+            step(rows).item()
+        except RuntimeError:
+            print(rows, bide.metrics()["ops_ahead"] > 0)
+print(int(optimizer.state[model[0].weight]["step"]), int(calls))
+"""
+    assert run_with_little_memory(gpu.device, script) == ["500000", "True", "11", "12"]
+
+
+@pytest.mark.own_address_space
 @pytest.mark.other_programs
 def test_a_batch_size_finder_finds_a_size_that_trains(native):
     script = """

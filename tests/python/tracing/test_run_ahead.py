@@ -127,7 +127,7 @@ def _(x, counts):
     return torch.empty_like(x)
 
 
-def test_a_kernel_that_fails_halfway_does_not_run_again(gpu):
+def test_an_error_at_a_call_leaves_the_updates_before_it_applied_once(gpu):
     def run(data, counts, total):
         failed = []
         for rows in [*range(9, 18), 18, 18, 19]:
