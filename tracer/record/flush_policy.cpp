@@ -3,6 +3,7 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include <bit>
+#include <ranges>
 
 #include "runtime/capacity.h"
 
@@ -40,6 +41,15 @@ int64_t mostDeadBytes(c10::Device device) {
 }
 
 bool inBackward() { return torch::autograd::get_current_graph_task_id() != -1; }
+
+/// Whether a flush would have to store something that a backward pass has made.
+bool holdsGradients(const Graph& graph) {
+  return std::ranges::any_of(graph.nodes | std::views::reverse, [&](const Graph::Node& node) {
+    return node.inBackward &&
+           std::ranges::any_of(std::span(graph.buffers).subspan(node.firstResult, node.meta().results.size()),
+                               &LazyStorage::isLive);
+  });
+}
 
 /// Whether the graph is the same heavy ops twice. One graph for each round leaves no odd rounds over at a read.
 bool isTwoRounds(const Graph& graph, c10::Device device) {
@@ -92,9 +102,12 @@ const char* FlushPolicy::reasonBefore(const Graph& graph, c10::Device device, co
                                       Question buildsAutogradGraph) {
   if (graph.nodes.empty()) return nullptr;
   const OpMeta& first = graph.nodes.front().meta();
-  bool beginsStep = sawFinalBackward_ ? buildsAutogradGraph()
-                                      : sawBackward_ && meta != nullptr && meta->shapeClass == first.shapeClass;
-  if (beginsStep && !inBackward()) return "a training step ended";
+  if (sawBackward_ && !inBackward()) {
+    bool comesRound = meta != nullptr && meta->shapeClass == first.shapeClass;
+    // If a step's frozen layers went with the step before, those next to a read would make graphs of their own.
+    if (sawFinalBackward_ ? buildsAutogradGraph() || (comesRound && !holdsGradients(graph)) : comesRound)
+      return "a training step ended";
+  }
   Lengths lengths = tracksGradients_ ? kTraining : kInference;
   if (meta == &first) {
     bool hasTwo = !tracksGradients_ && isTwoRounds(graph, device);
