@@ -32,6 +32,8 @@ constexpr int64_t kDeadShareDivisor = 32;
 constexpr int64_t kScansPerLimit = 4;
 /// After this many graphs of one op in a row, the next is taken to be one too.
 constexpr int64_t kLoneOpsForPattern = 32;
+/// By then a loop's graph has been compiled.
+constexpr int64_t kStepsToSettle = 3;
 /// A generated `cat` takes a kernel for each piece.
 constexpr size_t kManyPieces = 16;
 
@@ -98,15 +100,28 @@ bool joinsManyReadyPieces(const OpCall& call) {
          std::ranges::all_of(call.operands, [](const at::Tensor* operand) { return isReady(*operand); });
 }
 
+bool FlushPolicy::beginsStep(const Graph& graph, const OpMeta* meta, Question buildsAutogradGraph) {
+  bool comesRound = meta != nullptr && meta->shapeClass == graph.nodes.front().meta().shapeClass;
+  if (!sawFinalBackward_) return comesRound;
+  if (buildsAutogradGraph()) return true;
+  // If a step's frozen layers go with the step before, the steps next to a read make graphs of their own. But a loop
+  // that has settled in that way is not given another graph for the sake of one read.
+  return comesRound && !holdsGradients(graph) &&
+         (std::exchange(graph.nodes.back().trieNode->mayEndStep, true) || stepsEnded_ < kStepsToSettle);
+}
+
+void FlushPolicy::noteFlush() {
+  tracksGradients_ = sawBackward_ = sawFinalBackward_ = false;
+  unscannedBytes_ = 0;
+}
+
 const char* FlushPolicy::reasonBefore(const Graph& graph, c10::Device device, const OpMeta* meta,
                                       Question buildsAutogradGraph) {
   if (graph.nodes.empty()) return nullptr;
   const OpMeta& first = graph.nodes.front().meta();
-  if (sawBackward_ && !inBackward()) {
-    bool comesRound = meta != nullptr && meta->shapeClass == first.shapeClass;
-    // If a step's frozen layers went with the step before, those next to a read would make graphs of their own.
-    if (sawFinalBackward_ ? buildsAutogradGraph() || (comesRound && !holdsGradients(graph)) : comesRound)
-      return "a training step ended";
+  if (sawBackward_ && !inBackward() && beginsStep(graph, meta, buildsAutogradGraph)) {
+    ++stepsEnded_;
+    return "a training step ended";
   }
   Lengths lengths = tracksGradients_ ? kTraining : kInference;
   if (meta == &first) {
