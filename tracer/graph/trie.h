@@ -34,8 +34,6 @@ struct alignas(64) TrieNode {
   bool hasProgram = false;
   /// The path up to here is one round of a loop, and worth a graph of its own.
   bool endsRound = false;
-  /// The path up to here has been a whole training step.
-  bool mayEndStep = false;
 };
 
 class Trie {

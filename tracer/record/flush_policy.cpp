@@ -3,7 +3,6 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include <bit>
-#include <ranges>
 
 #include "runtime/capacity.h"
 
@@ -32,8 +31,6 @@ constexpr int64_t kDeadShareDivisor = 32;
 constexpr int64_t kScansPerLimit = 4;
 /// After this many graphs of one op in a row, the next is taken to be one too.
 constexpr int64_t kLoneOpsForPattern = 32;
-/// By then a loop's graph has been compiled.
-constexpr int64_t kStepsToSettle = 3;
 /// A generated `cat` takes a kernel for each piece.
 constexpr size_t kManyPieces = 16;
 
@@ -43,15 +40,6 @@ int64_t mostDeadBytes(c10::Device device) {
 }
 
 bool inBackward() { return torch::autograd::get_current_graph_task_id() != -1; }
-
-/// Whether a flush would have to store something that a backward pass has made.
-bool holdsGradients(const Graph& graph) {
-  return std::ranges::any_of(graph.nodes | std::views::reverse, [&](const Graph::Node& node) {
-    return node.inBackward &&
-           std::ranges::any_of(std::span(graph.buffers).subspan(node.firstResult, node.meta().results.size()),
-                               &LazyStorage::isLive);
-  });
-}
 
 /// Whether the graph is the same heavy ops twice. One graph for each round leaves no odd rounds over at a read.
 bool isTwoRounds(const Graph& graph, c10::Device device) {
@@ -100,29 +88,13 @@ bool joinsManyReadyPieces(const OpCall& call) {
          std::ranges::all_of(call.operands, [](const at::Tensor* operand) { return isReady(*operand); });
 }
 
-bool FlushPolicy::beginsStep(const Graph& graph, const OpMeta* meta, Question buildsAutogradGraph) {
-  bool comesRound = meta != nullptr && meta->shapeClass == graph.nodes.front().meta().shapeClass;
-  if (!sawFinalBackward_) return comesRound;
-  if (buildsAutogradGraph()) return true;
-  // If a step's frozen layers go with the step before, the steps next to a read make graphs of their own. But a loop
-  // that has settled in that way is not given another graph for the sake of one read.
-  return comesRound && !holdsGradients(graph) &&
-         (std::exchange(graph.nodes.back().trieNode->mayEndStep, true) || stepsEnded_ < kStepsToSettle);
-}
-
-void FlushPolicy::noteFlush() {
-  tracksGradients_ = sawBackward_ = sawFinalBackward_ = false;
-  unscannedBytes_ = 0;
-}
-
 const char* FlushPolicy::reasonBefore(const Graph& graph, c10::Device device, const OpMeta* meta,
                                       Question buildsAutogradGraph) {
   if (graph.nodes.empty()) return nullptr;
   const OpMeta& first = graph.nodes.front().meta();
-  if (sawBackward_ && !inBackward() && beginsStep(graph, meta, buildsAutogradGraph)) {
-    ++stepsEnded_;
-    return "a training step ended";
-  }
+  bool beginsStep = sawFinalBackward_ ? buildsAutogradGraph()
+                                      : sawBackward_ && meta != nullptr && meta->shapeClass == first.shapeClass;
+  if (beginsStep && !inBackward()) return "a training step ended";
   Lengths lengths = tracksGradients_ ? kTraining : kInference;
   if (meta == &first) {
     bool hasTwo = !tracksGradients_ && isTwoRounds(graph, device);

@@ -40,7 +40,7 @@ bool isSmallAndReady(const OpCall& call);
 /// Whether it is a `cat` of many tensors that are all ready.
 bool joinsManyReadyPieces(const OpCall& call);
 
-/// Ends a graph between the iterations of a loop, or before it holds too much.
+/// Ends a graph between the iterations of a loop, or before it holds too much. It is reset at each flush.
 class FlushPolicy {
  public:
   using Question = c10::function_ref<bool()>;
@@ -51,17 +51,11 @@ class FlushPolicy {
   bool mayCutAmong(const Graph& graph, std::span<const OpMeta* const> ops) const;
   /// Notes an op that has been recorded, and the bytes of the inputs that it brought.
   void note(Question buildsAutogradGraph, int64_t inputBytes);
-  void noteFlush();
 
   bool isInTrainingStep() const { return tracksGradients_; }
   bool sawBackward() const { return sawBackward_; }
 
  private:
-  /// For an op that follows a backward pass.
-  bool beginsStep(const Graph& graph, const OpMeta* meta, Question buildsAutogradGraph);
-
-  int64_t stepsEnded_ = 0;
-  // These are of the pending graph.
   bool tracksGradients_ = false;
   bool sawBackward_ = false;
   /// One without `create_graph`. The results of the other kind go on into a loss.

@@ -60,7 +60,6 @@ void Tracer::forgetPaths(const char* reason) {
 
 void Tracer::forgetLearned() {
   forgetPaths("the record of earlier graphs was emptied");
-  flushPolicy_ = {};
   readAfterEachOp_ = {};
   backwardHistories_.clear();
   attentionLengths_ = {};
@@ -366,7 +365,7 @@ void Tracer::launchGraph(Cause cause) {
   provenBytes_ = errors_.isUnsettled() ? 0 : std::max(provenBytes_, askedBytes_);
   askedBytes_ = 0;
   discardPoisoned();
-  flushPolicy_.noteFlush();
+  flushPolicy_ = {};
 }
 
 void Tracer::enterStream(c10::Device device) {

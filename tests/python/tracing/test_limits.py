@@ -52,50 +52,6 @@ def test_steps_are_found_without_sync(native):
     assert_generated()
 
 
-@pytest.mark.parametrize("clears_gradients_first", [False, True])
-def test_frozen_layers_go_with_their_own_step_unless_that_would_store_gradients(native, clears_gradients_first):
-    frozen, x = native.sample(8, 8), native.sample(4, 8)
-    weight = native.sample(8, 8).requires_grad_()
-    optimizer = torch.optim.SGD([weight], lr=0.1, foreach=False)
-    with native.scope():
-        for step in range(12):
-            if clears_gradients_first:
-                optimizer.zero_grad()
-            features = (x @ frozen).sin()
-            optimizer.zero_grad()
-            (features @ weight).tanh().sum().backward()
-            optimizer.step()
-            del features
-            if step % 4 == 3:
-                optimizer.zero_grad()
-                bide.sync()
-    # Otherwise the steps after and before a sync differ from the others.
-    assert programs_built() == (1 if clears_gradients_first else 3)
-    assert_generated()
-
-
-def test_a_loop_that_has_settled_with_its_frozen_layers_apart_is_moved_only_by_a_second_read(native):
-    frozen, x = native.sample(8), native.sample(4, 8)
-    weight, ends_before_them = native.sample(8, 8).requires_grad_(), []
-    optimizer = torch.optim.SGD([weight], lr=0.1, foreach=False)
-    with native.scope():
-        # The first graph begins with an op that never comes round.
-        frozen.neg_()
-        for _ in range(4):
-            for _ in range(6):
-                bide.reset_metrics()
-                features = x.sin() * frozen
-                has_ended = bide.metrics()["flushes"] > 0
-                (features @ weight).tanh().sum().backward()
-                del features
-                optimizer.step()
-                optimizer.zero_grad()
-            ends_before_them.append(has_ended)
-            bide.sync()
-    assert ends_before_them == [False, False, True, True]
-    assert_generated()
-
-
 def test_dropped_inputs_are_not_hoarded():
     total = torch.zeros(1 << 20)
     with bide.scope("cpu", compile="always"):
