@@ -35,6 +35,7 @@ c10::DataPtr runPartialProduct(const Plan::Call& call, const Program::Node& node
     return result;
   GlobalOpStateGuard settings(globalState);
   at::addmm_out(sum, sum, operands[0].to(sum.dtype()), operands[1].to(sum.dtype()), /*beta=*/adds ? 1 : 0);
+  settings.confirm();
   return result;
 }
 

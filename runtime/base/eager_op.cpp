@@ -50,7 +50,8 @@ int64_t EagerOp::nextSerial() {
   return ++last;
 }
 
-Tensors EagerOp::call(std::span<at::Tensor> operands, const int64_t* scalars, c10::Device device) const {
+Tensors EagerOp::call(std::span<at::Tensor> operands, const int64_t* scalars, c10::Device device,
+                      bool canRunAgain) const {
   torch::jit::Stack stack = arguments;
   auto operand = operands.begin();
   for (const Placeholder& placeholder : placeholders) {
@@ -73,6 +74,7 @@ Tensors EagerOp::call(std::span<at::Tensor> operands, const int64_t* scalars, c1
                     PhiloxState{static_cast<uint64_t>(scalars[0]), static_cast<uint64_t>(scalars[1])});
     }
     handle.callBoxed(stack);
+    if (canRunAgain) settings.confirm();
   }
   Tensors returned = tensorsIn(stack);
   Tensors fresh;

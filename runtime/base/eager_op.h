@@ -46,8 +46,9 @@ at::Tensor wholeStorageOf(const at::Tensor& tensor);
 
 struct EagerOp {
   static int64_t nextSerial();
-  /// Returns the new results.
-  Tensors call(std::span<at::Tensor> operands, const int64_t* scalars, c10::Device device) const;
+  /// Returns the new results. Unless it `canRunAgain`, it throws `SettingsChanged` only before the kernel has begun.
+  Tensors call(std::span<at::Tensor> operands, const int64_t* scalars, c10::Device device,
+               bool canRunAgain = true) const;
   /// Whether it borrows a generator, needs other settings than are in force, or runs code that may do anything.
   bool touchesGlobalState() const;
 

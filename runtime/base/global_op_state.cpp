@@ -87,6 +87,8 @@ constexpr size_t kMatmulPrecision = 10;
 constexpr size_t kConvolutionPrecision = 11;
 constexpr size_t kNoTf32 = 14;
 
+thread_local bool isBesidePython = false;
+
 uint64_t settingOf(uint64_t bits, size_t index) { return (bits >> (index * kBitsPerSetting)) & kSettingMask; }
 
 void change(uint64_t from, uint64_t to) {
@@ -134,11 +136,21 @@ bool GlobalOpState::agreesWith(const GlobalOpState& other) const {
   return ((bits_ ^ other.bits_) & covered & ~kPerThread) == 0;
 }
 
-GlobalOpStateGuard::GlobalOpStateGuard(const GlobalOpState& wanted)
-    : wanted_(wanted.bits_), before_(GlobalOpState::capture(wanted.withLibraries_).bits_) {
-  change(before_, wanted_);
+BesidePython::BesidePython(bool holds) { isBesidePython = holds; }
+
+BesidePython::~BesidePython() { isBesidePython = false; }
+
+GlobalOpStateGuard::GlobalOpStateGuard(const GlobalOpState& wanted) : wanted_(wanted) {
+  GlobalOpState before = GlobalOpState::capture(wanted.withLibraries_);
+  if (!wanted.agreesWith(before) && isBesidePython) throw SettingsChanged();
+  before_ = before.bits_;
+  change(before_, wanted_.bits_);
 }
 
-GlobalOpStateGuard::~GlobalOpStateGuard() { change(wanted_, before_); }
+GlobalOpStateGuard::~GlobalOpStateGuard() { change(wanted_.bits_, before_); }
+
+void GlobalOpStateGuard::confirm() const {
+  if (isBesidePython && !wanted_.agreesWith(GlobalOpState::capture(wanted_.withLibraries_))) throw SettingsChanged();
+}
 
 }  // namespace bide

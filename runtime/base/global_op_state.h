@@ -4,6 +4,7 @@
 #include <c10/core/ScalarType.h>
 
 #include <cstdint>
+#include <stdexcept>
 
 namespace bide {
 
@@ -30,6 +31,21 @@ class GlobalOpState {
   bool withLibraries_ = false;
 };
 
+/// The op has to be run again, by the thread that runs Python.
+struct SettingsChanged : std::runtime_error {
+  SettingsChanged() : std::runtime_error("a global setting changed while it ran") {}
+};
+
+/// Says that Python runs beside this thread, and may change a shared setting at any moment. Meanwhile, a guard throws
+/// `SettingsChanged` where it would change one.
+class BesidePython {
+ public:
+  explicit BesidePython(bool holds);
+  ~BesidePython();
+  BesidePython(const BesidePython&) = delete;
+  BesidePython& operator=(const BesidePython&) = delete;
+};
+
 /// Puts recorded settings in force. Most are global, so only those that have changed since are touched.
 class GlobalOpStateGuard {
  public:
@@ -38,8 +54,11 @@ class GlobalOpStateGuard {
   GlobalOpStateGuard(const GlobalOpStateGuard&) = delete;
   GlobalOpStateGuard& operator=(const GlobalOpStateGuard&) = delete;
 
+  /// Beside Python, throws `SettingsChanged` unless they are still in force.
+  void confirm() const;
+
  private:
-  uint64_t wanted_;
+  GlobalOpState wanted_;
   uint64_t before_;
 };
 

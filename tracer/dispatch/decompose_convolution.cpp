@@ -64,8 +64,7 @@ struct Backward {
 
   at::Tensor convolveWithMirroredWeight() const {
     const at::Tensor& weight = arguments[kWeight].toTensor();
-    c10::MemoryFormat format = arguments[kInput].toTensor().suggest_memory_format();
-    if (format == c10::MemoryFormat::Contiguous) format = weight.suggest_memory_format();
+    c10::MemoryFormat format = convolutionFormat(arguments[kInput].toTensor(), weight);
     at::Tensor result = at::convolution(gradient.contiguous(format), weight.flip({2, 3}).contiguous(format), {}, {1, 1},
                                         arguments[kPadding].toIntVector(), arguments[kDilation].toIntVector(),
                                         /*transposed=*/false, {0, 0}, arguments[kGroups].toInt());

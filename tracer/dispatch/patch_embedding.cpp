@@ -16,18 +16,18 @@ bool holds(const c10::IValue& list, c10::IntArrayRef wanted) {
   return std::ranges::equal(list.toListRef(), wanted, isSame);
 }
 
-c10::MemoryFormat formatOf(const at::Tensor& input, const at::Tensor& weight) {
+}  // namespace
+
+c10::MemoryFormat convolutionFormat(const at::Tensor& input, const at::Tensor& weight) {
   c10::MemoryFormat format = input.suggest_memory_format();
   return format != c10::MemoryFormat::Contiguous ? format : weight.suggest_memory_format();
 }
-
-}  // namespace
 
 PatchEmbedding::PatchEmbedding(at::Tensor input, at::Tensor weight)
     : input_(std::move(input)),
       weight_(std::move(weight)),
       resultSizes_{input_.size(0), weight_.size(0)},
-      format_(formatOf(input_, weight_)) {
+      format_(convolutionFormat(input_, weight_)) {
   for (int64_t dim = 2; dim < input_.dim(); ++dim) resultSizes_.push_back(input_.size(dim) / weight_.size(dim));
 }
 

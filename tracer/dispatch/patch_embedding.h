@@ -1,5 +1,5 @@
 // A convolution whose windows tile an image of a few channels, as in a vision transformer, is a matmul of the patches.
-// cuDNN's tensor-core kernels need channels in eights, and take 5 to 15 times as long.
+// cuDNN's tensor-core kernels need channels in eights, and are several times slower without.
 #pragma once
 
 #include <ATen/core/ivalue.h>
@@ -8,6 +8,9 @@
 #include <span>
 
 namespace bide {
+
+/// The layout in which cuDNN gives a convolution's results.
+c10::MemoryFormat convolutionFormat(const at::Tensor& input, const at::Tensor& weight);
 
 class PatchEmbedding {
  public:

@@ -68,7 +68,8 @@ bool LaunchThread::startThread(c10::DeviceType type) {
   return true;
 }
 
-void LaunchThread::start(Steps& steps, c10::Stream stream, bool mayUseThread) {
+void LaunchThread::start(Steps& steps, c10::Stream stream, bool mayUseThread, bool callerWaits) {
+  callerWaits_ = callerWaits;
   steps_ = &steps;
   stream_ = stream;
   allowed_ = 0;
@@ -149,7 +150,7 @@ void LaunchThread::finish(Run& run, c10::Stream stream) {
   while (end > run.stepsTaken() && !std::holds_alternative<compiler::Plan::Call>(steps[end - 1].action)) --end;
   if (end > run.stepsTaken()) {
     end = run.rangeOf(end - 1).second;
-    start(run, stream);
+    start(run, stream, !run.program().mixesSettings, /*callerWaits=*/true);
     await(end);
     if (!stop()) std::rethrow_exception(std::exchange(failure_, {}));
   }
@@ -188,6 +189,7 @@ bool LaunchThread::takeStep() {
     handedBack_ = end - 1;
   } else {
     c10::StreamGuard stream(*stream_);
+    BesidePython beside(!callerWaits_);
     attempt(end);
   }
   return true;

@@ -15,7 +15,7 @@ class LaunchThread {
   static LaunchThread& get() BIDE_NEEDS_LOCK;
 
   void start(Run& run, c10::Stream stream) { start(run, stream, !run.program().mixesSettings); }
-  void start(Steps& steps, c10::Stream stream, bool mayUseThread = true);
+  void start(Steps& steps, c10::Stream stream, bool mayUseThread = true, bool callerWaits = false);
   /// Lets the steps before `end` be taken. Those that touch global state are taken here, by the caller.
   void allow(size_t end);
   /// Allows them, and returns once they have been taken or one has thrown.
@@ -45,6 +45,8 @@ class LaunchThread {
   std::optional<c10::Stream> stream_;
   /// False where there is no core to spare, or where steps change settings that all threads share.
   bool usesThread_ = false;
+  /// The caller runs no Python until the steps have been taken.
+  bool callerWaits_ = false;
   int threadsProcess_ = 0;
   std::atomic<State> state_ = State::Idle;
   /// The thread polls this, so it does not share its line of the cache with what the caller reads at each op.

@@ -77,10 +77,12 @@ void RunAhead::addTask(const Graph& graph) {
   Task& before = tasks_.empty() ? start_ : tasks_.back();
   Task& task = tasks_.emplace_back();
   task.meta = &node.meta();
-  isReversible_ &= !task.meta->op->foreign;
+  task.canRunAgain = !task.meta->op->foreign;
+  isReversible_ &= task.canRunAgain;
   for (const OpMeta::Operand* operand = task.meta->operands.data(); auto [buffer, offset] : graph.operandsOf(node)) {
     task.operands.emplace_back(&slots_[buffer], offset);
     lastUses_[buffer] = index;
+    task.canRunAgain &= !operand->written;
     isReversible_ &= !(operand++->written && graph.buffers[buffer]->input);
   }
   for (size_t i = 0; i < task.meta->results.size(); ++i) {
@@ -115,7 +117,11 @@ HeadStart RunAhead::finish(const Graph& graph) {
   return {static_cast<int>(taken_), failure_};
 }
 
-bool RunAhead::touchesGlobalState(size_t /*step*/) const { return lastTaken_->next->meta->eager->touchesGlobalState(); }
+bool RunAhead::touchesGlobalState(size_t /*step*/) const {
+  const EagerOp& op = *lastTaken_->next->meta->eager;
+  // A matmul in place could not be put right if a setting changed under it.
+  return op.touchesGlobalState() || (op.callsLibrary && op.results.empty());
+}
 
 void RunAhead::advance(size_t end, c10::Stream stream) {
   while (taken_ < end) {
@@ -127,7 +133,7 @@ void RunAhead::advance(size_t end, c10::Stream stream) {
   }
 }
 
-/// What fails before the kernel has begun is met again by the flush.
+/// The flush tries again whatever has failed and has changed nothing.
 void RunAhead::take(Task& task, c10::Device device) {
   const OpMeta& meta = *task.meta;
   for (Slot* slot : task.freedBefore) slot->owned.clear();
@@ -139,13 +145,15 @@ void RunAhead::take(Task& task, c10::Device device) {
   }
   if (hasBadIndex(meta, operands)) throw BadIndex();
   try {
-    Tensors results = meta.eager->call(operands, task.scalars.data(), device);
+    Tensors results = meta.eager->call(operands, task.scalars.data(), device, task.canRunAgain);
     for (size_t i = 0; i < results.size(); ++i) {
       const OpMeta::Result& result = meta.results[i];
       own(*task.results[i], takeMemory(results[i], result.bytes, result.layout, result.offset));
     }
+  } catch (const SettingsChanged&) {
+    throw;
   } catch (const std::exception&) {
-    failure_ = std::current_exception();
+    if (!task.canRunAgain) failure_ = std::current_exception();
     throw;
   }
 }

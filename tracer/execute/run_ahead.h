@@ -48,6 +48,7 @@ class RunAhead final : public Steps {
     c10::SmallVector<Slot*, 2> results;
     c10::SmallVector<int64_t, 4> scalars;
     c10::SmallVector<Slot*, 2> freedBefore;
+    bool canRunAgain = true;
     Task* next = nullptr;
   };
 

@@ -187,3 +187,28 @@ def test_threads_record_such_graphs_at_once(gpu):
             return alone, result, list(pool.map(work, range(3)))
 
     gpu.compare(run, gpu.sample(30, 8), compile="auto", **EXACT)
+
+
+def test_a_setting_that_changes_while_ops_run_ahead_reaches_none_of_them(gpu):
+    library = torch.backends.cudnn if gpu.device == "cuda" else torch.backends.mkldnn
+
+    def run(data, weight):
+        results = []
+        for step in range(400):
+            x = chain(data[: 9 + step % 12]).view(-1, 4, 1, 1).repeat(1, 4, 2, 2)
+            for _ in range(10):
+                x = F.conv2d(x, weight, padding=2)
+            # So that the change meets the other thread at all sorts of places.
+            until = time.perf_counter() + step % 50 * 2e-5
+            while time.perf_counter() < until:
+                pass
+            with library.flags(enabled=False, allow_tf32=None):
+                results.append(x.cpu().numpy().tobytes())
+        return results
+
+    data, weight = gpu.sample(21, 8), gpu.sample(16, 16, 5, 5) / 8
+    want = run(data, weight)
+    with gpu.scope(compile="auto"):
+        got = run(data, weight)
+    assert [step for step in range(len(want)) if got[step] != want[step]] == []
+    assert bide.metrics()["ops_ahead"] > 0
