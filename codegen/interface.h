@@ -141,6 +141,8 @@ struct Target {
   std::string cacheFolder;
   /// The path of NVIDIA's assembler. Without it, kernels have no cubin.
   std::string ptxas;
+  /// Whether a long compile counts its kernels on the terminal.
+  bool showsProgress = true;
 
   bool isGpu() const { return kind != Kind::Cpu; }
   bool hasWgmma() const { return allowsWgmma && architecture == 90; }

@@ -238,6 +238,7 @@ std::array methods{
     PyMethodDef{"sync", syncPending, METH_VARARGS},
     PyMethodDef{"set_suspended", withFlag<setSuspended>, METH_VARARGS},
     PyMethodDef{"forget_graphs", withNothing<forgetGraphs>, METH_NOARGS},
+    PyMethodDef{"await_compiles", withNothing<awaitCompiles>, METH_NOARGS},
     PyMethodDef{"before_fork", withNothing<beforeFork>, METH_NOARGS},
     PyMethodDef{"after_fork", withFlag<afterFork>, METH_VARARGS},
     PyMethodDef{"materialize_tensor", materializeAt<c10::TensorImpl>, METH_VARARGS},

@@ -124,11 +124,11 @@ std::vector<std::pair<size_t, int>> findEarlyResults(const Trace& trace, const P
 
 }  // namespace
 
-Program::Program(const Trace& trace, std::span<const std::shared_ptr<const EagerOp>> ops,
+Program::Program(const Trace& trace, Plan compiled, std::span<const std::shared_ptr<const EagerOp>> ops,
                  const compiler::Target& target, c10::Device device, std::span<const int> backwardChecks)
     : target(target),
       device(device),
-      plan(compiler::compile(trace, target)),
+      plan(std::move(compiled)),
       scalarCount(trace.scalars.size()),
       dueSteps(scheduleCollectives(plan, [&](int node) { return ops[node]->isCollective; })),
       checks(trace, plan, backwardChecks),

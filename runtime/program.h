@@ -18,9 +18,8 @@ struct Program {
     bool isMatmul;
   };
 
-  /// Throws if the graph cannot be compiled. `ops` are those of the trace's nodes. `backwardChecks` are as
-  /// `CheckSchedule` takes them.
-  Program(const compiler::Trace& trace, std::span<const std::shared_ptr<const EagerOp>> ops,
+  /// `ops` are those of the trace's nodes. `backwardChecks` are as `CheckSchedule` takes them.
+  Program(const compiler::Trace& trace, compiler::Plan compiled, std::span<const std::shared_ptr<const EagerOp>> ops,
           const compiler::Target& target, c10::Device device, std::span<const int> backwardChecks = {});
 
   compiler::Target target;

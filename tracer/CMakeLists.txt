@@ -1,8 +1,9 @@
 target_sources(bide_torch PRIVATE
   scope.cpp
   autograd/backward_graph.cpp autograd/backward_replay.cpp autograd/checkpoints.cpp autograd/engine_bridge.cpp
-  cache/compile_budget.cpp cache/compile_policy.cpp cache/program_cache.cpp cache/recompile_limit.cpp
-  cache/specialization_table.cpp cache/symbolic_offsets.cpp cache/symbolic_sizes.cpp cache/to_trace.cpp
+  cache/background_compile.cpp cache/compile_budget.cpp cache/compile_policy.cpp cache/program_cache.cpp
+  cache/recompile_limit.cpp cache/specialization_table.cpp cache/symbolic_offsets.cpp cache/symbolic_sizes.cpp
+  cache/to_trace.cpp
   dispatch/collectives.cpp dispatch/custom_ops.cpp
   dispatch/decompose_bins.cpp dispatch/decompose_convolution.cpp dispatch/decompose_sequences.cpp
   dispatch/decompositions.cpp dispatch/factories.cpp

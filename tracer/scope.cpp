@@ -3,6 +3,7 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include "runtime/base/host_pool.h"
+#include "tracer/cache/background_compile.h"
 #include "tracer/dispatch/registration.h"
 #include "tracer/record/tracer.h"
 #include "tracer/support/older_ops.h"
@@ -126,6 +127,8 @@ void forgetGraphs() {
   Tracer::get().forgetLearned();
 }
 
+void awaitCompiles() { BackgroundCompile::awaitAll(); }
+
 void setSuspended(bool suspended) {
   TracerLock lock;
   if (suspended && scopes().suspensions == 0) {
@@ -224,6 +227,7 @@ void notePrivateFile(c10::StorageImpl& storage) {
 void beforeFork() {
   TracerLock::lock();
   Tracer::get().materializeAll({"the process forked"});
+  BackgroundCompile::awaitAll();
 }
 
 void afterFork(bool inChild) {

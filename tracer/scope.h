@@ -36,6 +36,8 @@ int64_t opsRecordedInAll();
 void sync(bool wait, const char* reason);
 /// Forgets which ops and graphs have been seen. Compiled programs stay.
 void forgetGraphs();
+/// Waits for those in the background.
+void awaitCompiles();
 /// While a CUDA graph is being captured or a memory pool is in use, all ops run eagerly. The calls may nest.
 void setSuspended(bool suspended);
 

@@ -208,7 +208,7 @@ void KernelSet::compile(compiler::Plan& plan) {
   llvm::DefaultThreadPool pool(llvm::optimal_concurrency(missing_.size()));
   context->setThreadPool(pool);
   std::vector<std::string> errors(missing_.size());
-  Progress progress(missing_.size());
+  Progress progress(missing_.size(), target_.showsProgress);
   for (size_t i = 0; i < missing_.size(); ++i) {
     pool.async([&, i] {
       try {

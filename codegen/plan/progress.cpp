@@ -13,8 +13,8 @@ constexpr const char* kWipeLine = "\r\033[K";
 
 }  // namespace
 
-Progress::Progress(size_t kernels)
-    : kernels_(kernels), shown_(kernels >= kMinShown && llvm::sys::Process::StandardErrIsDisplayed()) {}
+Progress::Progress(size_t kernels, bool isWanted)
+    : kernels_(kernels), shown_(isWanted && kernels >= kMinShown && llvm::sys::Process::StandardErrIsDisplayed()) {}
 
 Progress::~Progress() {
   if (shown_) std::fputs(kWipeLine, stderr);

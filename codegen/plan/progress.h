@@ -8,7 +8,7 @@ namespace bide {
 
 class Progress {
  public:
-  explicit Progress(size_t kernels);
+  Progress(size_t kernels, bool isWanted);
   ~Progress();
   Progress(const Progress&) = delete;
   Progress& operator=(const Progress&) = delete;

@@ -88,6 +88,7 @@ def disable() -> None:
         _enabled.pop().__exit__(None, None, None)
 
 
+atexit.register(_C.await_compiles)
 atexit.register(disable)
 # A forked child starts outside any scope.
 os.register_at_fork(after_in_child=_enabled.clear)

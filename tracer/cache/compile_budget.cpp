@@ -56,6 +56,7 @@ void CompileBudget::earn(const Graph& graph, Specialization& specialization) {
     specialization.secondsToRun = secondsToRun(graph);
   double work = specialization.secondsToRun * (1 - specialization.shareInBodies);
   specialization.secondsRun += work;
+  secondsWorked_ += specialization.secondsToRun;
   seconds_ += kShareOfWork * work;
   unsteadySeconds_ = isSteady(specialization) ? 0 : unsteadySeconds_ + specialization.secondsToRun;
   if (isSteady(specialization)) seconds_ += std::exchange(specialization.secondsCharged, 0);
@@ -65,8 +66,7 @@ bool CompileBudget::affords(const Graph& graph, const Specialization& specializa
   if (isSteady(specialization)) return true;
   if (!specialization.sizes.isSymbolic()) {
     // One graph may borrow, so that a plain loop need not wait until it has shown its rhythm.
-    bool mayBorrow = unsteadySeconds_ <= kRunsOfYoungLoop * specialization.secondsToRun;
-    return seconds_ >= (mayBorrow ? 0 : secondsToCompile(graph));
+    return seconds_ >= (isInYoungLoop(specialization) ? 0 : secondsToCompile(graph));
   }
   if (seconds_ >= secondsToCompile(graph)) return specialization.secondsRun >= kShareOfBusiest * busiestWaiting_;
   busiestWaiting_ = std::max(busiestWaiting_, specialization.secondsRun);
@@ -78,6 +78,19 @@ void CompileBudget::spend(const Graph& graph, Specialization& specialization) {
   specialization.secondsCharged = secondsToCompile(graph);
   seconds_ -= specialization.secondsCharged;
   busiestWaiting_ = 0;
+}
+
+bool CompileBudget::isInYoungLoop(const Specialization& specialization) const {
+  return unsteadySeconds_ <= kRunsOfYoungLoop * specialization.secondsToRun;
+}
+
+bool CompileBudget::isInPlainLoop(const Specialization& specialization) const {
+  if (specialization.sizes.isSymbolic()) return false;
+  return specialization.isPeriodic || (!isSteady(specialization) && isInYoungLoop(specialization));
+}
+
+double CompileBudget::bookBackground(const Graph& graph) {
+  return backgroundFreeAt_ = std::max(backgroundFreeAt_, secondsWorked_) + secondsToCompile(graph);
 }
 
 }  // namespace bide

@@ -1,6 +1,7 @@
 #include "tracer/cache/program_cache.h"
 
 #include "runtime/capacity.h"
+#include "tracer/cache/background_compile.h"
 #include "tracer/cache/compile_policy.h"
 #include "tracer/cache/to_trace.h"
 #include "tracer/support/event_log.h"
@@ -68,10 +69,7 @@ std::string describeFailure(const compiler::Trace& trace, const std::exception& 
   }
 }
 
-}  // namespace
-
-std::shared_ptr<const Program> compileGraph(const Graph& graph, const compiler::Trace& trace,
-                                            const Settings& settings) {
+compiler::Target targetOf(const Graph& graph, const Settings& settings) {
   c10::Device device = graph.stream.device();
   compiler::Target target = device.is_cuda() ? gpu::describe(device.index()) : compiler::Target();
   target.memoryBytes = capacityOf(device);
@@ -81,9 +79,22 @@ std::shared_ptr<const Program> compileGraph(const Graph& graph, const compiler::
   if (settings.generatesMatmuls == Policy::Never) target.matmuls = compiler::Target::Matmuls::None;
   target.allowsWgmma = settings.allowsWgmma;
   target.cacheFolder = settings.cacheFolder;
+  return target;
+}
+
+std::shared_ptr<const Program> load(const Graph& graph, const compiler::Trace& trace, compiler::Plan plan,
+                                    const Settings& settings) {
   std::vector<std::shared_ptr<const EagerOp>> ops;
   for (const Graph::Node& node : graph.nodes) ops.push_back(node.meta().eager);
-  return std::make_shared<Program>(trace, ops, target, device, graph.backwardChecks);
+  return std::make_shared<Program>(trace, std::move(plan), ops, targetOf(graph, settings), graph.stream.device(),
+                                   graph.backwardChecks);
+}
+
+}  // namespace
+
+std::shared_ptr<const Program> compileGraph(const Graph& graph, const compiler::Trace& trace,
+                                            const Settings& settings) {
+  return load(graph, trace, compiler::compile(trace, targetOf(graph, settings)), settings);
 }
 
 bool ProgramCache::compilesSpeculatively(const Graph& graph, const Specialization& specialization) {
@@ -97,6 +108,21 @@ bool ProgramCache::compilesSpeculatively(const Graph& graph, const Specializatio
   return true;
 }
 
+ProgramCache::Wish ProgramCache::wishFor(const Graph& graph, const Specialization& specialization,
+                                         const Settings& settings) {
+  if (settings.policy != Policy::Auto) return Wish::Now;
+  Wish wish = Wish::None;
+  if (specialization.compiling) {
+    if (budget_.isInPlainLoop(specialization) || budget_.secondsWorked() >= specialization.compiling->due())
+      wish = Wish::Now;
+  } else if (compile_policy::isWorthCompiling(graph, specialization) && budget_.affords(graph, specialization)) {
+    // A CPU scope has no core to spare.
+    wish = usesBackground_ && settings.runsGpuKernels() && !budget_.isInPlainLoop(specialization) ? Wish::InBackground
+                                                                                                  : Wish::Now;
+  }
+  return wish == Wish::Now || compilesSpeculatively(graph, specialization) ? Wish::Now : wish;
+}
+
 std::shared_ptr<const Program> ProgramCache::programFor(const Graph& graph,
                                                         const std::shared_ptr<Specialization>& specialization,
                                                         const Settings& settings) {
@@ -104,16 +130,20 @@ std::shared_ptr<const Program> ProgramCache::programFor(const Graph& graph,
   if (isAuto) budget_.earn(graph, *specialization);
   if (settings.policy == Policy::Never || specialization->uncompilable) return nullptr;
   std::shared_ptr<const Program> program = specialization->program.lock();
-  if (!program &&
-      (!isAuto ||
-       (compile_policy::isWorthCompiling(graph, *specialization) && budget_.affords(graph, *specialization)) ||
-       compilesSpeculatively(graph, *specialization))) {
+  if (Wish wish = program ? Wish::None : wishFor(graph, *specialization, settings); wish != Wish::None) {
     std::vector<int64_t> structure = structureOf(graph, *specialization);
     if (auto known = programs_.find(structure); known != programs_.end()) {
       program = known->second;
-    } else if (!isAuto || recompileLimit_.allows(specialization)) {
-      if (isAuto) budget_.spend(graph, *specialization);
-      program = compile(graph, *specialization, settings);
+      specialization->compiling.reset();
+    } else if (!isAuto || specialization->compiling || recompileLimit_.allows(specialization)) {
+      if (isAuto && !specialization->compiling) budget_.spend(graph, *specialization);
+      if (wish == Wish::Now) {
+        program = compile(graph, *specialization, settings);
+      } else {
+        specialization->compiling =
+            std::make_shared<BackgroundCompile>(toTrace(graph, specialization->live, *specialization, settings),
+                                                targetOf(graph, settings), budget_.bookBackground(graph));
+      }
     }
     if (program) programs_.try_emplace(std::move(structure), program);
     specialization->program = program;
@@ -139,10 +169,11 @@ std::shared_ptr<const Program> ProgramCache::compile(const Graph& graph, Special
     node.trieNode->wasCompiled = true;
     node.trieNode->parent->compiled = node.trieNode;
   }
-  compiler::Trace trace = toTrace(graph, specialization.live, specialization, settings);
+  std::shared_ptr<const BackgroundCompile> begun = std::exchange(specialization.compiling, nullptr);
+  compiler::Trace trace = begun ? begun->trace() : toTrace(graph, specialization.live, specialization, settings);
   ++specialization.compiles;
   try {
-    return compileGraph(graph, trace, settings);
+    return begun ? load(graph, trace, begun->plan(), settings) : compileGraph(graph, trace, settings);
   } catch (const std::exception& error) {
     specialization.uncompilable = true;
     if (!std::exchange(warned_, true)) TORCH_WARN(describeFailure(trace, error));

@@ -12,7 +12,7 @@ namespace bide {
 class ProgramCache {
  public:
   /// `noun` is what its events call a graph.
-  explicit ProgramCache(const char* noun) : noun_(noun) {}
+  ProgramCache(const char* noun, bool usesBackground) : noun_(noun), usesBackground_(usesBackground) {}
 
   /// Null if the graph is to run op by op.
   std::shared_ptr<const Program> programFor(const Graph& graph, const std::shared_ptr<Specialization>& specialization,
@@ -26,11 +26,16 @@ class ProgramCache {
   }
 
  private:
+  enum class Wish : uint8_t { None, InBackground, Now };
+
+  /// For a graph that has no program.
+  Wish wishFor(const Graph& graph, const Specialization& specialization, const Settings& settings);
   /// Whether to compile a graph that may never come again.
   bool compilesSpeculatively(const Graph& graph, const Specialization& specialization);
   std::shared_ptr<const Program> compile(const Graph& graph, Specialization& specialization, const Settings& settings);
 
   const char* noun_;
+  bool usesBackground_;
   /// By structure, which paths that differ only in the classes of their numbers share.
   absl::flat_hash_map<std::vector<int64_t>, std::shared_ptr<const Program>> programs_;
   absl::flat_hash_map<const Program*, int64_t> lastUse_;

@@ -7,6 +7,8 @@
 
 namespace bide {
 
+class BackgroundCompile;
+
 /// A path of the trie with one set of live buffers, and either one shape or symbolic sizes.
 struct Specialization {
   Specialization(const Graph& graph, std::vector<bool> live) : live(std::move(live)), shape(graph), offsets(graph) {
@@ -40,6 +42,7 @@ struct Specialization {
   /// Why it differs from the nearest graph that was compiled, where the path does not show that.
   const char* recompileReason = nullptr;
   std::weak_ptr<const Program> program;
+  std::shared_ptr<const BackgroundCompile> compiling;
   /// It cannot be compiled, or its offsets or sizes keep changing in new ways.
   bool uncompilable = false;
   std::string savedIn;

@@ -20,6 +20,7 @@ constexpr int64_t kShortPeriod = 4;
 
 void invalidate(Specialization& specialization, const char* recompileReason) {
   specialization.program.reset();
+  specialization.compiling.reset();
   specialization.uncompilable |= specialization.compiles >= compile_policy::kMaxRecompiles;
   if (specialization.compiles != 0) specialization.recompileReason = recompileReason;
 }

@@ -15,6 +15,8 @@ namespace {
 
 using torch::jit::Stack;
 
+constexpr const char* kValueWasRead = "a value was read";
+
 /// The tensors among an op's arguments.
 struct Touched {
   void add(const c10::IValue& value, bool written) {
@@ -259,8 +261,7 @@ void runEagerly(const OpInfo& op, Stack& stack, RunKernel run, EagerReason reaso
       event.emplace(EventKind::Fallback, Cause{describe(reason), &op.handle.operator_name()}.str() + detail)
           .standFor(calls);
   } else if (isOutermost && touched.gpu && (op.readsValue || transfers)) {
-    event.emplace(EventKind::Wait,
-                  op.readsValue ? "a value was read" : "a tensor was copied between the host and the GPU");
+    event.emplace(EventKind::Wait, op.readsValue ? kValueWasRead : "a tensor was copied between the host and the GPU");
   }
   {
     ThreadModeGuard eager(ThreadMode::Eager);
@@ -298,14 +299,18 @@ bool runIfResting(const OpInfo& op, c10::DispatchKeySet keys, std::span<const c1
       inUse.add(storageOf(tensor));
     }
     if (isSmall || !Tracer::defersOn(device.type())) return false;
-    std::optional<Tracer::Verdict> verdict = Tracer::get().rest(device, tracksGradients && c10::GradMode::is_enabled());
+    std::optional<Tracer::Verdict> verdict =
+        Tracer::get().rest(device, tracksGradients && c10::GradMode::is_enabled(), op.readsValue);
     if (!verdict) return false;
     reason = reasonOf(*verdict);
   }
-  count(*op.counterOn(device.is_cuda()));
+  if (!op.readsValue) count(*op.counterOn(device.is_cuda()));
   std::optional<TimedEvent> event;
-  if (int64_t calls = callsToLog(*reason); calls != 0 && !op.library)
+  if (int64_t calls = callsToLog(*reason); calls != 0 && op.readsValue) {
+    event.emplace(EventKind::Wait, kValueWasRead).standFor(calls);
+  } else if (calls != 0 && !op.library) {
     event.emplace(EventKind::Fallback, Cause{describe(*reason), &op.handle.operator_name()}.str()).standFor(calls);
+  }
   ThreadModeGuard eager(ThreadMode::Eager);
   run();
   return true;
@@ -331,7 +336,8 @@ void intercept(const OpInfo& op, c10::DispatchKeySet keys, Stack& stack, RunKern
     if (std::optional<EagerReason> reason = op.deferrable ? defer(op, arguments, run) : EagerReason::NotDeferrable)
       runEagerly(op, arguments, run, *reason);
   };
-  if (op.readsValue && answerFromHost(stack)) return;
+  if (op.readsValue && (answerFromHost(stack) || runIfResting(op, keys, {&stack.back(), 1}, [&] { run(stack); })))
+    return;
   if (op.decompose == nullptr || op.isOverriddenOn(deferredType())) return record(stack);
   // Autocast has had its say on the op itself, and must not cast the ops that stand for it.
   c10::impl::ExcludeDispatchKeyGuard noCasts(c10::autocast_dispatch_keyset);

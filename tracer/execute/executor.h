@@ -29,7 +29,7 @@ class Executor {
                      DeferredErrors& errors) BIDE_NEEDS_LOCK;
 
   SpecializationTable specializations_;
-  ProgramCache cache_{"a graph"};
+  ProgramCache cache_{"a graph", /*usesBackground=*/true};
   LoopBodies loopBodies_;
   EarlyLaunch earlyLaunch_;
   std::unique_ptr<RunAhead> ahead_;

@@ -33,7 +33,8 @@ class LoopBodies {
   std::vector<Stretch> stretches_;
   std::unique_ptr<Trie> trie_ = std::make_unique<Trie>();
   SpecializationTable specializations_;
-  ProgramCache cache_{"a loop's body"};
+  /// A body is small, and serves many rounds from its first graph on.
+  ProgramCache cache_{"a loop's body", /*usesBackground=*/false};
 };
 
 }  // namespace bide

@@ -144,16 +144,16 @@ Tracer::Verdict Tracer::record(const OpCall& call, std::span<c10::IValue> argume
   return Verdict::Recorded;
 }
 
-std::optional<Tracer::Verdict> Tracer::rest(c10::Device device, bool buildsAutogradGraph) {
+std::optional<Tracer::Verdict> Tracer::rest(c10::Device device, bool buildsAutogradGraph, bool readsValue) {
   if (settings_.policy != Policy::Auto || settings_.simulateGpu || !graph().nodes.empty() || !errors_.empty())
     return std::nullopt;
   enterStream(device);
   if (readAfterEachOp_.holds()) {
     abortRegionCapture();
-    noteEagerOp();
+    if (!readsValue) noteEagerOp();
     return Verdict::ReadAfterEachOp;
   }
-  if (!noRepeats_.holds() || buildsAutogradGraph) return std::nullopt;
+  if (!noRepeats_.holds() || buildsAutogradGraph || readsValue) return std::nullopt;
   abortRegionCapture();
   noRepeats_.noteOp();
   return Verdict::NoRepeats;

@@ -35,7 +35,7 @@ class Tracer final : public StorageObserver {
   /// If the op is recorded, `returns` gets what it returns.
   Verdict record(const OpCall& call, std::span<c10::IValue> arguments, OpMeta::Values& returns) BIDE_NEEDS_LOCK;
   /// For an op that is plainly on the scope's device: the verdict, if `record` would leave any such op eager for now.
-  std::optional<Verdict> rest(c10::Device device, bool buildsAutogradGraph) BIDE_NEEDS_LOCK;
+  std::optional<Verdict> rest(c10::Device device, bool buildsAutogradGraph, bool readsValue) BIDE_NEEDS_LOCK;
   void learn(std::unique_ptr<OpMeta> meta, const ShapePattern& pattern) BIDE_NEEDS_LOCK;
   OpMetaCache& metas() { return builder_.trie().metas(); }
   bool hasPendingOps() const { return !graph().nodes.empty(); }

@@ -21,7 +21,7 @@ std::shared_ptr<Program> negation(const compiler::Target& target = {}) {
                                    .operands = {whole(0)},
                                    .results = {whole(1)}}}};
   auto op = std::make_shared<const EagerOp>(EagerOp{c10::Dispatcher::singleton().findSchemaOrThrow("aten::neg", "")});
-  return std::make_shared<Program>(trace, std::span(&op, 1), target, c10::kCPU);
+  return std::make_shared<Program>(trace, compiler::compile(trace, target), std::span(&op, 1), target, c10::kCPU);
 }
 
 float lastResultOf(const std::shared_ptr<Program>& program) {
