@@ -57,6 +57,7 @@ void CompileBudget::earn(const Graph& graph, Specialization& specialization) {
   double work = specialization.secondsToRun * (1 - specialization.shareInBodies);
   specialization.secondsRun += work;
   secondsWorked_ += specialization.secondsToRun;
+  if (specialization.sizes.isSymbolic()) lastSymbolic_ = specialization.lastSeen;
   seconds_ += kShareOfWork * work;
   unsteadySeconds_ = isSteady(specialization) ? 0 : unsteadySeconds_ + specialization.secondsToRun;
   if (isSteady(specialization)) seconds_ += std::exchange(specialization.secondsCharged, 0);
@@ -77,6 +78,7 @@ void CompileBudget::spend(const Graph& graph, Specialization& specialization) {
   if (isSteady(specialization)) return;
   specialization.secondsCharged = secondsToCompile(graph);
   seconds_ -= specialization.secondsCharged;
+  secondsSpent_ += specialization.secondsCharged;
   busiestWaiting_ = 0;
 }
 
@@ -85,8 +87,12 @@ bool CompileBudget::isInYoungLoop(const Specialization& specialization) const {
 }
 
 bool CompileBudget::isInPlainLoop(const Specialization& specialization) const {
-  if (specialization.sizes.isSymbolic()) return false;
+  if (lastSymbolic_ > specialization.seenBefore) return false;
   return specialization.isPeriodic || (!isSteady(specialization) && isInYoungLoop(specialization));
+}
+
+bool CompileBudget::goesUnnoticed(const Graph& graph) const {
+  return secondsSpent_ < kFirstSeconds && secondsToCompile(graph) < kFirstSeconds;
 }
 
 double CompileBudget::bookBackground(const Graph& graph) {

@@ -117,8 +117,9 @@ ProgramCache::Wish ProgramCache::wishFor(const Graph& graph, const Specializatio
       wish = Wish::Now;
   } else if (compile_policy::isWorthCompiling(graph, specialization) && budget_.affords(graph, specialization)) {
     // A CPU scope has no core to spare.
-    wish = usesBackground_ && settings.runsGpuKernels() && !budget_.isInPlainLoop(specialization) ? Wish::InBackground
-                                                                                                  : Wish::Now;
+    bool waits = !usesBackground_ || !settings.runsGpuKernels() || budget_.isInPlainLoop(specialization) ||
+                 budget_.goesUnnoticed(graph);
+    wish = waits ? Wish::Now : Wish::InBackground;
   }
   return wish == Wish::Now || compilesSpeculatively(graph, specialization) ? Wish::Now : wish;
 }
