@@ -27,6 +27,14 @@ constexpr int kMaxFailedCaptures = 2;
 constexpr int64_t kFirstPatience = 8;
 constexpr const char* kShortOfMemory = "memory is too short to set some aside";
 
+/// The host can wait only for a whole piece. If that took in the steps up to the wait, the device would run dry.
+bool followsCheckAwaitedSoon(const Program& program, size_t step) {
+  constexpr size_t kMinStepsBetween = 8;
+  size_t wait = program.firstInputWrite;
+  return step >= kFirstSectionSteps && program.checks.steps[step - 1].isAwaited && wait < program.plan.steps.size() &&
+         step + kMinStepsBetween <= wait && wait < step + kMaxSectionSteps;
+}
+
 }  // namespace
 
 Replay::Replay(const Program& program) : program_(program), patience_(kFirstPatience) { reset(); }
@@ -145,7 +153,8 @@ void Replay::planPieces() {
   std::set<std::pair<std::string, std::string>> listed;
   for (size_t step = 0; step < plan.steps.size(); ++step) {
     if (step - sectionBegin >= std::clamp(sectionBegin, kFirstSectionSteps, kMaxSectionSteps) ||
-        delayedBytes > kMaxDelayedBytes || program_.checks.steps[step].awaits || step == program_.firstInputWrite) {
+        delayedBytes > kMaxDelayedBytes || followsCheckAwaitedSoon(program_, step) ||
+        program_.checks.steps[step].awaits || step == program_.firstInputWrite) {
       cut(step, step);
       sectionBegin = step;
       delayedBytes = 0;

@@ -170,6 +170,17 @@ def test_operand_that_keeps_moving_is_captured_ever_more_rarely(gpu):
     assert 0 < bide.metrics()["graph_captures"] <= 5
 
 
+@pytest.mark.parametrize(("updates", "launches"), [(False, 2), (True, 3)])
+def test_a_graph_ends_at_a_check_that_an_update_is_about_to_wait_for(gpu, updates, launches):
+    def make_step(gpu):
+        x, weight, total = gpu.sample(5, 8), gpu.sample(8, 8) / 8, gpu.sample(2, 8)
+        rows = torch.tensor([0, 4], device=gpu.device)
+        add = total.add_ if updates else total.add
+        return lambda _: add(layers(layers(x, weight, count=10)[rows.abs()], weight, count=5))
+
+    assert compare_with_plain_launches(gpu, make_step)["graph_launches"] == launches
+
+
 def test_bad_index_in_a_graph_changes_nothing(gpu):
     table, weight, total = gpu.sample(5, 8), gpu.sample(8, 8) / 8, gpu.sample(2, 8)
     good, bad = (torch.tensor(rows, device=gpu.device) for rows in ([0, 4], [0, 5]))
