@@ -4,6 +4,7 @@ import ctypes
 import os
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ import torch
 
 import bide
 from harness import programs_built, run_python
+from side_stream import SideStream
 
 pytestmark = pytest.mark.threads
 
@@ -110,6 +112,52 @@ def test_always_takes_the_program_at_once(gpu, data):
         with gpu.scope(compile="always"):
             got = step(data, 10)
     assert (programs_built(), got) == (1, pytest.approx(step(data, 10), rel=1e-4))
+
+
+def test_threads_go_on_across_the_change(gpu, data):
+    want = [step(data, number) for number in range(40)]
+
+    def work(_):
+        return steps_until(data, lambda: bide.metrics()["kernel_launches"])
+
+    with gpu.scope(compile="auto"):
+        steps_until(data, has_compiled)
+        assert programs_built() == 0
+        with ThreadPoolExecutor(3) as pool:
+            runs = list(pool.map(work, range(3)))
+    assert bide.metrics()["kernel_launches"] > 0
+    for sums in runs:
+        assert sums == pytest.approx([want[number % 40] for number in range(len(sums))], rel=1e-4)
+
+
+def test_a_bad_index_meanwhile_changes_nothing(gpu, data):
+    total, bad = torch.zeros(8, device=gpu.device), torch.tensor([len(data)], device=gpu.device)
+    with gpu.scope(compile="auto"):
+        steps_until(data, has_compiled)
+        with pytest.raises(IndexError):
+            total.add_(data[bad.abs()][0]).tolist()
+        assert programs_built() == 0
+        sums = steps_until(data, lambda: bide.metrics()["kernel_launches"])
+    assert total.tolist() == [0] * 8
+    assert sums == pytest.approx([step(data, number) for number in range(len(sums))], rel=1e-4)
+
+
+def test_rows_are_read_only_after_the_wait_for_another_stream(gpu, data):
+    ring, feed = torch.zeros(4, 8, device=gpu.device), gpu.sample(4, 8)
+    want = [chain(data[: 2 + number] + feed[number % 4]) for number in range(40)]
+    sums, meanwhile, after_change = [], 0, 0
+    with gpu.scope(compile="auto"):
+        side = SideStream(ring, feed)
+        while after_change < 8:
+            number = len(sums) % 40
+            assert len(sums) < 20_000
+            side.follow_main()
+            side.wait(side.copy(0, number % 4, -1))
+            sums.append(chain(data[: 2 + number] + ring[0]))
+            meanwhile += has_compiled() and not programs_built()
+            after_change += bide.metrics()["kernel_launches"] > 0
+    assert meanwhile > 100
+    assert sums == pytest.approx([want[number % 40] for number in range(len(sums))], rel=1e-4)
 
 
 def fork():
